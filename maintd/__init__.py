@@ -1,0 +1,3 @@
+"""maintd keeps a live SQLite database backed up, small and writable."""
+
+__version__ = "0.1.0"

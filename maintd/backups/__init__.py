@@ -1,0 +1,1 @@
+"""Copies at rest: format, catalog, rotation and off-site."""

@@ -1,0 +1,101 @@
+"""Settings after parsing: durations in seconds, sizes in bytes, paths absolute."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from maintd.units import DAY
+
+
+@dataclass(frozen=True)
+class Schedule:
+    probe_s: float = 60
+    backup: str = "47 3 * * *"
+    maintain: str = "17 2 * * 0"
+    timezone: str | None = None
+
+
+@dataclass(frozen=True)
+class BackupSettings:
+    keep_last: int = 8
+    keep_weekly: int = 8
+    indexes: bool = False
+    dir: Path | None = None
+    max_size_bytes: int | None = None
+    offsite: str | None = None
+
+
+@dataclass(frozen=True)
+class PruneSettings:
+    older_than_s: float | None = 60 * DAY
+    """None is "never", here and below."""
+    archive: bool = True
+    abandoned: bool = False
+    sources: dict[str, float | None] = field(default_factory=dict)
+    keep_archives_s: float | None = None
+
+
+@dataclass(frozen=True)
+class VacuumSettings:
+    max_stall_s: float = 5
+    incremental: bool = True
+    stop_service: bool = False
+
+
+@dataclass(frozen=True)
+class RepairSettings:
+    auto: Literal["lossless", "all", "off"] = "lossless"
+
+
+@dataclass(frozen=True)
+class AlertSettings:
+    urls: tuple[str, ...] = field(default=(), repr=False)
+    heartbeat_url: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class MetricsSettings:
+    textfile: Path | None = None
+    listen: str | None = None
+
+
+@dataclass(frozen=True)
+class ExpireRule:
+    table: str
+    column: str
+    unit: Literal["s", "ms", "iso"]
+    older_than_s: float | None
+    keep_where: str | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """One managed database and its settings."""
+
+    path: Path
+    """With symbolic links resolved, as SQLite resolves them to place its sidecars."""
+    name: str
+    state_home: Path
+    service: str | None = None
+    schedule: Schedule = Schedule()
+    backup: BackupSettings = BackupSettings()
+    prune: PruneSettings = field(default_factory=PruneSettings)
+    vacuum: VacuumSettings = VacuumSettings()
+    repair: RepairSettings = RepairSettings()
+    alerts: AlertSettings = AlertSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    expire: tuple[ExpireRule, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """Names the file, whatever the configuration calls it."""
+        return hashlib.sha256(bytes(self.path)).hexdigest()[:12]
+
+    @property
+    def state_dir(self) -> Path:
+        return self.state_home / "databases" / self.key
+
+    @property
+    def backup_dir(self) -> Path:
+        return self.backup.dir or self.path.parent / "backups" / "maintd"

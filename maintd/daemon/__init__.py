@@ -1,0 +1,1 @@
+"""When things run: the schedule, catch-up, signals and systemd."""

@@ -1,0 +1,1 @@
+"""The probe and the full check: evidence in, diagnosis out."""

@@ -1,0 +1,141 @@
+"""The records that every layer shares. Their fields are the JSON output and the stored formats: only add."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct, field
+
+from maintd.errors import Exit, worst_exit
+
+JOBS = ("backup", "prune", "fts", "checkpoint", "vacuum", "truncate")
+
+Figures = dict[str, Any]
+"""What a job measured, as JSON values. Units go in the names."""
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Definition(Struct, frozen=True):
+    """One row of `sqlite_master`, less its root page."""
+
+    type: str
+    name: str
+    table: str
+    sql: str
+
+
+class Marks(Struct, frozen=True):
+    """What only moves forward in a database that keeps its history."""
+
+    sequences: dict[str, int] = {}
+    tables: list[str] = []
+    has_rows: bool = False
+    application_id: int = 0
+    inode: int = 0
+
+
+class Harm(StrEnum):
+    """What a finding is about, which decides the rung that fits."""
+
+    SEARCH = "search"  # a full-text index, its definition or its triggers
+    SCHEMA = "schema"  # a duplicate or garbled row of sqlite_master
+    INDEX = "index"  # an ordinary index whose pages are sound
+    PAGES = "pages"  # the b-tree of something that can be derived again, or pages that nothing owns
+    FREELIST = "freelist"
+    TABLE = "table"  # the application's own rows
+    FILE = "file"  # the header, the size or the schema's own b-tree
+    HISTORY = "history"  # the database was emptied, recreated or rolled back
+    HOLDER = "holder"  # a process holds the file in a way that makes opening it unsafe
+
+
+class Finding(Struct, frozen=True):
+    harm: Harm
+    name: str
+    """The table, index or file that is hurt."""
+    detail: str
+    rows_affected: bool = False
+    """Whether the application's own rows are affected, not only what is derived from them."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.detail}"
+
+
+class Health(StrEnum):
+    HEALTHY = "healthy"
+    DAMAGED = "damaged"
+    HISTORY_MISSING = "history_missing"
+    UNSAFE_HOLDER = "unsafe_holder"
+
+
+class Diagnosis(Struct, kw_only=True):
+    health: Health
+    quick: bool
+    checked_at: datetime
+    findings: list[Finding] = []
+    notes: list[str] = []
+    """What could not be checked, and what is worth knowing but is no damage."""
+    figures: Figures = {}
+
+    @classmethod
+    def of(cls, findings: list[Finding], *, quick: bool) -> "Diagnosis":
+        harms = {finding.harm for finding in findings}
+        if Harm.HOLDER in harms:
+            health = Health.UNSAFE_HOLDER
+        elif harms - {Harm.HISTORY}:
+            health = Health.DAMAGED
+        else:
+            health = Health.HISTORY_MISSING if harms else Health.HEALTHY
+        return cls(health=health, quick=quick, checked_at=now(), findings=list(dict.fromkeys(findings)))
+
+    @property
+    def healthy(self) -> bool:
+        return self.health is Health.HEALTHY
+
+    @property
+    def harms(self) -> set[Harm]:
+        return {finding.harm for finding in self.findings}
+
+    def summary(self) -> str:
+        more = f"; and {len(self.findings) - 3} more" if len(self.findings) > 3 else ""
+        return "; ".join(map(str, self.findings[:3])) + more
+
+
+class Status(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"  # there was nothing to do
+    DEFERRED = "deferred"  # there is something to do, but not now
+    FAILED = "failed"
+
+
+class JobResult(Struct, kw_only=True):
+    job: str = ""
+    """One of JOBS, or the command: probe, check, repair, restore, undo, accept and so on."""
+    status: Status = Status.OK
+    summary: str = ""
+    """One line for people: what was done, or the cause and the next step."""
+    figures: Figures = {}
+    duration_s: float = 0.0
+    exit_code: Exit = Exit.OK
+
+
+class Run(Struct, kw_only=True):
+    """One visit to one database. Logs, history, alerts and metrics all derive from it."""
+
+    run_id: str
+    command: str
+    database: str
+    path: str
+    started_at: datetime = field(default_factory=now)
+    duration_s: float = 0.0
+    dry_run: bool = False
+    bytes_before: int = 0
+    bytes_after: int = 0
+    jobs: list[JobResult] = []
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def exit_code(self) -> Exit:
+        return worst_exit([result.exit_code for result in self.jobs])

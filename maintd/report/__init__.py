@@ -1,0 +1,1 @@
+"""Where a finished run goes: log, history, alerts and metrics."""

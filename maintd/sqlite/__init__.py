@@ -1,0 +1,1 @@
+"""Connections, pacing, faults, schema, holders and raw pages."""

@@ -1,0 +1,106 @@
+"""Opening connections so that closing them never checkpoints, and the small verbs used on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from maintd import files
+
+Connection = apsw.Connection
+LIBRARY_VERSION = apsw.SQLITE_VERSION_NUMBER
+BUSY_TIMEOUT_MS = 5_000
+
+
+def _open(path: Path, flags: int) -> Connection:
+    connection = Connection(str(path), flags=flags | apsw.SQLITE_OPEN_URI)
+    connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+    connection.set_busy_timeout(BUSY_TIMEOUT_MS)
+    return connection
+
+
+def open_reader(path: Path) -> Connection:
+    return _open(path.absolute(), apsw.SQLITE_OPEN_READONLY)
+
+
+def open_writer(path: Path) -> Connection:
+    """Never creates the file, and reads nothing yet, so it works on a malformed schema."""
+    connection = _open(path.absolute(), apsw.SQLITE_OPEN_READWRITE)
+    connection.wal_autocheckpoint(0)
+    return connection
+
+
+def open_scratch(path: Path) -> Connection:
+    """A private file, created if need be, that a crash may ruin because nothing depends on it yet."""
+    if not path.exists():
+        files.create(path).close()
+    connection = Connection(str(path.absolute()), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
+    connection.execute("PRAGMA synchronous=OFF; PRAGMA cache_size=-32000; PRAGMA secure_delete=OFF")
+    return connection
+
+
+def open_memory() -> Connection:
+    return Connection(":memory:")
+
+
+@contextmanager
+def attached(connection: Connection, path: Path, name: str, *, frozen: bool = True) -> Iterator[None]:
+    """Attach a file read-only. A frozen one is a copy that nobody changes, so it needs no locks or sidecars."""
+    connection.execute(f"ATTACH ? AS {name}", (f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}",))
+    try:
+        yield
+    finally:
+        if not connection.in_transaction:
+            connection.execute(f"DETACH {name}")
+
+
+@contextmanager
+def transaction(connection: Connection, begin: str | None = "BEGIN") -> Iterator[Connection]:
+    """Commit if the block ends well, else roll back. With `begin=None` the caller has begun already."""
+    if begin:
+        connection.execute(begin)
+    try:
+        yield connection
+        # An error that the block caught may have ended a read transaction.
+        if connection.in_transaction:
+            connection.execute("COMMIT")
+    finally:
+        roll_back(connection)
+
+
+def roll_back(connection: Connection) -> None:
+    if connection.in_transaction:
+        connection.execute("ROLLBACK")
+
+
+@contextmanager
+def without_triggers(connection: Connection) -> Iterator[None]:
+    """Triggers stay in the schema, and go on firing for everybody else."""
+    connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+    try:
+        yield
+    finally:
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+
+
+def rows(connection: Connection, sql: str, *args: Any) -> list[tuple[Any, ...]]:
+    return list(connection.execute(sql, args))
+
+
+def column(connection: Connection, sql: str, *args: Any) -> list[Any]:
+    return [row[0] for row in connection.execute(sql, args)]
+
+
+def value(connection: Connection, sql: str, *args: Any) -> Any:
+    """The first column of the first row, or None."""
+    return next(iter(column(connection, sql, *args)), None)
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,82 @@
+"""What an SQLite error means. Busy, full, read-only, forbidden and unsupported are not damage."""
+
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+import apsw
+
+from maintd.errors import AttentionError, BusyError, MaintdError, NoSpaceError, StoppedError
+
+SqliteError = apsw.Error
+
+
+class Fault(Enum):
+    DAMAGE = auto()
+    BUSY = auto()
+    FULL = auto()
+    FORBIDDEN = auto()  # read-only too
+    IO = auto()
+    UNSUPPORTED = auto()  # the application loads something that we lack
+    INTERRUPTED = auto()
+    CONSTRAINT = auto()
+    STATEMENT = auto()  # SQLite's catch-all: damage only where the caller knows that the statement should work
+
+
+_BY_TYPE: dict[type[BaseException], Fault] = {
+    apsw.CorruptError: Fault.DAMAGE,
+    apsw.NotADBError: Fault.DAMAGE,
+    apsw.BusyError: Fault.BUSY,
+    apsw.LockedError: Fault.BUSY,
+    apsw.ProtocolError: Fault.BUSY,
+    apsw.SchemaChangeError: Fault.BUSY,
+    apsw.FullError: Fault.FULL,
+    apsw.ReadOnlyError: Fault.FORBIDDEN,
+    apsw.PermissionsError: Fault.FORBIDDEN,
+    apsw.CantOpenError: Fault.FORBIDDEN,
+    apsw.IOError: Fault.IO,
+    apsw.InterruptError: Fault.INTERRUPTED,
+    apsw.ConstraintError: Fault.CONSTRAINT,
+}
+_UNSUPPORTED = re.compile(r"no such (tokenizer|module|function|collation)|unknown (function|tokenizer)")
+
+
+def classify(error: BaseException) -> Fault:
+    if _UNSUPPORTED.search(str(error)):
+        return Fault.UNSUPPORTED
+    return _BY_TYPE.get(type(error), Fault.STATEMENT)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether the trouble lies around the database and says nothing about what is in it."""
+    return classify(error) in (Fault.BUSY, Fault.FULL, Fault.FORBIDDEN, Fault.IO, Fault.INTERRUPTED)
+
+
+def describe(error: BaseException) -> str:
+    """SQLite's message without what it quotes, which on a damaged page can be a row's text."""
+    text = re.sub(r"^\w+Error: ", "", str(error))
+    return re.split(r"""\s*(?:- )?(?:near |unrecognized token: )["']""", text)[0].rstrip(": ")[:160] or "syntax error"
+
+
+def explain(error: apsw.Error, path: Path) -> MaintdError:
+    said = describe(error)
+    match classify(error):
+        case Fault.DAMAGE:
+            return AttentionError(f"{path} is damaged: {said}.", "Run `maintd repair`.")
+        case Fault.BUSY:
+            return BusyError(f"{path} is busy: another process kept it locked.", "Try again later.")
+        case Fault.FULL:
+            return NoSpaceError(f"The disk filled up while working on {path}.", "Free some space and try again.")
+        case Fault.FORBIDDEN:
+            return MaintdError(
+                f"No access to {path}: {said}.",
+                "Run maintd as the database's owner, and check that the file and its folder are writable.",
+            )
+        case Fault.IO:
+            return MaintdError(f"The system reported an I/O error while working on {path}.", "Run `maintd doctor`.")
+        case Fault.INTERRUPTED:
+            return StoppedError()
+        case Fault.UNSUPPORTED:
+            return MaintdError(f"{path} needs an extension that only its application loads: {said}.")
+        case _:
+            return MaintdError(f"SQLite refused a statement on {path}: {said}.", "Run `maintd check`.")

@@ -1,0 +1,179 @@
+"""What the stored schema says about each full-text index, and where its rows come from."""
+
+from dataclasses import dataclass
+
+from maintd.model import Definition
+from maintd.sqlite import sqltext
+from maintd.sqlite.connection import quote
+from maintd.sqlite.schema import Schema, is_virtual
+
+SHADOWS = {
+    "fts5": ("data", "idx", "content", "docsize", "config"),
+    "fts4": ("content", "segments", "segdir", "docsize", "stat"),
+    "fts3": ("content", "segments", "segdir", "stat"),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """The rows that an index should hold."""
+
+    select: str
+    """Yields `id`, then `c0`, `c1` and so on, one for each column of the index."""
+    table: str | None = None
+    """The table whose changes alter those rows, where a trigger tells us."""
+    key: str = "rowid"
+    """The column of `table` that is the index's rowid."""
+
+
+@dataclass(frozen=True)
+class SearchIndex:
+    definition: Definition
+    module: str
+    columns: tuple[str, ...]
+    column_specs: tuple[str, ...]
+    options: tuple[tuple[str, str], ...]
+    triggers: tuple[Definition, ...]
+    """Those that write to it."""
+    source: Source | None = None
+    """None where the text exists nowhere else, as for a contentless index."""
+    derived: bool = False
+    """The source is the whole truth: the index may be left out of a backup, and any difference is damage."""
+    hold: str | None = None
+    """Why the index is to be left exactly as it is for now."""
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def option(self, key: str) -> str | None:
+        return dict(self.options).get(key)
+
+    @property
+    def inline(self) -> bool:
+        """Whether it keeps its own copy of the text."""
+        return self.option("content") is None
+
+    @property
+    def tokenizer(self) -> list[str]:
+        return [token.name for token in sqltext.tokenize(self.option("tokenize") or "unicode61")]
+
+    @property
+    def trigram(self) -> bool:
+        return self.module == "fts5" and "trigram" in (word.lower() for word in self.tokenizer)
+
+    @property
+    def values(self) -> list[str]:
+        """The source's names for the columns."""
+        return [f"c{number}" for number in range(len(self.columns))]
+
+    @property
+    def parts(self) -> list[str]:
+        """The suffixes of the shadow tables that it should have."""
+        absent = set()
+        if not self.inline and self.option("contentless_unindexed") != "1":
+            absent.add("content")
+        if self.option("columnsize") == "0" or self.option("matchinfo") == "fts3":
+            absent.add("docsize")
+        if self.module == "fts3":
+            absent.add("stat")
+        return [part for part in SHADOWS[self.module] if part not in absent]
+
+    @property
+    def shadows(self) -> list[str]:
+        return [f"{self.name}_{part}" for part in self.parts]
+
+    def shadow(self, part: str) -> str:
+        return quote(f"{self.name}_{part}")
+
+    def objects(self, schema: Schema) -> list[Definition]:
+        """Everything that goes when the index is left out."""
+        return [self.definition, *filter(None, map(schema.get, self.shadows)), *self.triggers]
+
+    def own_copy(self) -> Source:
+        """An inline FTS5 index's private copy of the text."""
+        return Source(f"SELECT id, {', '.join(self.values)} FROM {self.shadow('content')}")
+
+    def external(self) -> Source:
+        """What the `content` option names, tracked through the insert trigger if there is a plain one."""
+        key = self.option("content_rowid") or "rowid"
+        values = ", ".join(f"{quote(name)} AS {alias}" for name, alias in zip(self.columns, self.values, strict=True))
+        select = f"SELECT {quote(key)} AS id, {values} FROM {quote(self.option('content') or '')}"
+        feeders = self.insert_triggers
+        return Source(select, feeders[0].table, key) if len(feeders) == 1 else Source(select)
+
+    @property
+    def insert_triggers(self) -> list[Definition]:
+        return [trigger for trigger in self.triggers if sqltext.trigger_event(trigger.sql) == "INSERT"]
+
+
+def describe(schema: Schema) -> list[SearchIndex]:
+    """Every full-text index, without a source: choosing that is the profile's part."""
+    found = (_parse(table, schema) for table in schema.of_type("table") if is_virtual(table))
+    return list({index.name: index for index in found if index}.values())
+
+
+def _parse(table: Definition, schema: Schema) -> SearchIndex | None:
+    tokens = sqltext.tokenize(table.sql)
+    using = sqltext.find(tokens, "USING")
+    if using is None or using + 1 >= len(tokens) or (module := tokens[using + 1].name.lower()) not in SHADOWS:
+        return None
+    columns, options = [], []
+    for item in sqltext.arguments(tokens, using + 2) if using + 2 < len(tokens) else []:
+        if len(item) >= 3 and item[1].text == "=":
+            options.append((item[0].name.lower(), item[2].name))
+        else:
+            columns.append((item[0].name, sqltext.text_of(table.sql, item)))
+    triggers = [t for t in schema.of_type("trigger") if table.name.lower() in sqltext.written_tables(t.sql)]
+    return SearchIndex(
+        table, module, tuple(c[0] for c in columns), tuple(c[1] for c in columns), tuple(options), tuple(triggers)
+    )
+
+
+@dataclass(frozen=True)
+class Feed:
+    """An insert trigger that puts one row into the index for each row of its table."""
+
+    source: Source
+    conditional: bool
+    verbatim: bool
+    """Each column gets the table's column of the same name, unchanged."""
+
+
+def feed(index: SearchIndex) -> Feed | None:
+    """Read `... [WHEN c] BEGIN INSERT INTO index (...) VALUES (...); ...` as the query that it amounts to."""
+    if len(index.insert_triggers) != 1:
+        return None
+    trigger = index.insert_triggers[0]
+    tokens = sqltext.tokenize(trigger.sql)
+    begin = sqltext.find(tokens, "BEGIN") or 0
+    inserts = [
+        at + 2
+        for at in range(begin, len(tokens) - 2)
+        if tokens[at].word == "INTO" and tokens[at + 1].name.lower() == index.name.lower()
+    ]
+    if len(inserts) != 1 or tokens[inserts[0]].text != "(":
+        return None
+    after = (sqltext.find(tokens, ")", inserts[0]) or 0) + 1
+    if tokens[after].word != "VALUES":
+        return None
+    names = [item[0].name.lower() for item in sqltext.arguments(tokens, inserts[0])]
+    given = dict(zip(names, sqltext.arguments(tokens, after + 1), strict=False))
+    key = _new_column(given.get("rowid", ()))
+    if key is None:
+        return None
+    values = ", ".join(
+        f"{sqltext.text_of(trigger.sql, given[name.lower()]) if name.lower() in given else 'NULL'} AS {alias}"
+        for name, alias in zip(index.columns, index.values, strict=True)
+    )
+    select = f"SELECT new.{quote(key)} AS id, {values} FROM {quote(trigger.table)} AS new"
+    when = sqltext.find(tokens[:begin], "WHEN")
+    if when is not None:
+        select += f" WHERE {sqltext.text_of(trigger.sql, tokens[when + 1 : begin])}"
+    verbatim = all((_new_column(given.get(name.lower(), ())) or "").lower() == name.lower() for name in index.columns)
+    return Feed(Source(select, trigger.table, key), conditional=when is not None, verbatim=verbatim)
+
+
+def _new_column(expression: tuple[sqltext.Token, ...]) -> str | None:
+    is_plain = len(expression) == 3 and expression[0].name.lower() == "new" and expression[1].text == "."
+    return expression[2].name if is_plain else None

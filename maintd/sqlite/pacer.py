@@ -1,0 +1,42 @@
+"""Keeps our writes short, and far enough apart that a waiting application gets in between."""
+
+import time
+
+from maintd.control import Control
+
+WORK_S = 0.020
+"""Work per slice. With its commit, a slice takes about 25 ms."""
+STEP_BYTES = 256_000
+"""Rows moved between two looks at the clock."""
+
+
+def pause_after(held_s: float) -> float:
+    """SQLite's busy handler sleeps longer the longer it has waited; the pause must outlast its next sleep."""
+    if held_s > 1:
+        return 1.1  # the application has given up once, and retries up to a second later
+    if held_s > 0.22:
+        return 0.105
+    return 0.055 if held_s > 0.12 else 0.030
+
+
+class Pacer:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._began = 0.0
+        self._rest_until = 0.0
+        self.longest_hold_s = 0.0
+
+    def rest(self) -> None:
+        self._control.sleep(self._rest_until - time.monotonic())
+
+    def locked(self) -> None:
+        self._began = time.monotonic()
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() - self._began < WORK_S
+
+    def unlocked(self) -> None:
+        ended = time.monotonic()
+        self.longest_hold_s = max(self.longest_hold_s, ended - self._began)
+        self._rest_until = ended + pause_after(ended - self._began)

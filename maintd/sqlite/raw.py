@@ -1,0 +1,147 @@
+"""A managed file as bytes.
+
+Closing any descriptor of a file drops every POSIX lock that the process has on it. SQLite's own file
+layer knows that and puts such a close off, so all access here goes through it and never through open().
+The `-wal` and `-journal` files carry no locks. The `-shm` file does; it holds nothing else of worth and is never read.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import apsw
+
+from maintd import files
+from maintd.control import Control
+from maintd.errors import BusyError
+
+MAGIC = b"SQLite format 3\0"
+HEADER_BYTES = 100
+CHUNK_BYTES = 1 << 20
+LOGS = ("-wal", "-journal")
+SIDECARS = (*LOGS, "-shm")
+COPY_TRIES = 8
+
+
+def sidecar(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def total_bytes(path: Path) -> int:
+    return files.size_of(path) + sum(files.size_of(sidecar(path, suffix)) for suffix in LOGS)
+
+
+def remove(path: Path) -> None:
+    """Delete a copy of ours along with its sidecars."""
+    for suffix in ("", *SIDECARS):
+        sidecar(path, suffix).unlink(missing_ok=True)
+
+
+@contextmanager
+def opened(path: Path, *, write: bool = False) -> Iterator[apsw.VFSFile]:
+    access = apsw.SQLITE_OPEN_READWRITE if write else apsw.SQLITE_OPEN_READONLY
+    file = apsw.VFSFile("", str(path.absolute()), [apsw.SQLITE_OPEN_MAIN_DB | access, 0])
+    try:
+        yield file
+    finally:
+        file.xClose()
+
+
+def chunks(path: Path) -> Iterator[bytes]:
+    with opened(path) as file:
+        offset = 0
+        while (left := file.xFileSize() - offset) > 0:
+            yield file.xRead(min(left, CHUNK_BYTES), offset)
+            offset += CHUNK_BYTES
+
+
+@contextmanager
+def alone_with(path: Path) -> Iterator[apsw.VFSFile]:
+    """Hold SQLite's exclusive lock, whatever the file contains. In WAL mode that proves that nobody has it open."""
+    with opened(path, write=True) as file:
+        try:
+            try:
+                for level in (apsw.SQLITE_LOCK_SHARED, apsw.SQLITE_LOCK_RESERVED, apsw.SQLITE_LOCK_EXCLUSIVE):
+                    file.xLock(level)
+            except apsw.BusyError:
+                raise BusyError(f"Another process has {path} open.", "Stop it and try again.") from None
+            yield file
+        finally:
+            file.xUnlock(apsw.SQLITE_LOCK_NONE)
+
+
+@dataclass(frozen=True)
+class Header:
+    data: bytes
+
+    @classmethod
+    def of(cls, path: Path) -> "Header":
+        with opened(path) as file:
+            return cls(file.xRead(HEADER_BYTES, 0) if file.xFileSize() >= HEADER_BYTES else b"")
+
+    def _number(self, offset: int, width: int = 4) -> int:
+        return int.from_bytes(self.data[offset : offset + width], "big")
+
+    @property
+    def valid(self) -> bool:
+        return (
+            self.data.startswith(MAGIC)
+            and self.page_size in {512 << shift for shift in range(8)}
+            and set(self.data[18:20]) <= {1, 2}
+            and self.data[21:24] == b"\x40\x20\x20"
+        )
+
+    @property
+    def page_size(self) -> int:
+        return 65_536 if self._number(16, 2) == 1 else self._number(16, 2)
+
+    @property
+    def wal(self) -> bool:
+        return self._number(18, 1) == 2
+
+    @property
+    def library_version(self) -> int:
+        """Of the SQLite that last wrote the first page."""
+        return self._number(96)
+
+
+def _version(path: Path) -> tuple[object, ...]:
+    """Changes whenever a copy made across the change could be torn.
+
+    A checkpoint only moves pages that the WAL still holds, so a copy of the file followed by a copy of
+    the WAL is whole unless the WAL was restarted in between, which changes its header.
+    """
+    with suppress(FileNotFoundError), sidecar(path, "-wal").open("rb") as wal:
+        if header := wal.read(32):
+            return (header,)
+    status = path.stat()
+    return (status.st_mtime_ns, status.st_size, Header.of(path).data)
+
+
+def copy(path: Path, destination: Path, control: Control, *, durable: bool = False) -> bool:
+    """Copy the file and its logs, byte for byte, taking no lock. Says whether the copy shows one moment."""
+    files.need_space(destination.parent, total_bytes(path), "a raw copy")
+    for _ in range(COPY_TRIES):
+        remove(destination)
+        before = _version(path)
+        with files.create(destination, like=path) as file:
+            for chunk in chunks(path):
+                file.write(chunk)
+                control.check()
+        for suffix in LOGS:
+            with (
+                suppress(FileNotFoundError),
+                sidecar(path, suffix).open("rb") as log,
+                files.create(sidecar(destination, suffix), like=path) as file,
+            ):
+                shutil.copyfileobj(log, file, CHUNK_BYTES)
+        if steady := _version(path) == before:
+            break
+    if durable:
+        for part in (sidecar(destination, suffix) for suffix in ("", *LOGS)):
+            if part.exists():
+                files.sync(part)
+        files.sync(destination.parent)
+    return steady

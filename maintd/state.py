@@ -1,0 +1,86 @@
+"""What we remember about a database, outside it. Losing this file loses no data."""
+
+from datetime import datetime
+
+import msgspec
+import structlog
+from msgspec import Struct
+
+from maintd import files
+from maintd.config.settings import Target
+from maintd.errors import UsageError
+from maintd.model import Definition, Diagnosis, Marks
+
+FORMAT = 1
+MAX_BYTES = 64_000_000
+
+
+class ClockReading(Struct, frozen=True):
+    wall_s: float
+    since_boot_s: float
+    boot_id: str
+
+
+class Incident(Struct):
+    """Damage, from when it is first seen until a full check passes."""
+
+    opened_at: datetime
+    attempts: int = 0
+    last_attempt_at: datetime | None = None
+    raw_copy: str | None = None
+
+
+class Undo(Struct, frozen=True):
+    command: str
+    at: datetime
+    raw_copy: str
+
+
+class Record(Struct):
+    """Written only under the database's run lock; anybody may read it."""
+
+    format: int = FORMAT
+    schema: list[Definition] = []
+    """The last known good one."""
+    marks: Marks | None = None
+    history_missing: str | None = None
+    """Stays set until a repair, restore, undo or accept, even if the sequences catch up."""
+    wal: bool | None = None
+    cuts_at_nul: bool | None = None
+    """Whether the application's trigram tokenizer stops at the first NUL."""
+    index_debt: bool = False
+    """Prune left entries in the search indexes for the rebuild to clear."""
+    rebuilt: dict[str, str] = {}
+    """Each search index's fingerprint after our last rebuild."""
+    diagnosis: Diagnosis | None = None
+    incident: Incident | None = None
+    undo: Undo | None = None
+    stopped_service: str | None = None
+    """A unit that we stopped and have yet to start again."""
+    clock: ClockReading | None = None
+    clock_jumped: bool = False
+    restored_sessions: dict[str, float] = {}
+    """When each was brought back, which counts as activity."""
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def load(target: Target) -> Record:
+    path = target.state_dir / "record.json"
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES)
+        if msgspec.json.decode(data, type=_Versioned).format > FORMAT:
+            raise UsageError(f"{path} was written by a newer maintd.", "Upgrade maintd.")
+        return msgspec.json.decode(data, type=Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return Record()
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        structlog.get_logger().warning("state.unreadable", file=str(path))
+        return Record()
+
+
+def save(target: Target, record: Record) -> None:
+    files.publish(files.make_folder(target.state_dir) / "record.json", msgspec.json.encode(record))

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from maintd.config.settings import Target  # noqa: E402
+from tests.support import stores  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the real home folder, its Hermes or its services."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("HERMES_HOME", str(folder / ".hermes"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / ".config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / ".local" / "state"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder / "run"))
+    for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "DBUS_SESSION_BUS_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def store_cache(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stores"
+    cache.mkdir(exist_ok=True)
+    return cache
+
+
+@pytest.fixture
+def make_store(home, store_cache):
+    """A fresh copy of a realistic store, by default at $HERMES_HOME/state.db."""
+
+    def make(layout="0.19.0", path=None, sessions=150, messages=1200):
+        return stores.copy_of_cached(store_cache, path or home / ".hermes" / "state.db", layout, sessions, messages)
+
+    return make
+
+
+@pytest.fixture
+def store(make_store):
+    return make_store()
+
+
+@pytest.fixture
+def make_target(home):
+    """The settings that `--db PATH` would give, with any section replaced."""
+
+    def make(path, **sections):
+        return Target(path=path, name="hermes", state_home=home / ".local" / "state" / "maintd", **sections)
+
+    return make
+
+
+@pytest.fixture
+def configure(home):
+    """Write the default configuration file."""
+
+    def write(text):
+        path = home / ".config" / "maintd" / "config.toml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    return write
