@@ -1,6 +1,7 @@
 """Opening connections so that closing them never checkpoints, and the small verbs used on them."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,21 @@ def open_scratch(path: Path) -> Connection:
     return connection
 
 
+def cap_growth(connection: Connection, path: Path) -> None:
+    """Make a scratch file fail as full before the disk is."""
+    room = max(files.free_bytes(path) - files.RESERVE_BYTES, 0) + files.size_of(path)
+    value(connection, f"PRAGMA main.max_page_count={max(room // value(connection, 'PRAGMA main.page_size'), 1)}")
+
+
+def open_frozen(path: Path) -> Connection:
+    """Read a copy that nobody changes, without locks and without creating sidecars."""
+    return Connection(_uri(path, frozen=True), flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
+
+
+def _uri(path: Path, *, frozen: bool) -> str:
+    return f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}"
+
+
 def open_memory() -> Connection:
     return Connection(":memory:")
 
@@ -48,7 +64,7 @@ def open_memory() -> Connection:
 @contextmanager
 def attached(connection: Connection, path: Path, name: str, *, frozen: bool = True) -> Iterator[None]:
     """Attach a file read-only. A frozen one is a copy that nobody changes, so it needs no locks or sidecars."""
-    connection.execute(f"ATTACH ? AS {name}", (f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}",))
+    connection.execute(f"ATTACH ? AS {name}", (_uri(path, frozen=frozen),))
     try:
         yield
     finally:
@@ -96,6 +112,15 @@ def column(connection: Connection, sql: str, *args: Any) -> list[Any]:
 def value(connection: Connection, sql: str, *args: Any) -> Any:
     """The first column of the first row, or None."""
     return next(iter(column(connection, sql, *args)), None)
+
+
+def among(parameter: str = "?") -> str:
+    """SQL for "is one of a list", where the list is bound through `listed`."""
+    return f"IN (SELECT value FROM json_each({parameter}))"
+
+
+def listed(values: Iterable[int | str]) -> str:
+    return json.dumps(list(values))
 
 
 def quote(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -28,11 +28,13 @@ PROGRESS_OPS = 2_000
 class Database:
     """Opens nothing until it is used."""
 
-    def __init__(self, path: Path, control: Control, max_stall_s: float) -> None:
+    def __init__(self, path: Path, control: Control, max_stall_s: float, *, private: bool = False) -> None:
+        """A private database is a copy that no application uses, so there is nobody to pause for."""
+        self.private = private
         self.path = path
         self.control = control
         self.max_stall_s = max_stall_s
-        self.pacer = Pacer(control)
+        self.pacer = Pacer(control, gentle=not private)
         self._pool = ReaderPool(self._open_reader, self.writer)
         self._writer: Connection | None = None
         self._writer_lock = threading.RLock()
@@ -89,14 +91,25 @@ class Database:
                 with suppress(apsw.BusyError):
                     writer.wal_checkpoint("main")
 
+    def drain(self, steps: Callable[[Connection], Iterator[object]]) -> None:
+        """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit."""
+        with self.writer() as writer:
+            pending = steps(writer)
+            done = False
+            while not done:
+                with self.slice():
+                    done = all(self.pacer.has_time for _ in pending)
+
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
         """Begin a transaction that holds every lock its commit will need."""
         # In WAL mode a commit that a power cut takes back is harmless, and the checkpoint syncs outside the lock.
         synchronous = "NORMAL" if self.wal else "FULL"
+        # Wiping freed pages would send each of them through the journal. The vacuum job cuts them off instead.
+        settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; PRAGMA secure_delete=OFF"
         deadline = time.monotonic() + patience_s
         while True:
             try:
-                writer.execute(f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; BEGIN EXCLUSIVE")
+                writer.execute(f"{settings}; BEGIN EXCLUSIVE")
             except apsw.BusyError:
                 if time.monotonic() > deadline:
                     raise BusyError(
@@ -128,7 +141,7 @@ class Database:
     @contextmanager
     def long_read(self, connection: Connection, work: str) -> Iterator["Stall"]:
         """Guard a long read. It is free in WAL mode; otherwise it blocks commits, so it counts as a slice."""
-        if self.wal:
+        if self.wal or self.private:
             with self.stalling(connection, work, None) as stall:
                 yield stall
             return

@@ -1,10 +1,12 @@
 """What the stored schema says about each full-text index, and where its rows come from."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 from maintd.model import Definition
 from maintd.sqlite import sqltext
-from maintd.sqlite.connection import quote
+from maintd.sqlite.connection import literal, open_memory, quote
+from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, is_virtual
 
 SHADOWS = {
@@ -40,7 +42,9 @@ class SearchIndex:
     derived: bool = False
     """The source is the whole truth: the index may be left out of a backup, and any difference is damage."""
     hold: str | None = None
-    """Why the index is to be left exactly as it is for now."""
+    """Why routine work leaves the index exactly as it is, and no check compares it with its source."""
+    off_limits: bool = False
+    """Not even probed or repaired: we cannot open it, or the application has switched it off."""
 
     @property
     def name(self) -> str:
@@ -57,6 +61,30 @@ class SearchIndex:
     @property
     def tokenizer(self) -> list[str]:
         return [token.name for token in sqltext.tokenize(self.option("tokenize") or "unicode61")]
+
+    @property
+    def can_tokenize(self) -> bool:
+        """Whether our SQLite has the tokenizer. The application's may have loaded others."""
+        with closing(open_memory()) as memory:
+            try:
+                tokenize = literal(self.option("tokenize") or "unicode61")
+                if self.module == "fts5":
+                    memory.execute(f"CREATE VIRTUAL TABLE t USING fts5(c, tokenize={tokenize})")
+                else:
+                    memory.execute(f"CREATE VIRTUAL TABLE t USING fts4(c, tokenize={quote(self.tokenizer[0])})")
+            except SqliteError:
+                return False
+        return True
+
+    @property
+    def rebuildable(self) -> bool:
+        return self.module == "fts5" and self.source is not None
+
+    @property
+    def rows(self) -> str:
+        """The source, for use after FROM."""
+        assert self.source
+        return f"({self.source.select})"
 
     @property
     def trigram(self) -> bool:
@@ -120,7 +148,9 @@ def _parse(table: Definition, schema: Schema) -> SearchIndex | None:
         return None
     columns, options = [], []
     for item in sqltext.arguments(tokens, using + 2) if using + 2 < len(tokens) else []:
-        if len(item) >= 3 and item[1].text == "=":
+        if module != "fts5" and len(item) >= 2 and item[0].word == "TOKENIZE":
+            options.append(("tokenize", item[2 if item[1].text == "=" else 1].name))
+        elif len(item) >= 3 and item[1].text == "=":
             options.append((item[0].name.lower(), item[2].name))
         else:
             columns.append((item[0].name, sqltext.text_of(table.sql, item)))

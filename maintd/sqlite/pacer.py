@@ -6,6 +6,7 @@ from maintd.control import Control
 
 WORK_S = 0.020
 """Work per slice. With its commit, a slice takes about 25 ms."""
+PRIVATE_WORK_S = 1.0
 STEP_BYTES = 256_000
 """Rows moved between two looks at the clock."""
 
@@ -20,7 +21,8 @@ def pause_after(held_s: float) -> float:
 
 
 class Pacer:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, *, gentle: bool = True) -> None:
+        self._gentle = gentle
         self._control = control
         self._began = 0.0
         self._rest_until = 0.0
@@ -34,9 +36,10 @@ class Pacer:
 
     @property
     def has_time(self) -> bool:
-        return time.monotonic() - self._began < WORK_S
+        return time.monotonic() - self._began < (WORK_S if self._gentle else PRIVATE_WORK_S)
 
     def unlocked(self) -> None:
         ended = time.monotonic()
         self.longest_hold_s = max(self.longest_hold_s, ended - self._began)
-        self._rest_until = ended + pause_after(ended - self._began)
+        if self._gentle:
+            self._rest_until = ended + pause_after(ended - self._began)

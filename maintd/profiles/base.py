@@ -1,0 +1,83 @@
+"""The generic profile: all that can be said of a database without knowing its application."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from maintd.control import Control
+from maintd.model import Definition
+from maintd.profiles.recovery import Recovery
+from maintd.profiles.retention import Circumstances, Retention
+from maintd.sqlite import fts
+from maintd.sqlite.connection import Connection
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import Schema
+
+Work = Literal["prune", "rebuild", "repair"]
+
+
+class Profile:
+    name = "generic"
+    recovery = Recovery()
+    counted: tuple[str, ...] = ()
+    """The tables whose row counts people care about. Empty means all."""
+    restart_advice = "If the application has met the damage, it may need a restart."
+
+    def indexes(self, schema: Schema, connection: Connection | None = None) -> list[SearchIndex]:
+        """Every full-text index with its source. Holds that are noted in the data need the connection."""
+        return [
+            self._with_source(index, schema)
+            if index.can_tokenize
+            else replace(index, hold=f"maintd lacks its tokenizer, {index.tokenizer[0]}", off_limits=True)
+            for index in fts.describe(schema)
+        ]
+
+    def _with_source(self, index: SearchIndex, schema: Schema) -> SearchIndex:
+        """Derived only where a trigger copies every row unchanged. Anything else may hold text of its own."""
+        if index.module != "fts5" or index.option("content") == "" or index.option("locale") == "1":
+            return index
+        feed = fts.feed(index)
+        if index.inline:
+            copy_is_gone = f"{index.name}_content" not in schema
+            return replace(index, source=feed.source if feed and copy_is_gone else index.own_copy())
+        if feed and (feed.conditional or not feed.verbatim):
+            return replace(index, source=feed.source)
+        plain = feed is not None and (feed.source.table or "").lower() == (index.option("content") or "").lower()
+        return replace(index, source=index.external(), derived=plain)
+
+    def lost_definitions(self, schema: Schema, connection: Connection | None = None) -> list[Definition]:
+        """Search tables and triggers that ought to be there and are not, rebuilt from what is left."""
+        return []
+
+    def is_switched_off(self, index_name: str, connection: Connection) -> bool:
+        """Whether the application has dropped this index's triggers on purpose."""
+        return False
+
+    def backfill_pending(self, connection: Connection) -> bool:
+        """While it is, the indexes can only be rebuilt all together."""
+        return False
+
+    def end_backfill(self, connection: Connection) -> None:
+        """Called in the transaction that puts complete indexes in place."""
+
+    def write_like_the_application(self, connection: Connection) -> bool:
+        """Make a typical write, which the caller rolls back. False if we know of none."""
+        return False
+
+    def retention(self, circumstances: Circumstances) -> Retention | None:
+        return None
+
+    @contextmanager
+    def locking(self, path: Path, work: Work, control: Control) -> Iterator[None]:
+        """Keep the application's own upkeep from overlapping with ours."""
+        yield
+
+    def is_being_repaired(self, path: Path) -> bool:
+        """Whether the application is at work on its own schema or indexes."""
+        return False
+
+    def own_backups(self, path: Path) -> list[Path]:
+        """Copies that the application made itself, newest first: plain databases, or zips that hold one."""
+        return []

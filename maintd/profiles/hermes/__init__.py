@@ -1,0 +1,1 @@
+"""Hermes Agent: its sessions, search indexes, lock files and transcripts."""

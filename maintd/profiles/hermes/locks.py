@@ -1,0 +1,49 @@
+"""Hermes's lock files, which keep two repairs, rebuilds or prunes of one store apart."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from maintd import files
+from maintd.control import Control
+from maintd.errors import BusyError, DeferredError
+from maintd.profiles.base import Work
+
+REPAIR, REBUILD, UPKEEP = ".repair.lock", ".fts_rebuild.lock", ".auto-maintenance.lock"
+NEEDED: dict[Work, tuple[str, ...]] = {"prune": (UPKEEP,), "rebuild": (REPAIR, REBUILD), "repair": (REPAIR, REBUILD)}
+PATIENCE_S = 3.0
+
+
+@contextmanager
+def holding(path: Path, work: Work, control: Control) -> Iterator[None]:
+    with ExitStack() as stack:
+        for suffix in NEEDED[work]:
+            lock = path.with_name(path.name + suffix)
+            deadline = time.monotonic() + PATIENCE_S
+            while (descriptor := files.try_lock(lock, like=path)) is None:
+                if time.monotonic() > deadline:
+                    error = BusyError if work == "repair" else DeferredError
+                    raise error(f"Hermes is doing upkeep of its own: it holds {lock.name}.", "Try again later.")
+                control.sleep(0.1)
+            stack.callback(os.close, descriptor)
+            if suffix != UPKEEP:
+                # Hermes breaks the lock if the pid in the file is dead, so a stale one must not stay there.
+                stack.callback(os.ftruncate, descriptor, 0)
+                os.ftruncate(descriptor, 0)
+                with suppress(OSError):
+                    os.write(descriptor, json.dumps({"pid": os.getpid(), "acquired_at": time.time()}).encode())
+        yield
+
+
+def repair_under_way(path: Path) -> bool:
+    for suffix in (REPAIR, REBUILD):
+        with suppress(FileNotFoundError, PermissionError), path.with_name(path.name + suffix).open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+    return False

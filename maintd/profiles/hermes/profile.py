@@ -1,0 +1,90 @@
+"""The Hermes profile."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from maintd.control import Control
+from maintd.model import Definition
+from maintd.profiles.base import Profile, Work
+from maintd.profiles.hermes import locks, search
+from maintd.profiles.hermes.pruning import SessionRetention
+from maintd.profiles.hermes.recovery import HermesRecovery
+from maintd.profiles.retention import Circumstances, Retention
+from maintd.sqlite import fts, sqltext
+from maintd.sqlite.connection import Connection
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import Schema
+
+SESSION_COLUMNS = ("source", "started_at", "ended_at", "end_reason", "parent_session_id", "model_config")
+
+
+class HermesProfile(Profile):
+    name = "hermes"
+    recovery = HermesRecovery()
+    counted = ("sessions", "messages")
+    restart_advice = "Hermes releases after 0.19 stop writing once they have met corruption: restart Hermes."
+
+    @staticmethod
+    def recognises(schema: Schema) -> bool:
+        """Other chat applications have `sessions` and `messages` too. Either test alone survives one lost definition."""
+        sessions = schema.get("sessions")
+        if sessions and all(sqltext.mentions(sessions.sql, column) for column in SESSION_COLUMNS):
+            return "messages" in schema or "state_meta" in schema
+        return all(name in schema for name in ("state_meta", "schema_version", "messages", "messages_fts_trigram"))
+
+    def indexes(self, schema: Schema, connection: Connection | None = None) -> list[SearchIndex]:
+        notes = search.notes(connection)
+        return [search.with_hold(index, notes) for index in super().indexes(schema, connection)]
+
+    def _with_source(self, index: SearchIndex, schema: Schema) -> SearchIndex:
+        if index.name in search.INDEXES and index.insert_triggers:
+            if not index.inline:
+                return replace(index, source=index.external(), derived=True)
+            if feed := fts.feed(index):
+                return replace(index, source=feed.source, derived=True)
+        return super()._with_source(index, schema)
+
+    def lost_definitions(self, schema: Schema, connection: Connection | None = None) -> list[Definition]:
+        return search.lost_definitions(schema, search.notes(connection))
+
+    def is_switched_off(self, index_name: str, connection: Connection) -> bool:
+        return search.is_stale(index_name, search.notes(connection))
+
+    def backfill_pending(self, connection: Connection) -> bool:
+        return search.HIGH_WATER in search.notes(connection)
+
+    def end_backfill(self, connection: Connection) -> None:
+        # Left in place, these would make the triggers skip rows that are now indexed.
+        if self.backfill_pending(connection):
+            connection.execute("DELETE FROM state_meta WHERE key IN (?, ?)", (search.HIGH_WATER, search.PROGRESS))
+
+    def write_like_the_application(self, connection: Connection) -> bool:
+        # Tool output and cron sessions would not reach the trigram index.
+        session = f"maintd-probe-{uuid.uuid4().hex}"
+        connection.execute("INSERT INTO sessions (id, source, started_at) VALUES (?, 'cli', 0)", (session,))
+        connection.execute(
+            "INSERT INTO messages (session_id, role, content, timestamp) VALUES (?, 'user', 'write probe', 0)",
+            (session,),
+        )
+        return True
+
+    def retention(self, circumstances: Circumstances) -> Retention | None:
+        settings = circumstances.target.prune
+        windows = (settings.older_than_s, *settings.sources.values())
+        return SessionRetention(circumstances) if any(window is not None for window in windows) else None
+
+    @contextmanager
+    def locking(self, path: Path, work: Work, control: Control) -> Iterator[None]:
+        with locks.holding(path, work, control):
+            yield
+
+    def is_being_repaired(self, path: Path) -> bool:
+        return locks.repair_under_way(path)
+
+    def own_backups(self, path: Path) -> list[Path]:
+        patterns = (f"state-snapshots/*/{path.name}", f"{path.name}.pre-update-emergency-*.bak", "backups/*.zip")
+        found = [copy for pattern in patterns for copy in path.parent.glob(pattern) if copy.is_file()]
+        return sorted(found, key=lambda copy: copy.stat().st_mtime, reverse=True)

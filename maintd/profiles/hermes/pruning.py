@@ -1,0 +1,191 @@
+"""Pruning Hermes sessions: plan, archive, and delete in steps."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from maintd.model import Figures
+from maintd.profiles.hermes import transcripts
+from maintd.profiles.hermes.rows import CHOSEN, SessionRows, copy_messages, take, weight
+from maintd.profiles.hermes.rules import RECENT, Rules, children_first
+from maintd.profiles.retention import BACKUP, Retention
+from maintd.sqlite import nul, sqltext
+from maintd.sqlite.connection import Connection, column, listed, rows, value, without_triggers
+from maintd.sqlite.faults import Fault, SqliteError, classify
+from maintd.sqlite.pacer import STEP_BYTES
+from maintd.sqlite.relations import Selection
+
+FILES = "maintd_transcripts"
+"""The archive's table of transcript files."""
+TRIGGER_STEP_BYTES = STEP_BYTES // 10
+"""Taking a row out of a trigram index costs about ten times as much as the rest of deleting it."""
+WHOLE_STEPS = 8
+"""A session of up to this many steps goes in one transaction, so that nobody ever sees part of it."""
+CHANGED = "changed_since_backup"
+
+
+class SessionRetention(Retention):
+    def plan(self, connection: Connection) -> None:
+        path = self.given.target.path
+        self._rows = SessionRows(connection, self.given.schema)
+        self._rules = Rules(connection, self.given, transcripts.routed_sessions(path))
+        sessions = self._rules.load(connection)
+        self._files = transcripts.by_session(path, sessions)
+        old = [id for id, session in sessions.items() if not session.verdict]
+        self._stamps = {file: _stamp(file) for id in old for file in self._files.get(id, ())}
+        self._kept = {
+            id: "unsaved_transcript"
+            for id in old
+            for file in self._files.get(id, ())
+            if file.suffix == ".jsonl" and transcripts.unsaved_messages(connection, id, file)
+        }
+        verdicts = self._rules.verdicts(sessions, self._kept)
+        self.spared.update(verdict for verdict in verdicts.values() if verdict and verdict != RECENT)
+        self._doomed = children_first([id for id in old if not verdicts[id]], sessions)
+        self._gone: list[str] = []
+
+        self._weight = weight(self._rows.messages.shape.columns)
+        totals = f"SELECT session_id, count(*), sum({self._weight}) FROM messages WHERE session_id {CHOSEN} GROUP BY 1"
+        measured = rows(connection, totals, listed(self._doomed))
+        self._bytes = {id: size for id, _, size in measured}
+        self.planned.update(sessions=len(self._doomed), messages=sum(count for _, count, _ in measured))
+
+    def archive(self, connection: Connection) -> None:
+        for selection in self._rows.everything:
+            connection.execute(selection.copy(BACKUP), (listed(self._doomed),))
+        connection.execute(f"CREATE TABLE {FILES} (session_id TEXT NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL)")
+        for id in self._doomed:
+            for file in self._files.get(id, ()):
+                with suppress(FileNotFoundError):
+                    connection.execute(f"INSERT INTO {FILES} VALUES (?, ?, ?)", (id, file.name, file.read_bytes()))
+
+    def can_bypass(self) -> bool:
+        # An inline index is whole in itself, and Hermes's searches join it to `messages`, so an entry left
+        # behind does no harm. An external-content index would call the missing row corruption.
+        harmless = {t for i in self.given.indexes if i.inline and i.derived and not i.hold for t in i.triggers}
+        fired = [
+            trigger
+            for trigger in self.given.schema.of_type("trigger")
+            if trigger.table == "messages" and sqltext.trigger_event(trigger.sql) == "DELETE"
+        ]
+        return bool(fired) and harmless.issuperset(fired)
+
+    def delete(self, writer: Connection, *, bypass: bool) -> Iterator[None]:
+        self._bypass = bypass
+        self._step_bytes = STEP_BYTES if bypass else TRIGGER_STEP_BYTES
+        side_rows = (self._rows.sessions, *self._rows.cascading, *self._rows.undeclared)
+        self._unsaved = [selection.unsaved(BACKUP) for selection in side_rows]
+        self._unsaved_messages = self._rows.messages.unsaved(BACKUP)
+        pending = deque(self._doomed)
+        while pending:
+            if self._is_huge(pending[0]):
+                yield from self._delete_huge(writer, pending.popleft())
+                continue
+            batch, room = [], self._step_bytes
+            while pending and room > 0 and not self._is_huge(pending[0]):
+                batch.append(pending.popleft())
+                room -= self._bytes.get(batch[-1], 0) + 1_000
+            self._delete_sessions(writer, self._cleared(writer, batch, [*self._unsaved, self._unsaved_messages]))
+            yield
+        if prompts := self._rows.unused_prompts:
+            for hash in column(writer, f"SELECT hash FROM {BACKUP}.system_prompts"):
+                writer.execute(prompts.delete(), (listed([hash]),))
+                self.deleted["prompts"] += writer.changes()
+                yield
+
+    def finish(self) -> Figures:
+        removed = 0
+        for file in (file for id in self._gone for file in self._files.get(id, ())):
+            if _stamp(file) == self._stamps[file]:  # otherwise it holds something that the archive does not
+                file.unlink(missing_ok=True)
+                removed += 1
+        return {"transcript_files_deleted": removed}
+
+    def _is_huge(self, id: str) -> bool:
+        return bool(self._bytes.get(id, 0) > WHOLE_STEPS * self._step_bytes)
+
+    def _cleared(self, writer: Connection, batch: list[str], comparisons: list[str]) -> list[str]:
+        """Those that the rules still condemn, and of which the backup holds every row as it is now."""
+
+        def differs(ids: list[str]) -> bool:
+            return any(value(writer, query, listed(ids)) for query in comparisons)
+
+        suspects = batch if differs(batch) else []
+        for id in batch:
+            touched = any(_stamp(file) != self._stamps[file] for file in self._files.get(id, ()))
+            if touched or (id in suspects and differs([id])):
+                self._kept[id] = CHANGED
+        verdicts = self._rules.verdicts(self._rules.load(writer, batch), self._kept)
+        present = [id for id in batch if id in verdicts]
+        self.spared.update(CHANGED for id in present if verdicts[id])
+        return [id for id in present if not verdicts[id]]
+
+    def _delete_sessions(self, writer: Connection, ids: list[str]) -> bool:
+        if not ids:
+            return False
+        chosen = (listed(ids),)
+        try:
+            with writer:  # a savepoint
+                writer.execute(f"UPDATE sessions SET parent_session_id = NULL WHERE parent_session_id {CHOSEN}", chosen)
+                # Messages before their session: the trigram trigger looks the session up.
+                messages = self._delete_messages(writer, self._rows.messages, chosen[0])
+                for selection in (*self._rows.undeclared, self._rows.sessions):
+                    writer.execute(selection.delete(), chosen)
+        except SqliteError as error:
+            if classify(error) is not Fault.CONSTRAINT or not writer.in_transaction:
+                raise
+            # A foreign key or a guard trigger that we do not know of objects to at least one of them.
+            if len(ids) == 1:
+                self._kept[ids[0]] = "referenced"
+                self.spared["referenced"] += 1
+            for id in ids if len(ids) > 1 else ():
+                self._delete_sessions(writer, self._cleared(writer, [id], []))
+            return False
+        self.deleted.update(sessions=len(ids), messages=messages)
+        self._gone += ids
+        return True
+
+    def _delete_messages(self, writer: Connection, selection: Selection, chosen: str) -> int:
+        if not self._bypass:
+            ids = column(writer, f"SELECT id FROM {selection.source('main')}", chosen)
+            for index in self.given.indexes:
+                if index.triggers:
+                    nul.before_delete(writer, index, ids)
+        with without_triggers(writer) if self._bypass else nullcontext():
+            writer.execute(selection.delete(), (chosen,))
+            return writer.changes()
+
+    def _delete_huge(self, writer: Connection, id: str) -> Iterator[None]:
+        """Oldest messages first, which leaves the session's age as it is. If it comes back to life, so do they."""
+        oldest = f"SELECT id, {self._weight} FROM messages WHERE session_id = ? ORDER BY timestamp"
+        piece = self._rows.messages_by_id
+        removed = 0
+        while self._cleared(writer, [id], self._unsaved):
+            ids = take(writer, oldest, (id,), self._step_bytes)
+            if value(writer, piece.unsaved(BACKUP), listed(ids)):
+                self._kept[id] = CHANGED
+            elif len(ids) < len(
+                column(writer, "SELECT 1 FROM messages WHERE session_id = ? LIMIT ?", id, len(ids) + 1)
+            ):
+                removed += self._delete_messages(writer, piece, listed(ids))
+                yield
+            elif self._delete_sessions(writer, [id]):
+                self.deleted["messages"] += removed
+                yield
+                return
+            else:
+                break
+        if removed and value(writer, "SELECT 1 FROM sessions WHERE id = ?", id):
+            indexes = [] if self._bypass else self.given.indexes
+            with without_triggers(writer) if self._bypass else nullcontext():
+                for _ in copy_messages(writer, BACKUP, id, indexes, self.given.record.cuts_at_nul, self._step_bytes):
+                    yield
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns

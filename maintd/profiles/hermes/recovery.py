@@ -1,0 +1,7 @@
+"""What salvage can know about Hermes."""
+
+from maintd.profiles.recovery import Recovery
+
+
+class HermesRecovery(Recovery):
+    pass

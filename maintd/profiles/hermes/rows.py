@@ -1,0 +1,97 @@
+"""Which rows make up a session, and putting them back from a copy."""
+
+from collections.abc import Iterator
+
+from maintd.profiles.hermes.rules import ROUTED
+from maintd.sqlite import nul
+from maintd.sqlite.connection import Connection, among, listed, quote
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.relations import Selection, references
+from maintd.sqlite.schema import Schema, Shape, name_list
+
+CHOSEN = among("?1")
+UNDECLARED = {"compression_locks": "session_id", "session_turn_leases": "conversation_id", "gateway_routing": ROUTED}
+"""Tables that name a session without a foreign key and are of no use once it is gone."""
+PROMPT_POINTERS = ("system_prompt_hash", "tool_names")
+ROW_OVERHEAD_BYTES = 200
+
+
+class SessionRows:
+    """Each selection takes one parameter: a `listed` of session ids or, for `messages_by_id`, of message ids."""
+
+    def __init__(self, connection: Connection, schema: Schema) -> None:
+        def select(table: str, where: str) -> Selection:
+            return Selection(table, Shape.of(connection, table), where)
+
+        self.sessions = select("sessions", f"id {CHOSEN}")
+        self.messages = select("messages", f"session_id {CHOSEN}")
+        self.messages_by_id = select("messages", f"id {CHOSEN}")
+        self.undeclared = [select(table, f"{key} {CHOSEN}") for table, key in UNDECLARED.items() if table in schema]
+
+        family = [self.sessions, self.messages]
+        cascades = [key for key in references(connection, schema) if key.on_delete == "CASCADE"]
+        for parent in family:  # grows as it goes
+            for key in cascades:
+                if key.parent == parent.table and key.child not in {member.table for member in family}:
+                    parents = f"SELECT {name_list(key.parent_columns)} FROM {parent.source('@db')}"
+                    family.append(select(key.child, f"({name_list(key.child_columns)}) IN ({parents})"))
+        self.cascading = family[2:]
+
+        pointers = [name for name in PROMPT_POINTERS if name in self.sessions.shape.columns]
+        self.prompts = self.unused_prompts = None
+        if "system_prompts" in schema and pointers:
+            used = " UNION ".join(f"SELECT {name} FROM {self.sessions.source('@db')}" for name in pointers)
+            self.prompts = select("system_prompts", f"hash IN ({used})")
+            unused = (f"NOT EXISTS (SELECT 1 FROM @db.sessions WHERE {name} = chosen.hash)" for name in pointers)
+            self.unused_prompts = select("system_prompts", f"hash {CHOSEN} AND {' AND '.join(unused)}")
+
+    @property
+    def everything(self) -> list[Selection]:
+        """Parents before children."""
+        return [*filter(None, [self.prompts]), self.sessions, self.messages, *self.cascading, *self.undeclared]
+
+
+def weight(columns: list[str]) -> str:
+    """SQL for a row's size, which SQLite can tell without reading the row's overflow pages."""
+    return " + ".join([str(ROW_OVERHEAD_BYTES), *(f"ifnull(octet_length({quote(name)}), 0)" for name in columns)])
+
+
+def take(connection: Connection, query: str, args: tuple[object, ...], limit_bytes: int) -> list[int]:
+    """The first ids from a query of (id, size) that reach the limit: always at least one, if there is one."""
+    ids, cursor = [], connection.execute(query, args)  # type: ignore[arg-type]
+    for id, size in cursor:
+        ids.append(id)
+        limit_bytes -= size
+        if limit_bytes <= 0:
+            break
+    cursor.close()
+    return ids
+
+
+def copy_messages(
+    writer: Connection,
+    database: str,
+    session: str,
+    indexes: list[SearchIndex],
+    cuts_at_nul: bool | None,
+    step_bytes: int,
+) -> Iterator[int]:
+    """Insert the messages that `database` has and the store lacks, under their own ids. Yields each step's count."""
+    live = Shape.of(writer, "messages")
+    columns = [name for name in Shape.of(writer, "messages", database).columns if name in live.columns]
+    sizes = list(
+        writer.execute(
+            f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id", (session,)
+        )
+    )
+    copy = Selection("messages", live, f"id {CHOSEN}").copy(database, columns)
+    batch, batch_bytes = [], 0
+    for position, (id, size) in enumerate(sizes, 1):
+        batch.append(id)
+        batch_bytes += size
+        if batch_bytes >= step_bytes or position == len(sizes):
+            added = [row for (row,) in writer.execute(f"{copy} RETURNING id", (listed(batch),))]
+            for index in indexes:
+                nul.after_insert(writer, index, added, cuts_at_nul)
+            yield len(added)
+            batch, batch_bytes = [], 0

@@ -1,0 +1,5 @@
+"""What salvage asks a profile."""
+
+
+class Recovery:
+    pass

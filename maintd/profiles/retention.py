@@ -1,0 +1,57 @@
+"""What the prune job asks of a profile."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from maintd.config.settings import Target
+from maintd.model import Figures
+from maintd.sqlite.connection import Connection
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import Schema
+from maintd.state import Record
+
+BACKUP = "backup"
+"""The name under which the verified backup is attached while we archive and delete."""
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    target: Target
+    record: Record
+    schema: Schema
+    indexes: list[SearchIndex]
+    now_s: float
+
+
+class Retention(ABC):
+    """One pruning pass: plan on the backup, archive from the backup, delete what still equals the backup."""
+
+    def __init__(self, circumstances: Circumstances) -> None:
+        self.given = circumstances
+        self.spared: Counter[str] = Counter()
+        """Old enough to go and yet kept, by reason."""
+        self.planned: Counter[str] = Counter()
+        self.deleted: Counter[str] = Counter()
+        """Both by plural noun, such as "sessions" or a table's name."""
+
+    @abstractmethod
+    def plan(self, connection: Connection) -> None:
+        """Choose what goes, and fill `planned` and `spared`. Only reads."""
+
+    @abstractmethod
+    def archive(self, connection: Connection) -> None:
+        """Copy all that was planned from BACKUP into `main`, which has the same tables, empty."""
+
+    @abstractmethod
+    def delete(self, writer: Connection, *, bypass: bool) -> Iterator[None]:
+        """Delete in small steps, each checked again first. Any yield may be a commit, and the last one ever."""
+
+    def can_bypass(self) -> bool:
+        """Whether rows may go without their search triggers firing, given that a rebuild follows."""
+        return False
+
+    def finish(self) -> Figures:
+        """Tidy up outside the database, once every deletion is committed."""
+        return {}

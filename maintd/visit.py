@@ -1,0 +1,114 @@
+"""One visit to one database: its run lock, its record, its connections and a folder to work in."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from maintd import files, state
+from maintd.config.settings import Target
+from maintd.control import Control
+from maintd.errors import BusyError
+from maintd.model import Finding
+from maintd.profiles.layout import Layout
+from maintd.sqlite.database import Database
+from maintd.state import Record
+
+
+class Visit:
+    def __init__(self, target: Target, control: Control, record: Record, *, dry_run: bool = False) -> None:
+        self.target = target
+        self.control = control
+        self.record = record
+        self.dry_run = dry_run
+        self.private = False
+        self.db = Database(target.path, control, target.vacuum.max_stall_s)
+        self.jobs: tuple[str, ...] = ()
+        self.plain_backup: Path | None = None
+        """The backup that this run has verified, unpacked."""
+        self.page_findings: list[Finding] | None = None
+        """What this run's check of the b-trees found, once there has been one."""
+        self._work = target.path.with_name(f".{target.path.name}.maintd-work")
+
+    def layout(self) -> Layout:
+        with self.db.read() as reader:
+            return Layout(reader, self.record.schema)
+
+    def reopen(self) -> None:
+        """Forget every connection, and all that was learned through them."""
+        self.db.close()
+        self.db = Database(self.target.path, self.control, self.target.vacuum.max_stall_s, private=self.private)
+        self.page_findings = None
+
+    def scratch(self, name: str) -> Path:
+        """A path for a file that ends with the visit. It lies beside the database: /tmp is often small, or memory."""
+        if not os.access(self._work.parent, os.W_OK):
+            self._work = self.target.state_dir / "work"
+        return files.make_folder(self._work, like=self.target.path) / name
+
+    @contextmanager
+    def to_copy(self, path: Path) -> Iterator["Visit"]:
+        """A visit to a private copy, with the same settings and a record of its own that is never saved."""
+        record = Record(schema=self.record.schema, cuts_at_nul=self.record.cuts_at_nul)
+        inner = Visit(replace(self.target, path=path), self.control, record)
+        inner.private = True
+        inner.reopen()
+        try:
+            yield inner
+        finally:
+            inner.close()
+
+    def save(self) -> None:
+        if not (self.dry_run or self.private):
+            state.save(self.target, self.record)
+
+    def clear_work(self) -> None:
+        for folder in (self._work, *([] if self.private else [self.target.state_dir / "work"])):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self.db.close()
+        self.clear_work()
+
+
+@contextmanager
+def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool = False) -> Iterator[Visit]:
+    """Take the run lock and clear what a killed run left. Opens no connection, and leaves none open."""
+    with _run_lock(target, control, wait_s):
+        visit = Visit(target, control, state.load(target), dry_run=dry_run)
+        loaded = msgspec.json.encode(visit.record)
+        visit.clear_work()
+        try:
+            yield visit
+        finally:
+            visit.close()
+            try:
+                if msgspec.json.encode(visit.record) != loaded:
+                    visit.save()
+            except OSError as error:
+                structlog.get_logger().warning("state.unsaved", reason=error.strerror)
+
+
+@contextmanager
+def _run_lock(target: Target, control: Control, wait_s: float) -> Iterator[None]:
+    """It lies beside the database, where root and the owner both find it, and only while it is held."""
+    if os.access(target.path.parent, os.W_OK):
+        lock = target.path.with_name(f".{target.path.name}.maintd-lock")
+    else:
+        lock = files.make_folder(target.state_dir) / "lock"
+    deadline = time.monotonic() + wait_s
+    while (descriptor := files.try_lock(lock, like=target.path if lock.parent == target.path.parent else None)) is None:
+        if time.monotonic() >= deadline:
+            raise BusyError(f"Another maintd is at work on {target.path}.", "Try again when it has finished.")
+        control.sleep(0.05)
+    try:
+        yield
+    finally:
+        lock.unlink(missing_ok=True)
+        os.close(descriptor)
