@@ -1,1 +1,177 @@
 """Settings, the file they come from, and the databases they apply to."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from maintd.config import discovery, keys, source
+from maintd.config.settings import (
+    AlertSettings,
+    BackupSettings,
+    ExpireRule,
+    MetricsSettings,
+    PruneSettings,
+    RepairSettings,
+    Schedule,
+    Target,
+    VacuumSettings,
+)
+from maintd.errors import UsageError
+
+Entry = dict[str, Any]
+"""A table of the file after reading: only what it sets, by attribute name."""
+
+
+@dataclass
+class Config:
+    file: Path | None
+    state_home: Path
+    selected: Sequence[Path] = ()
+    """The paths given with `--db`."""
+    discover: bool = True
+    schedule: Schedule = field(default_factory=Schedule)
+    backup: BackupSettings = field(default_factory=BackupSettings)
+    prune: PruneSettings = field(default_factory=PruneSettings)
+    vacuum: VacuumSettings = field(default_factory=VacuumSettings)
+    repair: RepairSettings = field(default_factory=RepairSettings)
+    alerts: AlertSettings = field(default_factory=AlertSettings)
+    metrics: MetricsSettings = field(default_factory=MetricsSettings)
+    entries: list[Entry] = field(default_factory=list, repr=False)
+    missing_secrets: list[UsageError] = field(default_factory=list)
+    """Alert settings left out because their variable or file is not there."""
+    targets: list[Target] = field(default_factory=list)
+
+    def require_secrets(self) -> None:
+        if self.missing_secrets:
+            raise self.missing_secrets[0]
+
+    def find_targets(self) -> list[Target]:
+        """The databases to manage as the disk is now, without reading the file again."""
+        known = self._known(self.selected)
+        if self.selected:
+            return [known[identity] for identity in dict.fromkeys(map(_identity, self.selected)) if identity in known]
+        listed = {_identity(entry["path"]) for entry in self.entries}
+        return [target for identity, target in known.items() if identity in listed or self._is_discovered(target)]
+
+    def target_for(self, path: Path) -> Target:
+        """The settings for any path, managed or not, there or not."""
+        return self._known([*self.selected, path])[_identity(path)]
+
+    def _is_discovered(self, target: Target) -> bool:
+        # A store that vanished from a home that is still there is a loss to report, not one database fewer.
+        was_there = _exists(target.path.parent) and (
+            _exists(target.state_dir / "record.json") or _exists(target.path.parent / "backups" / "maintd")
+        )
+        return self.discover and (_exists(target.path) or was_there)
+
+    def _known(self, others: Sequence[Path]) -> dict[object, Target]:
+        """Every candidate gets its name before any is chosen, so that a name does not depend on `--db`."""
+        stores = {_identity(path): (path, name) for path, name in reversed(discovery.hermes_stores().items())}
+        entries = {_identity(entry["path"]): entry for entry in self.entries}
+        paths = [path for path, _ in reversed(stores.values())]
+        paths += [entry["path"] for entry in self.entries]
+        taken = {entry["name"].casefold() for entry in self.entries if "name" in entry}
+        known: dict[object, Target] = {}
+        for path in (*paths, *others):
+            if (identity := _identity(path)) in known:
+                continue
+            entry = entries.get(identity, {})
+            usual = stores[identity][1] if identity in stores else _stem(path)
+            target = self._target(_real(path), entry.get("name", usual), entry)
+            if "name" not in entry and usual.casefold() in taken:
+                target = replace(target, name=f"{usual}-{target.key[:6]}")
+            taken.add(target.name.casefold())
+            known[identity] = target
+        return known
+
+    def _target(self, path: Path, name: str, entry: Entry) -> Target:
+        sections = {section: replace(getattr(self, section), **entry.get(section, {})) for section in keys.SECTIONS}
+        sections["prune"] = replace(sections["prune"], sources=self.prune.sources | sections["prune"].sources)
+        expire = tuple(entry.get("expire", ()))
+        return Target(path, name, self.state_home, entry.get("service"), expire=expire, **sections)
+
+
+def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:
+    """Raises UsageError for a bad file. A database that is missing is the caller's to report."""
+    file = config_file.expanduser().absolute() if config_file else source.default_file()
+    config = Config(file, source.state_home(), [_real(path) for path in databases])
+    if file:
+        _apply(config, keys.Reader(file), source.read_toml(file))
+    config.targets = config.find_targets()
+    return config
+
+
+def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> None:
+    top = _with_sections(reader, reader.table(document, keys.TOP, "", nested=[*keys.SECTIONS, "database"]), "")
+    config.discover = top.get("discover", True)
+    for section in keys.SECTIONS:
+        setattr(config, section, replace(getattr(config, section), **top.get(section, {})))
+    by_file: dict[object, Entry] = {}
+    for number, table in enumerate(reader.tables(top.get("database", []), "database"), start=1):
+        entry = _entry(reader, table, f"database[{number}]")
+        _merge(reader, by_file.setdefault(_identity(entry["path"]), {}), entry, f"database[{number}]")
+    config.entries = list(by_file.values())
+    names: set[str] = set()
+    for name in (entry["name"] for entry in config.entries if "name" in entry):
+        if name.casefold() in names:
+            raise reader.refusal(f'name = "{name}"', "is given to two databases. Rename one of them.")
+        names.add(name.casefold())
+    config.missing_secrets = reader.missing_secrets
+
+
+def _with_sections(reader: keys.Reader, table: Entry, where: str) -> Entry:
+    return table | {
+        section: reader.table(table[section], section_keys, f"{where}.{section}".lstrip("."))
+        for section, section_keys in keys.SECTIONS.items()
+        if section in table
+    }
+
+
+def _entry(reader: keys.Reader, table: object, where: str) -> Entry:
+    entry = reader.table(table, keys.DATABASE, where, nested=[*keys.SECTIONS, "expire"], needs=["path"])
+    needs = ("table", "column", "unit", "older_than")
+    entry["expire"] = [
+        ExpireRule(**reader.table(rule, keys.EXPIRE, f"{where}.expire[{number}]", needs=needs))
+        for number, rule in enumerate(reader.tables(entry.get("expire", []), "database.expire"), start=1)
+    ]
+    return _with_sections(reader, entry, where)
+
+
+def _merge(reader: keys.Reader, into: Entry, entry: Entry, where: str) -> None:
+    """Two entries for one file are one database, known by the first path and name."""
+    for name, value in entry.items():
+        if isinstance(value, dict):
+            _merge(reader, into.setdefault(name, {}), value, f"{where}.{name}")
+        elif isinstance(value, list):
+            into[name] = list(dict.fromkeys([*into.get(name, []), *value]))
+        elif into.setdefault(name, value) != value and name not in ("path", "name"):
+            key = name.removesuffix("_s").removesuffix("_bytes")
+            raise reader.refusal(f"{where}.{key}", "contradicts an earlier entry for the same file. Keep one of them.")
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's versions raise on odd input)
+
+
+def _exists(path: Path) -> bool:
+    """What we may not look at counts as there, so that the run says why it cannot be opened."""
+    try:
+        return path.exists()
+    except OSError:
+        return True
+
+
+def _identity(path: Path) -> object:
+    """The same for two names of one file, hard links included."""
+    try:
+        status = _real(path).stat()
+    except OSError:
+        return _real(path)
+    return status.st_dev, status.st_ino
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"[^\w.-]+", "-", _real(path).stem)[:48].strip(".-") or "database"

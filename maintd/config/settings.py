@@ -11,8 +11,9 @@ from maintd.units import DAY
 @dataclass(frozen=True)
 class Schedule:
     probe_s: float = 60
-    backup: str = "47 3 * * *"
-    maintain: str = "17 2 * * 0"
+    backup: str | None = "47 3 * * *"
+    """None is "never", here and below."""
+    maintain: str | None = "17 2 * * 0"
     timezone: str | None = None
 
 
@@ -23,13 +24,12 @@ class BackupSettings:
     indexes: bool = False
     dir: Path | None = None
     max_size_bytes: int | None = None
-    offsite: str | None = None
+    offsite: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class PruneSettings:
     older_than_s: float | None = 60 * DAY
-    """None is "never", here and below."""
     archive: bool = True
     abandoned: bool = False
     sources: dict[str, float | None] = field(default_factory=dict)
