@@ -1,1 +1,98 @@
-"""Parse, call, print."""
+"""The command line: parse, call, print. This is the one place where an error becomes a message and an exit code."""
+
+import errno
+import os
+import sys
+from pkgutil import resolve_name
+from typing import NoReturn
+
+import click
+
+from maintd import __version__
+from maintd.errors import Exit, MaintdError, StoppedError, UsageError
+
+# Imported on use, so that no command pays for another's libraries.
+COMMANDS: dict[str, str] = {}
+
+_NEXT_STEPS = {
+    errno.ENOSPC: "Free some space and try again.",
+    errno.EDQUOT: "Free some space and try again.",
+    errno.EROFS: "Make that filesystem writable, or choose another folder.",
+    errno.EACCES: "Check its owner and permissions.",
+    errno.EPERM: "Check its owner and permissions.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command: click.Command | None = resolve_name(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            from maintd.config.values import suggestion
+
+            ctx.fail(f"No such command {args[0]!r}. {suggestion(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    "maintd", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, message="maintd %(version)s")
+def group() -> None:
+    """Keep a live SQLite database backed up, small and writable.
+
+    Options such as --config, --db and --json follow the command.
+
+    \b
+    Exit codes: 0 done or healthy, 1 a job failed, 2 usage or configuration,
+    3 the database needs attention, 75 busy: try again later.
+    """
+    from maintd.report import log
+
+    log.setup()
+
+
+def main() -> NoReturn:
+    os.umask(0o077)
+    try:
+        code = group.main(prog_name="maintd", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        code = Exit.USAGE
+    except Exception as error:  # noqa: BLE001 (a traceback could quote a row, and helps no user)
+        from maintd.cli import output
+
+        code = output.fail(_explain(error), as_json="--json" in sys.argv[1:])
+    sys.exit(int(code) if isinstance(code, int) else 0)
+
+
+def _explain(error: Exception) -> MaintdError:
+    if isinstance(error, MaintdError):
+        return error
+    if isinstance(error, click.Abort):
+        return StoppedError()
+    if isinstance(error, click.ClickException):
+        context = error.ctx if isinstance(error, click.UsageError) else None
+        return UsageError(
+            error.format_message().strip(), f"See `{context.command_path if context else 'maintd'} --help`."
+        )
+    if isinstance(error, OSError) and error.strerror:
+        cause = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            return UsageError(cause, "Check the path.")
+        return MaintdError(cause, _NEXT_STEPS.get(error.errno or 0, "Run `maintd doctor`."))
+
+    from maintd.report.log import crash_fields
+
+    crash = crash_fields(error)
+    return MaintdError(
+        f"maintd met an unexpected {crash['error']} at {' < '.join(reversed(crash['where'][-3:]))}.",
+        crash.get("traceback", "Run `maintd check`, and please report this. MAINTD_DEBUG=1 shows the details."),
+    )

@@ -1,0 +1,109 @@
+"""Results on standard output, for people or as one JSON document."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+import structlog
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
+
+from maintd import units
+from maintd.errors import Exit, MaintdError
+from maintd.model import Run, Status, now
+from maintd.report import log
+
+STYLES = {Status.OK: "green", Status.SKIPPED: "dim", Status.DEFERRED: "yellow", Status.FAILED: "bold red"}
+PIPE_WIDTH = 1000
+"""A pipe has no edge, and whoever reads it wants each message on one line."""
+
+_printed_document = False
+
+
+class PlainConsole(Console):
+    """Shows text as text: no markup, and no control sequence but its own. Use `rich.text.Text` for colour."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPE_WIDTH
+        super().__init__(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(log.printable(text), **options)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(log.printable(segment.text), segment.style)
+
+
+def print_json(document: object) -> None:
+    global _printed_document
+    try:
+        data = msgspec.json.format(msgspec.json.encode(document, enc_hook=os.fspath), indent=2)
+    except UnicodeEncodeError:
+        # A file name need not be UTF-8.
+        data = json.dumps(msgspec.to_builtins(document, enc_hook=os.fspath), indent=2).encode()
+    _printed_document = True
+    click.echo(data)
+
+
+def print_for_people(render: Callable[[Console], None]) -> None:
+    console = PlainConsole()
+    with console.capture() as capture:
+        render(console)
+    text = "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+    click.echo(text.encode(console.encoding, "replace"), nl=False)
+
+
+def fail(error: MaintdError, *, as_json: bool) -> Exit:
+    if sys.stderr.isatty():
+        click.echo(f"{click.style('error:', 'red', bold=True)} {log.printable(error.cause)}", err=True)
+        if error.next_step:
+            click.echo(log.printable(error.next_step), err=True)
+    else:
+        log.setup()
+        structlog.get_logger().error("command.failed", message=str(error), exit_code=int(error.exit_code))
+    if as_json and not _printed_document:
+        print_json({"error": {"cause": error.cause, "next_step": error.next_step}, "exit_code": error.exit_code})
+    return error.exit_code
+
+
+def table(*headers: str, indent: int = 0) -> Table:
+    """Columns without lines, which fold long words instead of cutting them. Empty headers are not shown."""
+    result = Table(box=None, show_header=any(headers), pad_edge=bool(indent), padding=(0, 0, 0, 2))
+    for header in headers:
+        result.add_column(header, overflow="fold")
+    return result
+
+
+def moment(at: datetime) -> str:
+    """Local time, and how long ago or ahead that is."""
+    seconds = (now() - at).total_seconds()
+    distance = units.span(abs(seconds)) if abs(seconds) >= 120 else f"{abs(seconds):.0f} s"
+    return f"{at.astimezone():%a %Y-%m-%d %H:%M} ({f'{distance} ago' if seconds >= 0 else f'in {distance}'})"
+
+
+def render_run(console: Console, run: Run) -> None:
+    heading = Text.assemble((run.database, "bold"), f"  {run.path}")
+    console.print(heading.append("  (dry run: nothing was changed)" * run.dry_run, "yellow"), soft_wrap=True)
+    rows = table("", "", "", "", indent=2)
+    for result in run.jobs:
+        took = units.span(result.duration_s) if result.duration_s else ""
+        rows.add_row(result.job, Text(result.status, STYLES[result.status]), Text(took, "dim"), result.summary)
+    console.print(rows)
+    if run.diagnosis and (run.diagnosis.findings or run.diagnosis.notes):
+        rows = table("", "", indent=2)
+        for finding in run.diagnosis.findings:
+            rows.add_row(Text("found", "red"), f"{finding}{' (affects your rows)' * finding.rows_affected}")
+        for note in run.diagnosis.notes:
+            rows.add_row(Text("note", "dim"), note)
+        console.print(rows)
+    before, after = units.size(run.bytes_before), units.size(run.bytes_after)
+    if run.bytes_after:
+        console.print(f"  {after}" if before == after else f"  {before} before, {after} after")

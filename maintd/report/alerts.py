@@ -1,0 +1,127 @@
+"""Telling a person: once per incident, with slow reminders, and again later when delivery fails."""
+
+import hashlib
+import socket
+import uuid
+from datetime import datetime, timedelta
+
+import structlog
+
+from maintd import units
+from maintd.config.secrets import mask
+from maintd.config.settings import Target
+from maintd.model import Run, Status, now
+from maintd.report import delivery, history, problems
+from maintd.report.log import printable
+from maintd.report.problems import Problem
+from maintd.report.standing import Alert, Notice, Standing
+
+REMINDER = timedelta(days=1)
+MILD_REMINDER = timedelta(days=7)
+PATIENCE = {"backup_overdue": timedelta(hours=1)}
+"""A machine that was off is about to catch up."""
+FIRST_RETRY = timedelta(seconds=30)
+"""Longer than a delivery can take, so that two processes never send the same alert."""
+SLOWEST_RETRY = timedelta(hours=1)
+OUTBOX_SIZE = 20
+OUTBOX_AGE = timedelta(days=7)
+MILD = ("job_deferred", "low_disk")
+
+log = structlog.get_logger()
+
+
+def compose(target: Target, severity: str, title: str, lines: list[str], command: str, at: datetime) -> Alert:
+    host = socket.gethostname()
+    facts = [f"Host: {host}", f"Database: {target.name} ({target.path})", f"Time: {at.astimezone():%Y-%m-%d %H:%M %Z}"]
+    return Alert(
+        id=uuid.uuid4().hex,
+        severity=severity,
+        title=printable(f"maintd on {host}, {target.name}: {title}"),
+        body=printable("\n".join([*lines, *facts, f"Next: {command}"])),
+        raised_at=at,
+    )
+
+
+def raise_due(target: Target, standing: Standing, found: list[Problem], run: Run | None, at: datetime) -> None:
+    """Put what is news into the outbox."""
+    was_told = any(notice.told_at for notice in standing.notices.values())
+    standing.notices = {problem.key: standing.notices.get(problem.key, Notice(at)) for problem in found}
+    status = problems.command(target, "status")
+    repairs = [result for result in run.jobs if _repaired(result.job, result.status, result.figures)] if run else []
+    if repairs and not standing.unhealthy:
+        standing.outbox.append(compose(target, "success", "repaired", [repairs[-1].summary], status, at))
+    elif (
+        was_told and not any(notice.told_at for notice in standing.notices.values()) and not _ripe(standing, found, at)
+    ):
+        standing.outbox.append(compose(target, "success", "all clear", ["What was reported is over."], status, at))
+
+    if due := _ripe(standing, found, at):
+        first = standing.notices[due[0].key]
+        title = due[0].title
+        if first.told_at:
+            title = f"still, after {units.span((at - first.since).total_seconds())}: {title}"
+        # One message covers all that is open, which also keeps the reminders in step.
+        told = [*due, *(problem for problem in found if problem not in due and standing.notices[problem.key].told_at)]
+        lines = [f"{problem.title.capitalize()}. {problem.detail}".strip() for problem in told]
+        severity = "warning" if all(problem.kind in MILD for problem in due) else "failure"
+        standing.outbox.append(compose(target, severity, title, lines, due[0].command, at))
+        for problem in told:
+            standing.notices[problem.key].told_at = at
+    standing.outbox = [alert for alert in standing.outbox if at - alert.raised_at < OUTBOX_AGE][-OUTBOX_SIZE:]
+
+
+def _repaired(job: str, status: Status, figures: dict[str, object]) -> bool:
+    return job == "repair" and status is Status.OK and "already_healthy" not in figures.values()
+
+
+def _ripe(standing: Standing, found: list[Problem], at: datetime) -> list[Problem]:
+    def is_ripe(problem: Problem) -> bool:
+        notice = standing.notices[problem.key]
+        if notice.told_at:
+            return abs(at - notice.told_at) >= (MILD_REMINDER if problem.kind in MILD else REMINDER)
+        return abs(at - notice.since) >= PATIENCE.get(problem.kind, timedelta())
+
+    return [problem for problem in found if is_ripe(problem)]
+
+
+def _digest(url: str) -> str:
+    return hashlib.sha256(url.encode(errors="replace")).hexdigest()[:8]
+
+
+def _is_due(alert: Alert, at: datetime) -> bool:
+    wait = min(FIRST_RETRY * (1 << min(max(alert.attempts - 1, 0), 10)), SLOWEST_RETRY)
+    return alert.attempted_at is None or abs(at - alert.attempted_at) >= wait
+
+
+def send_due(target: Target, standing: Standing) -> None:
+    """Deliver the outbox, oldest first, so that no URL hears "repaired" before "damaged"."""
+    if not any(_is_due(alert, now()) for alert in standing.outbox):
+        return
+    claimed: list[Alert] = []
+
+    def claim(current: Standing) -> None:
+        if any(_is_due(alert, now()) for alert in current.outbox):
+            claimed.extend(current.outbox)
+        for alert in claimed:
+            alert.attempts += 1
+            alert.attempted_at = now()
+
+    history.update(target, claim)
+    failing: set[str] = set()
+    for alert in claimed:
+        urls = [url for url in target.alerts.urls if _digest(url) not in alert.delivered_to and url not in failing]
+        for url, result in zip(urls, delivery.send(urls, alert), strict=True):
+            if result == delivery.SENT:
+                alert.delivered_to.append(_digest(url))
+                log.info("alert.sent", title=alert.title, url=mask(url))
+            else:
+                failing.add(url)
+                log.warning("alert.failed", title=alert.title, url=mask(url), reason=result, attempts=alert.attempts)
+
+    def settle(current: Standing) -> None:
+        tried = {alert.id: alert for alert in claimed}
+        everywhere = set(map(_digest, target.alerts.urls))
+        outbox = [tried.get(alert.id, alert) for alert in current.outbox]
+        current.outbox = [alert for alert in outbox if not everywhere <= set(alert.delivered_to)]
+
+    history.update(target, settle)

@@ -1,0 +1,113 @@
+"""What needs a person's attention. Status, alerts and metrics all ask here, so they cannot disagree."""
+
+import shlex
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from maintd import units
+from maintd.config import cron
+from maintd.config.settings import Target
+from maintd.errors import Exit
+from maintd.model import JOBS, Health, Status
+from maintd.report.standing import Measures, Standing
+
+KINDS = (
+    "damage",
+    "repair_failed",
+    "history_missing",
+    "unsafe_holder",
+    "job_failed",
+    "job_deferred",
+    "backup_overdue",
+    "low_disk",
+)
+ROUTINE = ("probe", "check", "run", *JOBS, "offsite")
+"""Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
+BACKUP_GRACE = timedelta(hours=6)
+LONGEST_DEFERRAL = timedelta(days=13)
+"""Reached at the third weekly run in a row."""
+LONGEST_BLIND = timedelta(hours=1)
+SPARE_BYTES = 256_000_000
+
+
+class Problem(Struct, frozen=True):
+    kind: str
+    title: str
+    detail: str
+    command: str
+    """What to run next."""
+    job: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.job}" if self.job else self.kind
+
+
+def command(target: Target, words: str) -> str:
+    return f"maintd {words} --db {shlex.quote(str(target.path))}"
+
+
+def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
+    """The gravest first."""
+    return [
+        *_health(target, standing),
+        *_jobs(target, standing, at),
+        *_backup(target, standing.measures, at),
+        *_disk(target, standing),
+    ]
+
+
+def _health(target: Target, standing: Standing) -> Iterator[Problem]:
+    if standing.diagnosis is None:
+        return
+    found = f"{standing.diagnosis.summary().rstrip('.')}."
+    match standing.diagnosis.health:
+        case Health.DAMAGED:
+            repair = standing.jobs.get("repair")
+            failed = repair and repair.status is Status.FAILED and repair.exit_code is not Exit.BUSY
+            if repair and failed and repair.at >= (standing.health_since or repair.at):
+                yield Problem("repair_failed", "repair failed", repair.summary, command(target, "repair"))
+            yield Problem("damage", "the database is damaged", found, command(target, "repair"))
+        case Health.HISTORY_MISSING:
+            detail = f"{found} Backups are on hold. If the reset was intended, run `{command(target, 'accept')}`."
+            yield Problem("history_missing", "history is missing", detail, command(target, "restore"))
+        case Health.UNSAFE_HOLDER:
+            yield Problem("unsafe_holder", "a process holds the database unsafely", found, command(target, "doctor"))
+
+
+def _jobs(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:
+    for job in ROUTINE:
+        outcome = standing.jobs.get(job)
+        if not outcome or outcome.status in (Status.OK, Status.SKIPPED):
+            continue
+        # Damage is one problem, however many jobs it stops.
+        if outcome.exit_code is Exit.ATTENTION or (job == "offsite" and not target.backup.offsite):
+            continue
+        again = command(target, f"run-now {job}" if job in JOBS else "run-now backup" if job == "offsite" else "doctor")
+        if outcome.exit_code is not Exit.BUSY and (outcome.status is Status.FAILED or job == "offsite"):
+            yield Problem("job_failed", f"{job} failed", outcome.summary, again, job)
+        elif outcome.at - outcome.since >= (LONGEST_BLIND if job == "probe" else LONGEST_DEFERRAL):
+            title = f"{job} has been deferred for {units.span((at - outcome.since).total_seconds())}"
+            yield Problem("job_deferred", title, outcome.summary, again, job)
+
+
+def _backup(target: Target, measures: Measures, at: datetime) -> Iterator[Problem]:
+    lines = [line for line in (target.schedule.backup, target.schedule.maintain) if line]
+    if not lines:
+        return
+    if measures.backup_at is None:
+        yield Problem("backup_overdue", "there is no backup", "", command(target, "run-now backup"))
+    elif at > min(cron.next_slot(line, target.schedule.timezone, measures.backup_at) for line in lines) + BACKUP_GRACE:
+        detail = f"The last good one is {units.span((at - measures.backup_at).total_seconds())} old."
+        yield Problem("backup_overdue", "a backup is overdue", detail, command(target, "run-now backup"))
+
+
+def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
+    measures = standing.measures
+    # A repair needs a raw copy and a working copy. The margin keeps a disk near the line from alerting over and over.
+    wanted = (2 * measures.size_bytes + SPARE_BYTES) * (1.2 if "low_disk" in standing.problems else 1)
+    if measures.free_bytes is not None and measures.free_bytes < wanted:
+        detail = f"{units.size(measures.free_bytes)} is free; backups and repairs want {units.size(wanted)}."
+        yield Problem("low_disk", "disk space is low", detail, command(target, "doctor"))

@@ -1,0 +1,104 @@
+"""One finished run, passed on to the history, the log, alerts, metrics and the heartbeat."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import structlog
+
+from maintd import files, state
+from maintd.backups import catalog
+from maintd.config.secrets import mask
+from maintd.config.settings import Target
+from maintd.errors import MaintdError
+from maintd.model import Run, now
+from maintd.report import alerts, delivery, history, problems
+from maintd.report.standing import Measures, Standing
+
+HEARTBEAT_GAP = timedelta(seconds=50)
+
+log = structlog.get_logger()
+_failing: set[tuple[Path, str]] = set()
+"""What has been complained about, so that a lasting fault is logged once and not at every probe."""
+
+
+def measure(target: Target) -> Measures:
+    """The figures that need no connection. What cannot be seen counts as absent."""
+    measures = Measures()
+    with suppress(OSError):
+        measures.size_bytes = files.size_of(target.path) + files.size_of(Path(f"{target.path}-wal"))
+        measures.free_bytes = min(files.free_bytes(target.path), files.free_bytes(target.backup_dir))
+    with suppress(OSError, MaintdError):
+        if backup := catalog.newest_good(target):
+            measures.backup_at, measures.backup_bytes = backup.created_at, backup.size_bytes
+    return measures
+
+
+def publish(target: Target, run: Run | None) -> None:
+    with structlog.contextvars.bound_contextvars(database=target.name), _guarded(target, "history"):
+        standing, heartbeat_due = _record(target, run)
+        if target.alerts.urls:
+            with _guarded(target, "alerts"):
+                alerts.send_due(target, standing)
+        if target.metrics.textfile:
+            with _guarded(target, "metrics"):
+                from maintd.report import metrics
+
+                metrics.write_textfile(target.metrics.textfile, target.state_home, standing)
+        if heartbeat_due and (url := target.alerts.heartbeat_url):
+            with _guarded(target, "heartbeat"):
+                if (result := delivery.ping(url)) != delivery.SENT:
+                    raise MaintdError(f"No heartbeat was sent to {mask(url)}: {result}.")
+
+
+def _record(target: Target, run: Run | None) -> tuple[Standing, bool]:
+    at = now()
+    # Measured before the history is locked: a hung backup folder must not hold up the other databases.
+    measures = measure(target)
+    incident_open = True
+    with suppress(OSError, MaintdError):
+        incident_open = state.load(target).incident is not None
+
+    def change(standing: Standing) -> Run | None:
+        changed = run is not None and standing.absorb(run, incident_open=incident_open)
+        if run and changed:
+            _log_change(standing, run)
+        standing.note_measures(measures, at)
+        standing.textfile = ascii(str(target.metrics.textfile)) if target.metrics.textfile else None
+        found = problems.find(target, standing, at)
+        standing.problems = [problem.key for problem in found]
+        if target.alerts.urls:
+            alerts.raise_due(target, standing, found, run, at)
+        is_routine = run is None or run.command == "probe"
+        if target.alerts.heartbeat_url and not (
+            is_routine and standing.heartbeat_at and abs(at - standing.heartbeat_at) < HEARTBEAT_GAP
+        ):
+            standing.heartbeat_at = at
+        return run if changed or not is_routine else None
+
+    standing = history.update(target, change)
+    return standing, standing.heartbeat_at == at
+
+
+def _log_change(standing: Standing, run: Run) -> None:
+    if run.diagnosis and standing.diagnosis:
+        health, summary = standing.diagnosis.health.value, standing.diagnosis.summary()
+    else:
+        health, summary = "unknown", " ".join(result.summary for result in run.jobs)
+    say = log.info if health == "healthy" else log.error
+    say("health.changed", run_id=run.run_id, health=health, summary=summary)
+
+
+@contextmanager
+def _guarded(target: Target, part: str) -> Iterator[None]:
+    try:
+        yield
+        _failing.discard((target.path, part))
+    except Exception as error:
+        if (target.path, part) not in _failing:
+            _failing.add((target.path, part))
+            if isinstance(error, MaintdError | OSError):
+                log.warning("report.failed", part=part, message=str(error))
+            else:
+                log.error("report.failed", part=part, exc_info=error)
