@@ -1,0 +1,125 @@
+"""The WAL and the rollback journal, each read as the pages that it lays over the file."""
+
+import os
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from maintd.control import Control
+from maintd.sqlite.pages.btree import u32
+from maintd.sqlite.pages.geometry import PAGE_SIZES
+
+WAL_HEADER_BYTES = 32
+FRAME_HEADER_BYTES = 24
+WAL_BYTE_ORDERS = {0x377F0682: "<", 0x377F0683: ">"}
+JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
+JOURNAL_HEADER_BYTES = 28
+_WORD = 0xFFFFFFFF
+
+
+@dataclass
+class Log:
+    page_size: int = 0
+    offsets: dict[int, int] = field(default_factory=dict)
+    """Where in the log the valid image of each page starts."""
+    page_count: int = 0
+    """Of the database once the log is applied."""
+    is_wal: bool = False
+    stranded: bool = False
+    """Commits lie beyond damage in the log, where SQLite would never find them."""
+
+
+def read_wal(file: BinaryIO, control: Control) -> Log:
+    """The committed frames, as SQLite's recovery would find them."""
+    file.seek(0)
+    header = file.read(WAL_HEADER_BYTES)
+    order, page_size = WAL_BYTE_ORDERS.get(u32(header, 0)), u32(header, 8)
+    if len(header) < WAL_HEADER_BYTES or not order or page_size not in PAGE_SIZES:
+        return Log(stranded=_has_frames(file))
+    total = _checksum(order, header[:24], (0, 0))
+    if total != (u32(header, 24), u32(header, 28)):
+        return Log(stranded=_has_frames(file))
+
+    log = Log(page_size, is_wal=True)
+    pending: dict[int, int] = {}
+    valid = True
+    while len(frame := file.read(FRAME_HEADER_BYTES + page_size)) == FRAME_HEADER_BYTES + page_size:
+        control.check()
+        number, commit, ours = u32(frame, 0), u32(frame, 4), frame[8:16] == header[16:24]
+        if valid and ours and number:
+            total = _checksum(order, frame[:8] + frame[FRAME_HEADER_BYTES:], total)
+        valid = valid and ours and number > 0 and total == (u32(frame, 16), u32(frame, 20))
+        if not valid:
+            # Frames of an earlier round have another salt, and those of a rollback have no commit mark.
+            log.stranded |= ours and commit > 0
+            continue
+        pending[number] = file.tell() - page_size
+        if commit:
+            log.offsets.update(pending)
+            log.page_count = commit
+            pending.clear()
+    return log
+
+
+def _checksum(order: str, data: bytes, start: tuple[int, int]) -> tuple[int, int]:
+    first, second = start
+    for one, other in struct.iter_unpack(f"{order}II", data):
+        first = (first + one + second) & _WORD
+        second = (second + other + first) & _WORD
+    return first, second
+
+
+def _has_frames(file: BinaryIO) -> bool:
+    """Whether two frames in a row share a salt, behind a header that cannot be read."""
+    for page_size in PAGE_SIZES:
+        salts = []
+        for frame in range(3):
+            file.seek(WAL_HEADER_BYTES + frame * (FRAME_HEADER_BYTES + page_size) + 8)
+            salts.append(file.read(8))
+        if len(set(salts[1])) > 3 and salts[1] in (salts[0], salts[2]):
+            return True
+    return False
+
+
+def read_journal(file: BinaryIO, control: Control) -> Log:
+    """The pages as they were before the transaction that a crash cut short. Empty unless the journal is hot."""
+    log = Log()
+    if _committed_elsewhere(file):
+        return log
+    file.seek(0)
+    sector = 0
+    while len(header := file.read(JOURNAL_HEADER_BYTES)) == JOURNAL_HEADER_BYTES and header.startswith(JOURNAL_MAGIC):
+        records, nonce = u32(header, 8), u32(header, 12)
+        if not sector:
+            sector = u32(header, 20)
+            if u32(header, 24) not in PAGE_SIZES or not 32 <= sector <= PAGE_SIZES[-1]:
+                break
+            log.page_size, log.page_count = u32(header, 24), u32(header, 16)
+        file.seek(sector - JOURNAL_HEADER_BYTES, os.SEEK_CUR)
+        for _ in range(records):
+            control.check()
+            entry = file.read(log.page_size + 8)
+            page = entry[4:-4]
+            if len(page) < log.page_size or not u32(entry, 0):
+                return log
+            if (nonce + sum(page[log.page_size - 200 : 0 : -200])) & _WORD != u32(entry, log.page_size + 4):
+                return log
+            log.offsets.setdefault(u32(entry, 0), file.tell() - log.page_size - 4)
+        file.seek(-file.tell() % sector, os.SEEK_CUR)
+    return log
+
+
+def _committed_elsewhere(file: BinaryIO) -> bool:
+    """A transaction over several files commits by deleting the super-journal that each journal names."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - 16, 0))
+    trailer = file.read(16)
+    length = u32(trailer, 0)
+    if trailer[8:] != JOURNAL_MAGIC or not 0 < length <= min(size - 16, 1024):
+        return False
+    file.seek(size - 16 - length)
+    try:
+        return not Path(os.fsdecode(file.read(length))).exists()
+    except OSError:
+        return False

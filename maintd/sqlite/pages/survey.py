@@ -1,0 +1,271 @@
+"""Walking b-trees, and keeping account of who owns each page of the file."""
+
+import struct
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from maintd.control import Control
+from maintd.sqlite.pages import btree
+from maintd.sqlite.pages.btree import Cell, Page, u32
+from maintd.sqlite.pages.image import Image
+from maintd.sqlite.pages.record import Record
+
+MAX_DEPTH = 20
+PROGRESS_PAGES = 1024
+NOBODY, FREE, RESERVED, FIRST_TREE = range(4)
+MAP_ENTRY_BYTES = 5
+
+
+@dataclass(frozen=True)
+class Hole:
+    """A range of keys whose page is gone or is not to be believed. Both ends belong to it; None is no bound."""
+
+    low: Any
+    high: Any
+    page: int
+    """Where the tree pointed."""
+
+    def overlaps(self, first: Any, last: Any) -> bool:
+        return (self.low is None or self.low <= last) and (self.high is None or first <= self.high)
+
+
+@dataclass(eq=False)
+class Tree:
+    root: int
+    """0 where it is unknown."""
+    is_table: bool | None
+    """Whether rowids are its keys; None leaves that to the root page."""
+    fits: Callable[[Record], bool] | None = None
+    """Whether a record could be one of its own."""
+    ordered_by: range = range(0)
+    """The leading fields of an index whose order we can tell."""
+    id: int = NOBODY
+    pages: "array[int]" = field(default_factory=lambda: array("I"))
+    """Those that hold its records."""
+    holes: list[Hole] = field(default_factory=list)
+    frayed: bool = False
+    """Some record on those pages cannot be read in full."""
+    contested: bool = False
+    """Another tree has as good a claim to one of its pages."""
+    cut_chains: list[tuple[int, int]] = field(default_factory=list)
+    """The last page of each overflow chain that ends too soon, and how many pages are missing."""
+
+    @property
+    def intact(self) -> bool:
+        return not (self.holes or self.frayed or self.contested)
+
+
+class Survey:
+    """Walk every tree, the most precious first, then call `read_free_list`. What is left are orphans."""
+
+    def __init__(self, image: Image, control: Control) -> None:
+        self.image = image
+        self.control = control
+        self.trees: list[Tree] = []
+        self.owners = array("I", bytes(4 * (image.page_count + 1)))
+        self.splices: dict[int, int] = {}
+        self.free_pages_unknown = 0
+        """How many pages are free without the free list saying which. Any orphan may be one, with deleted rows."""
+        self._shared: set[int] = set()
+        self._visits = 0
+        self.auto_vacuum = self._reserve_pages()
+
+    def _reserve_pages(self) -> bool:
+        image = self.image
+        if image.lock_page <= image.page_count:
+            self.owners[image.lock_page] = RESERVED
+        # The first entry of a pointer map describes page 3, which is a root and has no parent.
+        mapped = image.field(52) > 0 if image.header else image.data(2).startswith(b"\1\0\0\0\0")
+        if mapped and not ((second := image.page(2)) and second.sound):
+            for number in range(2, image.page_count + 1, image.usable // MAP_ENTRY_BYTES + 1):
+                self.owners[min(number + (number == image.lock_page), image.page_count)] = RESERVED
+            return True
+        return False
+
+    def owner(self, number: int) -> int:
+        return self.owners[number] if 0 < number < len(self.owners) else RESERVED
+
+    def walk(self, tree: Tree) -> Tree:
+        tree.id = FIRST_TREE + len(self.trees)
+        self.trees.append(tree)
+        self._visit(tree, tree.root, None, None, 0)
+        return tree
+
+    def _visit(self, tree: Tree, number: int, low: Any, high: Any, depth: int) -> int | None:
+        """Claim a subtree and return its height, or note a hole."""
+        self._visits += 1
+        if not self._visits % PROGRESS_PAGES:
+            self.control.advance(PROGRESS_PAGES)
+        page = self.image.page(number) if depth < MAX_DEPTH and (number == 1) <= (not self.trees[1:]) else None
+        if page and tree.is_table is None:
+            tree.is_table = page.is_table
+        keys = self._keys_within(tree, page, low, high, depth) if page else None
+        if keys and (owner := self.owner(number)) >= FIRST_TREE and owner != tree.id and tree.fits and page:
+            self.trees[owner - FIRST_TREE].contested |= page.kind != btree.TABLE_INTERIOR
+        if page is None or keys is None or self.owner(number):
+            tree.holes.append(Hole(low, high, number))
+            return None
+        self.claim(tree, page)
+        if not page.sound:
+            tree.holes.append(Hole(low, high, number))
+        if page.is_leaf:
+            return 0
+
+        lows = [low, *(key + 1 for key in keys)] if page.is_table else [low, *keys]
+        branches = list(zip(page.children, lows, [*keys, high], strict=True))
+        heights = [self._visit(tree, *branch, depth + 1) for branch in branches]
+        tallest = max((height for height in heights if height is not None), default=None)
+        for (child, first, last), height in zip(branches, heights, strict=True):
+            # Every leaf lies at the same depth, so a pointer that skips a level has skipped other leaves too.
+            if height not in (None, tallest):
+                tree.holes.append(Hole(first, last, child))
+        return None if tallest is None else tallest + 1
+
+    def _keys_within(self, tree: Tree, page: Page, low: Any, high: Any, depth: int) -> list[Any] | None:
+        """The page's keys if it can belong at this place in the tree. Of an index leaf, only the first and last."""
+        if page.is_table != tree.is_table or not (page.sound or page.is_leaf):
+            return None
+        if not page.cells:
+            return [] if page.sound and not depth and (page.is_leaf or page.number == 1) else None
+        if page.kind != btree.TABLE_INTERIOR and not self.holds(page, tree):
+            return None
+        if page.is_leaf and page.is_table:
+            rowids = [cell[0] for cell in page.cells]
+            inside = [key for key in rowids if (low is None or low <= key) and (high is None or key <= high)]
+            if len(rowids) > 1 and rowids != sorted(set(rowids)):
+                page.sound = False
+            return inside if inside and (len(inside) == len(rowids) or not page.sound) else None
+        keys = [
+            self.key(tree, page, cell)
+            for cell in (page.cells[:: len(page.cells) - 1 or 1] if page.is_leaf else page.cells)
+        ]
+        if None in keys:
+            return [] if page.is_leaf else None
+        bounded = [key for key in (low, *keys, high) if key is not None]
+        return keys if all(one <= other for one, other in pairwise(bounded)) else None
+
+    def holds(self, page: Page, tree: Tree) -> bool:
+        """Whether any record on the page fits the tree."""
+        if tree.fits is None:
+            return True
+        return any((found := self.outline(page, cell)) and tree.fits(found) for cell in page.cells)
+
+    def key(self, tree: Tree, page: Page, cell: Cell) -> Any:
+        """What orders a cell within its tree, or None if that cannot be read."""
+        if page.is_table:
+            return cell[0]
+        if not tree.ordered_by:
+            return ()
+        found = self.image.record(page, cell, self.image.chain(cell, self.splices)[0])
+        return found.sort_key(tree.ordered_by) if found and len(found.values) >= len(tree.ordered_by) else None
+
+    def outline(self, page: Page, cell: Cell) -> Record | None:
+        """A record's kinds and its first values, read from the overflow pages only where the header spills."""
+        found = self.image.record(page, cell, [])
+        if found is None and cell[4]:
+            return self.image.record(page, cell, self.image.chain(cell, self.splices)[0][:200])
+        return found
+
+    def claim(self, tree: Tree, page: Page, *, orphan: bool = False) -> None:
+        """Give the tree a page along with its overflow pages. An orphan has no say against a page's owner."""
+        self.owners[page.number] = tree.id
+        if page.kind == btree.TABLE_INTERIOR:
+            return
+        if not orphan:
+            tree.pages.append(page.number)
+        tree.frayed |= not page.sound
+        for cell in page.cells:
+            if cell[1] > cell[3] - cell[2]:
+                self._claim_chain(tree, page, cell, orphan)
+
+    def _claim_chain(self, tree: Tree, page: Page, cell: Cell, orphan: bool) -> None:
+        chain, whole = self.image.chain(cell, self.splices)
+        if not whole or self.image.zeroed_end(page, cell, chain):
+            tree.frayed = True
+        if not whole and chain and not u32(self.image.data(chain[-1]), 0):
+            needed = -(-(cell[1] - cell[3] + cell[2]) // (self.image.usable - 4))
+            tree.cut_chains.append((chain[-1], needed - len(chain)))
+        for number in chain:
+            owner = self.owners[number]
+            if not owner:
+                self.owners[number] = tree.id
+                continue
+            tree.frayed = True
+            if owner >= FIRST_TREE and whole and not orphan:
+                # Two rows wrote to one page, and nothing says which was last.
+                self._shared.add(number)
+                self.trees[owner - FIRST_TREE].frayed = True
+            break
+
+    def read(self, tree: Tree, page: Page, cell: Cell) -> tuple[Record | None, bool]:
+        """As much of a record as is surely its own, and whether a splice was needed to reach its end."""
+        chain: list[int] = []
+        if cell[4]:
+            chain, whole = self.image.chain(cell, self.splices)
+            if whole and self.image.zeroed_end(page, cell, chain):
+                chain.pop()
+            for at, number in enumerate(chain):
+                if number in self._shared or self.owners[number] not in (NOBODY, tree.id):
+                    del chain[at:]
+                    break
+        found = self.image.record(page, cell, chain)
+        if found and page.frayed and cell in page.frayed:
+            found = found.unsure()
+        return found, bool(self.splices) and not self.splices.keys().isdisjoint(chain)
+
+    def find(self, tree: Tree, rowid: int) -> Record | None:
+        """One whole row of a table that has been walked."""
+        number = tree.root
+        for _ in range(MAX_DEPTH):
+            page = self.image.page(number)
+            if page is None or not page.is_table or self.owner(number) != tree.id:
+                break
+            at = next((at for at, cell in enumerate(page.cells) if cell[0] >= rowid), len(page.cells))
+            if not page.is_leaf:
+                number = page.children[at]
+            elif at < len(page.cells) and page.cells[at][0] == rowid:
+                found, _ = self.read(tree, page, page.cells[at])
+                return found if found and found.whole else None
+        return None
+
+    def read_free_list(self) -> None:
+        """Mark the free pages. Where the list is broken, its remaining trunk pages are known by their looks."""
+        number, found = self.image.field(32), 0
+        while not self.owner(number) and (leaves := self._trunk(number)) is not None:
+            found += self._free([number, *leaves])
+            number = u32(self.image.data(number), 0)
+        for number in self.unowned():
+            leaves = self._trunk(number)
+            # Most of its entries, not all: the list may have been given up because one of them is wrong.
+            if leaves and 2 * sum(not self.owner(leaf) for leaf in leaves) > len(leaves):
+                found += self._free([number, *leaves])
+        self.free_pages_unknown = max(self.image.field(36) - found, 0)
+
+    def _trunk(self, number: int) -> tuple[int, ...] | None:
+        data = self.image.data(number)
+        count = u32(data, 4)
+        limit = max(self.image.page_count, self.image.declared_pages)
+        if 8 + 4 * count > min(len(data), self.image.usable) or u32(data, 0) > limit:
+            return None
+        return struct.unpack_from(f">{count}I", data, 8)
+
+    def _free(self, numbers: list[int]) -> int:
+        unowned = {number for number in numbers if not self.owner(number)}
+        for number in unowned:
+            self.owners[number] = FREE
+        return len(unowned)
+
+    def unowned(self) -> Iterator[int]:
+        for number in self.image.numbers():
+            if not self.owners[number] and number <= self.image.declared_pages:
+                self.control.check()
+                yield number
+
+    def orphans(self) -> Iterator[Page]:
+        """B-tree pages that no tree reaches and that are not known to be free."""
+        for number in self.unowned():
+            if (page := self.image.page(number)) and (page.sound or len(page.data) < self.image.usable):
+                yield page
