@@ -1,6 +1,7 @@
 """The rows of `sqlite_master`, from its tree and from leaves that have lost their root."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from maintd.model import Definition
 from maintd.sqlite.pages import btree
@@ -9,6 +10,7 @@ from maintd.sqlite.pages.survey import Survey, Tree
 from maintd.sqlite.schema import CREATION_ORDER, MasterRow
 
 ENCODINGS = ("UTF-8", "UTF-16le", "UTF-16be")
+SAMPLED_PAGES = 200
 _ENCODING_OF_TYPE = {type.encode(encoding): encoding for type in CREATION_ORDER for encoding in ENCODINGS}
 _KINDS = {TEXT * 3 + root + sql for root in (INTEGER, NULL) for sql in (TEXT, NULL)}
 
@@ -59,5 +61,20 @@ def read(survey: Survey, *, search: bool = True) -> Master:
                 text.decode(encoding, "replace") if isinstance(text, bytes) else "" for text in (type, name, table, sql)
             )
             found.setdefault(cell[0], MasterRow(cell[0], root if isinstance(root, int) else 0, Definition(*texts)))
+    if encoding is None and 1 <= survey.image.field(56) <= len(ENCODINGS):
+        encoding = ENCODINGS[survey.image.field(56) - 1]
     reassembled = not tree.pages and [hole.page for hole in tree.holes] == [1] and bool(found) and not misread
     return Master([found[rowid] for rowid in sorted(found)], encoding, tree.intact and not misread, reassembled)
+
+
+def guess_encoding(survey: Survey) -> str:
+    """For a file with neither header nor schema. Most text has ASCII in it, which UTF-16 pads with zeros."""
+    even = odd = total = 0
+    for page in islice(survey.orphans(), SAMPLED_PAGES):
+        for record in filter(None, (survey.outline(page, cell) for cell in page.cells)):
+            for kind, text in zip(record.kinds, record.values, strict=False):
+                if kind == TEXT and isinstance(text, bytes):
+                    if len(text) % 2:
+                        return ENCODINGS[0]
+                    even, odd, total = even + text[::2].count(0), odd + text[1::2].count(0), total + len(text)
+    return ENCODINGS[0 if 50 * abs(odd - even) <= total else 1 if odd > even else 2]

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import apsw
@@ -64,15 +64,14 @@ def mounted(connection: Connection, image: Image, encoding: str, name: str) -> I
     """Attach the image read-only, skipping definitions that do not parse. Yields whether SQLite took it."""
     system = f"maintd-{uuid.uuid4().hex}"
     file_system = _FileSystem(system, _File(image, encoding))
-    attached = False
-    try:
-        with tolerating(connection):
-            # SQLite's complaint may quote bytes that are not text.
-            with suppress(apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError):
-                connection.execute(f"ATTACH ? AS {name}", (f"file:/{system}?vfs={system}&mode=ro&immutable=1",))
-                attached = True
-            yield attached
-    finally:
-        if attached:
-            connection.execute(f"DETACH {name}")
-        file_system.unregister()
+    with ExitStack() as stack:
+        stack.callback(file_system.unregister)
+        stack.enter_context(tolerating(connection))
+        try:
+            connection.execute(f"ATTACH ? AS {name}", (f"file:/{system}?vfs={system}&mode=ro&immutable=1",))
+        except (apsw.CorruptError, apsw.NotADBError, apsw.SQLError, UnicodeDecodeError):  # it may quote any bytes
+            attached = False
+        else:
+            attached = True
+            stack.callback(connection.execute, f"DETACH {name}")
+        yield attached

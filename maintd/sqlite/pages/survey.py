@@ -99,7 +99,7 @@ class Survey:
         self._visits += 1
         if not self._visits % PROGRESS_PAGES:
             self.control.advance(PROGRESS_PAGES)
-        page = self.image.page(number) if depth < MAX_DEPTH and (number == 1) <= (not self.trees[1:]) else None
+        page = self.image.page(number) if depth < MAX_DEPTH and (number > 1 or tree is self.trees[0]) else None
         if page and tree.is_table is None:
             tree.is_table = page.is_table
         keys = self._keys_within(tree, page, low, high, depth) if page else None

@@ -1,0 +1,117 @@
+"""Filling what is missing: from the backup where the row is known to have still existed, then with stand-ins.
+
+A backup also holds the rows that were deleted after it was made, so being in it is no evidence.
+"""
+
+from maintd.repair.salvage.backup import Backup
+from maintd.repair.salvage.layout import ABSENT
+from maintd.repair.salvage.loader import Loader
+from maintd.repair.salvage.orphans import Leftovers
+from maintd.sqlite.connection import value
+from maintd.sqlite.pages.record import Record
+from maintd.sqlite.pages.survey import Hole
+
+SMALLEST, LARGEST = -(2**63), 2**63 - 1
+
+
+def fill(loader: Loader, backup: Backup, leftovers: Leftovers) -> None:
+    """Also counts what stays lost."""
+    if loader.copied:
+        return
+    site, table, report = loader.site, loader.table, loader.report
+    holes = [] if loader.is_counted() else _open_holes(loader, leftovers)
+    report.maybe_more_lost = bool(holes)
+    for rowid in loader.missing():
+        site.survey.control.check()
+        remains = loader.remains(rowid)
+        site.affect(table, remains)
+        old = _old_version(loader, backup, rowid, remains)
+        if old and _restore(loader, rowid, old):
+            continue
+        stand_in = site.recovery.rebuild(table.name, rowid, remains, site.find)
+        if stand_in and loader.insert(rowid, table.record(stand_in)):
+            report.rebuilt += 1
+        else:
+            report.lost += 1
+    for hole in holes:
+        # A table of unknown root may simply have been empty.
+        if hole.page or not leftovers.empty_roots:
+            (_fill_rowids if table.has_rowids else _fill_keys)(loader, backup, hole)
+
+
+def _open_holes(loader: Loader, leftovers: Leftovers) -> list[Hole]:
+    """Those that may have held rows that were not found.
+
+    With every page of the file accounted for, a destroyed page whose place orphans have taken was their
+    parent, and only in a table without rowids does a parent hold rows.
+    """
+    if leftovers.unexplained:
+        return loader.tree.holes
+    survey, tree = loader.site.survey, loader.tree
+    return [
+        hole
+        for hole in tree.holes
+        if hole.page
+        and not (hole in loader.refilled and (loader.table.has_rowids or survey.owner(hole.page) == tree.id))
+    ]
+
+
+def _old_version(loader: Loader, backup: Backup, rowid: int, remains: dict[str, object]) -> Record | None:
+    """Only AUTOINCREMENT makes a rowid mean the same row for ever. Others are reused, and moved by VACUUM."""
+    table, witnesses = loader.table, loader.witnesses
+    if table.shape.hidden_rowid:
+        for index in (index for index in table.indexes if index.unique and None not in index.fields):
+            key = {table.fields[at].name: remains.get(table.fields[at].name) for at in index.fields if at is not None}
+            if None not in key.values():
+                return next((record for _, record in list(backup.records(table, equal=key))), None)
+    for _, record in list(backup.records(table, (rowid, rowid))):
+        if not witnesses.listed(rowid, rowid):
+            return None if witnesses.refute(record) else record
+        if table.autoincrement or witnesses.agree(rowid, record):
+            return record
+    return None
+
+
+def _restore(loader: Loader, rowid: int | None, record: Record) -> bool:
+    if inserted := loader.insert(rowid, record):
+        loader.report.from_backup += 1
+        loader.site.affect(loader.table, loader.table.row(record))
+    return inserted
+
+
+def _fill_rowids(loader: Loader, backup: Backup, hole: Hole) -> None:
+    witnesses = loader.witnesses
+    if not loader.table.shape.rowid or (hole in loader.refilled and not witnesses.all):
+        # Nothing tells the rows of a lost page from those deleted between two surviving pages.
+        return
+    span = (SMALLEST if hole.low is None else min(hole.low, LARGEST), LARGEST if hole.high is None else hole.high)
+    below = "SELECT high FROM work.spans WHERE tree = ? AND low <= ? ORDER BY low DESC LIMIT 1"
+    for rowid, record in backup.records(loader.table, span):
+        assert rowid is not None
+        loader.site.survey.control.check()
+        if loader.has_rows(rowid, rowid) or witnesses.listed(rowid, rowid) or witnesses.refute(record):
+            continue
+        adopted_to = value(loader.site.store, below, loader.tree.id, rowid)
+        if adopted_to is None or adopted_to < rowid:
+            _restore(loader, rowid, record)
+
+
+def _fill_keys(loader: Loader, backup: Backup, hole: Hole) -> None:
+    table = loader.table
+    ordered = table.ordered == len(table.shape.primary_key)
+    if hole in loader.refilled or not (ordered or (hole.low, hole.high) == (None, None)):
+        return
+    for _, record in backup.records(table):
+        loader.site.survey.control.check()
+        if ABSENT not in record.kinds[: table.ordered] and hole.overlaps(*[record.sort_key(range(table.ordered))] * 2):
+            _restore(loader, None, record)
+
+
+def add_placeholders(loader: Loader) -> int:
+    """A reference that dangled before the damage is the application's business, so a whole table gets none."""
+    site, table, count = loader.site, loader.table, 0
+    if loader.report.lost or loader.report.maybe_more_lost:
+        for row in site.recovery.placeholders(table.name, site.store):
+            site.affect(table, row)
+            count += loader.insert(None, table.record(row))
+    return count

@@ -1,0 +1,202 @@
+"""Moving one table's rows into the new store, and judging whether they are all of them."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from typing import Any
+
+from maintd.repair.salvage.layout import ABSENT, Index, Table
+from maintd.repair.salvage.report import TableReport
+from maintd.repair.salvage.site import Site
+from maintd.repair.salvage.witness import Witnesses
+from maintd.sqlite.connection import literal, quote, rows, transaction, value
+from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.pages.btree import Cell, Page
+from maintd.sqlite.pages.record import TEXT, Record
+from maintd.sqlite.pages.survey import Hole, Tree
+from maintd.sqlite.schema import name_list
+
+
+class Loader:
+    def __init__(self, site: Site, table: Table, tree: Tree, indexes: list[tuple[Index, Tree]]) -> None:
+        self.site = site
+        self.table = table
+        self.tree = tree
+        self._indexes = indexes
+        self.report = TableReport()
+        self.copied = False
+        """SQLite found the table sound and in step with its indexes, and copied it."""
+        self.refilled: set[Hole] = set()
+        """The holes in which an orphaned page found its place."""
+        self.name = f"main.{quote(table.name)}"
+        self._statement = lru_cache(maxsize=256)(self._prepare)
+
+    @cached_property
+    def witnesses(self) -> Witnesses:
+        return Witnesses(self.table, self._indexes, self.site.survey, self.site.store)
+
+    def load(self, *, through_sql: bool) -> None:
+        """The rows that the table's own tree leads to."""
+        site = self.site
+        if through_sql and self.tree.intact and self._copy():
+            site.survey.control.advance(len(self.tree.pages))
+            return
+        if self.tree.contested:
+            site.doubt(f"a page of {self.table.name} is claimed by another table too")
+        with transaction(site.store):
+            for page in filter(None, map(site.survey.image.page, self.tree.pages)):
+                site.survey.control.advance(1)
+                if not page.sound:
+                    site.doubt(f"a page of {self.table.name} is partly overwritten")
+                self.take(page, page.cells)
+
+    def _copy(self) -> bool:
+        store, table = self.site.store, self.table
+        columns = name_list(table.shape.everything)
+        try:
+            for (verdict,) in store.execute(f"PRAGMA damaged.integrity_check({literal(table.name)})").fetchall():
+                if verdict != "ok":
+                    return False
+            store.execute(
+                f"INSERT OR ABORT INTO {self.name} ({columns}) "
+                f"SELECT {name_list(table.shape.everything, 't')} FROM damaged.{quote(table.name)} AS t NOT INDEXED"
+            )
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+            return False
+        except UnicodeDecodeError:  # in a complaint
+            return False
+        self.report.kept = store.changes()
+        self.copied = True
+        return True
+
+    def take(self, page: Page, cells: list[Cell]) -> None:
+        """Insert these cells' rows, or set them aside."""
+        read, tree, fits = self.site.survey.read, self.tree, self.table.fits
+        for cell in cells:
+            record, spliced = read(tree, page, cell)
+            if record is None:
+                reason = "unreadable"
+            elif not fits(record):
+                reason = "does not fit the table"
+            elif not record.whole or (spliced and not self._believe(cell[0], record)):
+                reason = "cut"
+            elif not page.sound and self._is_stray(cell[0], record):
+                reason = "deleted, or garbled"
+            elif self.insert(cell[0], record):
+                self.report.kept += 1
+                continue
+            else:
+                reason = "breaks a constraint"
+            self._reject(page, cell, reason, record)
+
+    def _believe(self, rowid: int, record: Record) -> bool:
+        """A spliced chain is probably right, but the page with the broken pointer may be wrong in other ways."""
+        row = self.table.row(record)
+        verdict = self.site.recovery.confirms(self.table.name, rowid, row, self.site.find)
+        if verdict is None:
+            self.site.doubt(f"a long row of {self.table.name} was pieced together, and nothing confirms it")
+            self.site.affect(self.table, row)
+        return verdict is not False
+
+    def _is_stray(self, rowid: int, record: Record) -> bool:
+        if not self.table.has_rowids:
+            return False
+        if not self.in_hole(rowid):
+            return True
+        return not self.witnesses.listed(rowid, rowid) and self.witnesses.refute(record)
+
+    def _reject(self, page: Page, cell: Cell, reason: str, record: Record | None) -> None:
+        site, rowid = self.site, cell[0] if self.table.has_rowids else None
+        self.report.rejected += 1
+        site.rejects.add(self.table.name, rowid, page.number, reason, record)
+        if record and self.table.fits(record):
+            site.affect(self.table, self.table.row(record))
+        if rowid is None:
+            self.report.lost += 1
+        else:
+            site.store.execute(
+                "INSERT OR IGNORE INTO work.rejected VALUES (?, ?, ?, ?)", (self.tree.id, rowid, page.number, cell[2])
+            )
+
+    def insert(self, rowid: int | None, record: Record) -> bool:
+        sql, fields = self._statement(record.kinds)
+        values = record.values
+        bindings = [values[at] for at in fields]
+        if self.table.shape.rowid:
+            bindings.append(rowid)
+        try:
+            self.site.store.execute(sql, bindings)
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+            return False
+        except UnicodeDecodeError:  # in a complaint
+            return False
+        return True
+
+    def _prepare(self, kinds: str) -> tuple[str, list[int]]:
+        """Columns that the record lacks are not named, and so get their defaults, as they would when read."""
+        places = {
+            field.name: at
+            for at, (field, kind) in enumerate(zip(self.table.fields, kinds, strict=False))
+            if field.writable and kind != ABSENT
+        }
+        names = list(places)
+        marks = ["CAST(? AS TEXT)" if kinds[at] == TEXT else "?" for at in places.values()]
+        if self.table.shape.rowid:
+            names, marks = [*names, self.table.shape.rowid], [*marks, "?"]
+        # OR ABORT overrides an ON CONFLICT clause, which would silently replace or skip a row.
+        sql = f"INSERT OR ABORT INTO {self.name} ({name_list(names)}) VALUES ({', '.join(marks)})"
+        return sql, list(places.values())
+
+    def in_hole(self, key: Any) -> bool:
+        return any(hole.overlaps(key, key) for hole in self.tree.holes)
+
+    def has_rows(self, first: int, last: int) -> bool:
+        if not self.table.shape.rowid:
+            return False
+        query = f"SELECT 1 FROM {self.name} WHERE {quote(self.table.shape.rowid)} BETWEEN ? AND ? LIMIT 1"
+        return bool(value(self.site.store, query, first, last))
+
+    def missing(self) -> Iterator[int]:
+        """The rowids known to have existed that the new table lacks. Rows may be inserted meanwhile."""
+        if self.copied or not self.table.shape.rowid:
+            return
+        store, witnesses = self.site.store, self.witnesses
+        notes = f"work.missing_{self.tree.id}"
+        store.execute(f"CREATE TABLE IF NOT EXISTS {notes} (key INTEGER PRIMARY KEY); DELETE FROM {notes}")
+        listed = (key for key in witnesses.unmet() if self.in_hole(key) or witnesses.unanimous(key))
+        store.executemany(f"INSERT INTO {notes} VALUES (?)", ((key,) for key in listed))
+        # A rejected cell that an intact index does not list is a deleted row, or has a garbled rowid.
+        rejected = (
+            key
+            for (key,) in store.execute("SELECT key FROM work.rejected WHERE tree = ?", (self.tree.id,))
+            if not self.has_rows(key, key) and (witnesses.listed(key, key) or not witnesses.any_intact)
+        )
+        store.executemany(f"INSERT OR IGNORE INTO {notes} VALUES (?)", ((key,) for key in rejected))
+        yield from (key for (key,) in store.execute(f"SELECT key FROM {notes}"))
+
+    def remains(self, rowid: int) -> dict[str, object]:
+        """The values that are left of a missing row: in its indexes, and before the cut."""
+        row: dict[str, object] = {}
+        survey = self.site.survey
+        query = "SELECT page, start FROM work.rejected WHERE tree = ? AND key = ?"
+        for number, start in rows(self.site.store, query, self.tree.id, rowid):
+            if page := survey.image.page(number):
+                records = (survey.read(self.tree, page, cell)[0] for cell in page.cells if cell[2] == start)
+                row = next((self.table.row(r) for r in records if r and self.table.fits(r)), {})
+        return row | self.table.row(self.witnesses.remains(rowid))
+
+    def is_counted(self) -> bool:
+        """Whether an intact index says which rows there should be."""
+        if self.copied:
+            return bool(self._indexes)
+        return self.witnesses.list_every_row()
+
+    def note_disputes(self) -> None:
+        if self.copied:
+            return
+        for rowid in self.witnesses.disputed():
+            self.site.doubt(f"rows of {self.table.name} differ from their index entries, and either may be wrong")
+            self.site.affect(self.table, self.table.row(self.witnesses.remains(rowid)))

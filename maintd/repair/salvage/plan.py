@@ -1,0 +1,72 @@
+"""The damaged file, surveyed: its schema settled and every tree walked."""
+
+from dataclasses import dataclass, field
+
+from maintd.control import Control
+from maintd.repair.salvage import catalog, sequences
+from maintd.repair.salvage.catalog import Catalog, Lenders
+from maintd.repair.salvage.layout import Index, Table
+from maintd.sqlite.pages import master
+from maintd.sqlite.pages.image import Image
+from maintd.sqlite.pages.master import Master
+from maintd.sqlite.pages.splice import splice_chains
+from maintd.sqlite.pages.survey import Survey, Tree
+
+
+@dataclass
+class Plan:
+    survey: Survey
+    master: Master
+    catalog: Catalog
+    sequence: Tree
+    trees: dict[str, tuple[Table, Tree]] = field(default_factory=dict)
+    indexes: dict[str, list[tuple[Index, Tree]]] = field(default_factory=dict)
+
+
+def make(image: Image, lenders: Lenders, control: Control) -> Plan | None:
+    """None if the file holds nothing."""
+    control.step("Reading pages", image.page_count)
+    survey = Survey(image, control)
+    found = master.read(survey)
+    if not (found.rows or found.intact):
+        if not any(page.cells for page in survey.orphans()):
+            return None
+        found.encoding = found.encoding or master.guess_encoding(survey)
+    plan = _walk(survey, found, lenders, add_absent=not (found.intact or found.reassembled))
+    if found.reassembled and sum(1 for _ in survey.unowned()) > 1:
+        # More of the schema than its root may be gone. Otherwise what only a lender has was dropped on purpose.
+        control.step("Reading pages again", image.page_count)
+        survey = Survey(image, control)
+        plan = _walk(survey, master.read(survey), lenders, add_absent=True)
+    return plan
+
+
+def _walk(survey: Survey, found: Master, lenders: Lenders, *, add_absent: bool) -> Plan:
+    settled = catalog.settle(found, lenders, survey, add_absent=add_absent)
+    roots = dict(settled.roots)
+    plan = Plan(survey, found, settled, sequences.tree_of(roots.pop(sequences.NAME, 0), settled.tables))
+
+    def walk_table(table: Table) -> None:
+        tree = Tree(roots.pop(table.name.lower(), 0), table.has_rowids, table.fits, range(table.ordered))
+        plan.trees[table.name] = (table, survey.walk(tree))
+
+    for table in settled.tables:
+        walk_table(table)
+    if plan.sequence.root or any(table.autoincrement for table in settled.tables):
+        survey.walk(plan.sequence)
+    for table in settled.tables:
+        plan.indexes[table.name] = [
+            (index, survey.walk(Tree(roots.pop(name), False, index.fits, range(index.ordered))))
+            for index in table.indexes
+            if (name := index.name.lower()) in roots and name not in settled.borrowed
+        ]
+    # The rest is rebuilt or dropped, and is walked only to learn which pages are not the application's.
+    for table in settled.shadows:
+        walk_table(table)
+    for root in roots.values():
+        survey.walk(Tree(root, is_table=None))
+    if add_absent:
+        survey.walk(Tree(0, is_table=False))
+    survey.read_free_list()
+    splice_chains(survey)
+    return plan

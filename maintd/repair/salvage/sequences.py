@@ -1,0 +1,46 @@
+"""`sqlite_sequence`: a counter that fell back would hand out the ids of deleted rows again."""
+
+from maintd.repair.salvage.backup import Backup
+from maintd.repair.salvage.layout import Table
+from maintd.repair.salvage.loader import Loader
+from maintd.repair.salvage.site import Site
+from maintd.sqlite.connection import rows
+from maintd.sqlite.pages.record import INTEGER, TEXT, Record
+from maintd.sqlite.pages.survey import Tree
+
+NAME = "sqlite_sequence"
+
+
+def tree_of(root: int, tables: list[Table]) -> Tree:
+    names = {table.name.encode(table.encoding) for table in tables if table.autoincrement}
+
+    def fits(record: Record) -> bool:
+        # Where the root is unknown, the names are what tells its page from a table of the same shape.
+        return record.kinds == TEXT + INTEGER and (root > 0 or not names.isdisjoint(record.values))
+
+    return Tree(root, is_table=True, fits=fits)
+
+
+def carry_over(site: Site, tree: Tree, loaders: list[Loader], backup: Backup) -> None:
+    counting = {loader.table.name: loader for loader in loaders if loader.table.autoincrement}
+    if not counting:
+        return
+    encoding = loaders[0].table.encoding
+    old: dict[str, int] = {}
+    for page in filter(None, map(site.survey.image.page, tree.pages)):
+        for record, _ in (site.survey.read(tree, page, cell) for cell in page.cells):
+            match record:
+                case Record(values=[bytes(name), int(seq)]):
+                    old.setdefault(name.decode(encoding, "replace"), seq)
+
+    # Inserting the rows has set each counter to the highest id that survives.
+    new = dict(rows(site.store, f"SELECT name, seq FROM main.{NAME}"))
+    floors = [old, new]
+    if not tree.intact and (unknown := [name for name in counting if name not in old and (tree.root or new.get(name))]):
+        site.doubt("the AUTOINCREMENT counters are lost, so the id of a deleted row may be used again")
+        floors += [backup.sequences(), {name: counting[name].witnesses.highest for name in unknown}]
+    site.store.execute(f"DELETE FROM main.{NAME}")
+    for name in dict.fromkeys(name for floor in floors for name in floor if name in counting):
+        seq = max(floor[name] for floor in floors if name in floor)
+        if seq or name in old:
+            site.store.execute(f"INSERT INTO main.{NAME} VALUES (?, ?)", (name, seq))
