@@ -14,8 +14,12 @@ Figures = dict[str, Any]
 """What a job measured, as JSON values. Units go in the names."""
 
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
 def now() -> datetime:
-    return datetime.now(UTC)
+    """A plain datetime even under a frozen clock, whose subclass msgspec would refuse to encode."""
+    return _EPOCH + (datetime.now(UTC) - _EPOCH)
 
 
 class Definition(Struct, frozen=True):
