@@ -44,6 +44,11 @@ class Config:
     """Alert settings left out because their variable or file is not there."""
     targets: list[Target] = field(default_factory=list)
 
+    @property
+    def scopes(self) -> "list[Config | Target]":
+        """Everything that has sections: the file as a whole, and each database."""
+        return [self, *self.targets]
+
     def require_secrets(self) -> None:
         if self.missing_secrets:
             raise self.missing_secrets[0]
@@ -84,7 +89,7 @@ class Config:
             if "name" not in entry and usual.casefold() in taken:
                 target = replace(target, name=f"{usual}-{target.key[:6]}")
             taken.add(target.name.casefold())
-            known[identity] = target
+            known[identity] = replace(target, ad_hoc=not entry and identity not in stores)
         return known
 
     def _target(self, path: Path, name: str, entry: Entry) -> Target:

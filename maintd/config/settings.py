@@ -86,6 +86,8 @@ class Target:
     alerts: AlertSettings = AlertSettings()
     metrics: MetricsSettings = MetricsSettings()
     expire: tuple[ExpireRule, ...] = ()
+    ad_hoc: bool = field(default=False, compare=False)
+    """Known only from the command line."""
 
     @property
     def key(self) -> str:

@@ -7,6 +7,7 @@ import difflib
 import ipaddress
 import os
 import re
+import unicodedata
 import zoneinfo
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -165,7 +166,7 @@ def loopback_address(value: object) -> str:
 
 
 def file_name(value: object) -> str:
-    if not re.fullmatch(r"\w[\w. -]{0,79}", name := text(value)):
+    if not re.fullmatch(r"\w[\w. -]{0,79}", name := unicodedata.normalize("NFC", text(value))):
         raise ValueError("cannot be part of a file name. Use letters, digits, dots, dashes and underscores.")
     return name
 

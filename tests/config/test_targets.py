@@ -1,0 +1,94 @@
+"""Which databases are managed, under which names and with which settings."""
+
+import shutil
+
+import pytest
+
+from maintd.config import load
+from maintd.errors import UsageError
+from maintd.units import DAY
+
+
+def touch(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    return path
+
+
+def names(config):
+    return [target.name for target in config.targets]
+
+
+def test_the_home_and_its_profiles_are_found(home, configure, monkeypatch):
+    assert load().targets == []
+    for folder in (".", "profiles/work", "profiles/.deleted", "profiles/Not A Profile"):
+        touch(home / ".hermes" / folder / "state.db")
+    (home / ".hermes/profiles/unused").mkdir()
+    assert names(load()) == ["hermes", "hermes-work"]
+    monkeypatch.setenv("HERMES_HOME", str(home / ".hermes/profiles/work"))
+    assert names(load()) == ["hermes-work"]
+    monkeypatch.delenv("HERMES_HOME")
+    assert names(load()) == ["hermes", "hermes-work"]
+    configure("discover = false")
+    assert load().targets == []
+
+
+def test_a_lost_store_stays_managed_but_a_removed_profile_does_not(home):
+    store, profile = touch(home / ".hermes/state.db"), touch(home / ".hermes/profiles/work/state.db")
+    config = load()
+    for target in config.targets:
+        touch(target.state_dir / "record.json")
+    store.unlink()
+    shutil.rmtree(profile.parent)
+    assert [target.path for target in config.find_targets()] == [store]
+
+
+def test_an_entry_overrides_key_by_key(home, configure):
+    touch(home / ".hermes/state.db")
+    configure("""
+        [prune]
+        older_than = "90d"
+        sources = { cron = "1d", cli = "never" }
+        [[database]]
+        path = "~/other.db"
+        [database.prune]
+        archive = false
+        sources = { cron = "2d" }
+    """)
+    hermes, other = load().targets
+    assert (hermes.prune.archive, hermes.prune.sources) == (True, {"cron": DAY, "cli": None})
+    assert (other.prune.archive, other.prune.sources) == (False, {"cron": 2 * DAY, "cli": None})
+    assert other.prune.older_than_s == 90 * DAY
+    assert not other.path.exists()
+
+
+def test_two_entries_for_one_file_are_one_database(home, configure):
+    store = touch(home / ".hermes/state.db")
+    (home / "soft.db").symlink_to(store)
+    (home / "hard.db").hardlink_to(store)
+    entries = "database = [{path = '~/soft.db', backup.keep_last = 2}, {path = '~/hard.db', %s}]"
+    configure(entries % "service = 'gateway'")
+    (target,) = load().targets
+    assert (target.path, target.name, target.service, target.backup.keep_last) == (store, "hermes", "gateway", 2)
+    configure(entries % "backup.keep_last = 3")
+    with pytest.raises(UsageError, match=r"database\[2\].backup.keep_last contradicts"):
+        load()
+
+
+def test_db_selects_files_but_keeps_their_settings(home, configure, monkeypatch):
+    touch(home / ".hermes/state.db")
+    configure("backup.keep_weekly = 1\ndatabase = [{path = '~/a.db', name = 'first', backup.keep_last = 2}]")
+    monkeypatch.chdir(home)
+    config = load(None, [home / "a.db", home.joinpath("b c%.db").relative_to(home), home / "x/../a.db"])
+    found = [(target.name, target.backup.keep_last, target.backup.keep_weekly) for target in config.targets]
+    assert found == [("first", 2, 1), ("b-c", 8, 1)]
+    assert config.targets[1].path == home / "b c%.db"
+
+
+def test_names_are_unique_and_do_not_depend_on_the_selection(home, configure):
+    configure("database = [{path = '~/a/chats.db'}, {path = '~/b/Chats.db'}, {path = '~/hermes.db'}]")
+    config = load()
+    assert len({name.lower() for name in ["hermes", *names(config)]}) == 4
+    for target in config.targets:
+        assert load(None, [target.path]).targets == [target] == [config.target_for(target.path)]
+    assert config.target_for(home / ".hermes/state.db").name == "hermes"
