@@ -30,16 +30,21 @@ MILD = ("job_deferred", "low_disk")
 log = structlog.get_logger()
 
 
-def compose(target: Target, severity: str, title: str, lines: list[str], command: str, at: datetime) -> Alert:
+def _compose(targets: list[Target], severity: str, title: str, lines: list[str], command: str, at: datetime) -> Alert:
     host = socket.gethostname()
-    facts = [f"Host: {host}", f"Database: {target.name} ({target.path})", f"Time: {at.astimezone():%Y-%m-%d %H:%M %Z}"]
+    facts = [f"Host: {host}", *(f"Database: {target.name} ({target.path})" for target in targets)]
+    about = f"{host}, {targets[0].name}" if len(targets) == 1 else host
     return Alert(
         id=uuid.uuid4().hex,
         severity=severity,
-        title=printable(f"maintd on {host}, {target.name}: {title}"),
-        body=printable("\n".join([*lines, *facts, f"Next: {command}"])),
+        title=printable(f"maintd on {about}: {title}"),
+        body=printable("\n".join([*lines, *facts, f"Time: {at.astimezone():%Y-%m-%d %H:%M %Z}", f"Next: {command}"])),
         raised_at=at,
     )
+
+
+def test_message(targets: list[Target], at: datetime) -> Alert:
+    return _compose(targets, "info", "test alert", ["Alerts reach you. This is only a test."], "maintd status", at)
 
 
 def raise_due(target: Target, standing: Standing, found: list[Problem], run: Run | None, at: datetime) -> None:
@@ -49,11 +54,11 @@ def raise_due(target: Target, standing: Standing, found: list[Problem], run: Run
     status = problems.command(target, "status")
     repairs = [result for result in run.jobs if _repaired(result.job, result.status, result.figures)] if run else []
     if repairs and not standing.unhealthy:
-        standing.outbox.append(compose(target, "success", "repaired", [repairs[-1].summary], status, at))
+        standing.outbox.append(_compose([target], "success", "repaired", [repairs[-1].summary], status, at))
     elif (
         was_told and not any(notice.told_at for notice in standing.notices.values()) and not _ripe(standing, found, at)
     ):
-        standing.outbox.append(compose(target, "success", "all clear", ["What was reported is over."], status, at))
+        standing.outbox.append(_compose([target], "success", "all clear", ["What was reported is over."], status, at))
 
     if due := _ripe(standing, found, at):
         first = standing.notices[due[0].key]
@@ -62,9 +67,9 @@ def raise_due(target: Target, standing: Standing, found: list[Problem], run: Run
             title = f"still, after {units.span((at - first.since).total_seconds())}: {title}"
         # One message covers all that is open, which also keeps the reminders in step.
         told = [*due, *(problem for problem in found if problem not in due and standing.notices[problem.key].told_at)]
-        lines = [f"{problem.title.capitalize()}. {problem.detail}".strip() for problem in told]
+        lines = [problems.sentence(problem) for problem in told]
         severity = "warning" if all(problem.kind in MILD for problem in due) else "failure"
-        standing.outbox.append(compose(target, severity, title, lines, due[0].command, at))
+        standing.outbox.append(_compose([target], severity, title, lines, due[0].command, at))
         for problem in told:
             standing.notices[problem.key].told_at = at
     standing.outbox = [alert for alert in standing.outbox if at - alert.raised_at < OUTBOX_AGE][-OUTBOX_SIZE:]

@@ -45,6 +45,10 @@ class Problem(Struct, frozen=True):
         return f"{self.kind}:{self.job}" if self.job else self.kind
 
 
+def sentence(problem: Problem) -> str:
+    return f"{problem.title.capitalize()}. {problem.detail}".strip()
+
+
 def command(target: Target, words: str) -> str:
     return f"maintd {words} --db {shlex.quote(str(target.path))}"
 

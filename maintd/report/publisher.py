@@ -11,7 +11,7 @@ from maintd import files, state
 from maintd.backups import catalog
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
-from maintd.errors import MaintdError
+from maintd.errors import Exit, MaintdError
 from maintd.model import Run, now
 from maintd.report import alerts, delivery, history, problems
 from maintd.report.standing import Measures, Standing
@@ -37,6 +37,9 @@ def measure(target: Target) -> Measures:
 
 def publish(target: Target, run: Run | None) -> None:
     with structlog.contextvars.bound_contextvars(database=target.name), _guarded(target, "history"):
+        # A mistyped --db is not a database to remember, or to wake anybody for.
+        if target.ad_hoc and run and run.exit_code is Exit.USAGE and not history.standing(target).diagnosis:
+            return
         standing, heartbeat_due = _record(target, run)
         if target.alerts.urls:
             with _guarded(target, "alerts"):

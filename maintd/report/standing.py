@@ -45,6 +45,7 @@ class Alert(Struct, kw_only=True):
 class Retry(Struct):
     at: datetime
     count: int
+    set_at: datetime
 
 
 class Measures(Struct):
@@ -82,19 +83,25 @@ class Standing(Struct, kw_only=True):
     def absorb(self, run: Run, *, incident_open: bool) -> bool:
         """Take a run in, and say whether the health, or our ability to probe it, has changed."""
         before = self._state()
+        self._forget_what_is_over(run)
         for result in run.jobs:
             self._note(result, run.started_at)
-        if diagnosis := run.diagnosis:
-            for job in {"probe", "check"} - {result.job for result in run.jobs}:
-                # Whatever kept them from looking is over.
-                if job in self.jobs and self.jobs[job].status is not Status.OK:
-                    del self.jobs[job]
-            # A probe cannot see all that a full check found, so its word does not end an incident.
-            if not (diagnosis.quick and diagnosis.healthy and incident_open and self.unhealthy):
-                if self.diagnosis is None or self.diagnosis.health is not diagnosis.health:
-                    self.health_since = run.started_at
-                self.diagnosis = diagnosis
+        # A probe cannot see all that a full check found, so its word does not end an incident.
+        diagnosis = run.diagnosis
+        if diagnosis and not (diagnosis.quick and diagnosis.healthy and incident_open and self.unhealthy):
+            if self.diagnosis is None or self.diagnosis.health is not diagnosis.health:
+                self.health_since = run.started_at
+            self.diagnosis = diagnosis
         return self._state() != before
+
+    def _forget_what_is_over(self, run: Run) -> None:
+        """Drop failures that this run disproves, although it has no result by the same name."""
+        named = {result.job for result in run.jobs}
+        for job, outcome in list(self.jobs.items()):
+            could_not_look = job == "probe" or outcome.exit_code is Exit.USAGE
+            is_over = (could_not_look and run.diagnosis is not None) or job == run.command == "run"
+            if is_over and job not in named and outcome.status is not Status.OK:
+                del self.jobs[job]
 
     def _state(self) -> tuple[object, bool]:
         probe = self.jobs.get("probe")
