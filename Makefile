@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HERMES := $(foreach release,0.13.0 0.16.0 0.19.0,.cache/hermes/$(release)/hermes_state.py)
 
-.PHONY: demo test lint format bench torture clean
+.PHONY: demo test lint format docs bench torture clean
 
 demo: .venv/installed
 	$(BIN)/maintd demo
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tests.support.references
 
 bench: .venv/installed-dev $(HERMES)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -12,7 +12,15 @@ from maintd import __version__
 from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 
 # Imported on use, so that no command pays for another's libraries.
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "alerts": "maintd.cli.settings:alerts",
+    "config": "maintd.cli.settings:config",
+    "daemon": "maintd.cli.service:daemon",
+    "history": "maintd.cli.status:history",
+    "install": "maintd.cli.service:install",
+    "status": "maintd.cli.status:status",
+    "uninstall": "maintd.cli.service:uninstall",
+}
 
 _NEXT_STEPS = {
     errno.ENOSPC: "Free some space and try again.",

@@ -82,11 +82,14 @@ def table(*headers: str, indent: int = 0) -> Table:
     return result
 
 
-def moment(at: datetime) -> str:
-    """Local time, and how long ago or ahead that is."""
+def distance(at: datetime) -> str:
     seconds = (now() - at).total_seconds()
-    distance = units.span(abs(seconds)) if abs(seconds) >= 120 else f"{abs(seconds):.0f} s"
-    return f"{at.astimezone():%a %Y-%m-%d %H:%M} ({f'{distance} ago' if seconds >= 0 else f'in {distance}'})"
+    span = units.span(abs(seconds)) if abs(seconds) >= 120 else f"{abs(seconds):.0f} s"
+    return f"{span} ago" if seconds >= 0 else f"in {span}"
+
+
+def moment(at: datetime) -> str:
+    return f"{at.astimezone():%a %Y-%m-%d %H:%M} ({distance(at)})"
 
 
 def render_run(console: Console, run: Run) -> None:

@@ -1,0 +1,128 @@
+"""`daemon`, `install` and `uninstall`."""
+
+import os
+import sys
+
+import click
+from rich.console import Console
+
+from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.config import cron
+from maintd.config.settings import Target
+from maintd.daemon import installation
+from maintd.errors import UsageError
+from maintd.model import now
+from maintd.report import log
+
+system_option = click.option("--system", is_flag=True, help="The system's unit, not this user's. Needs root.")
+
+
+@click.command()
+@common_options
+def daemon(invocation: Invocation) -> None:
+    """Run the schedule in the foreground.
+
+    Probes every database, takes the daily backup, does the weekly upkeep and repairs what it may.
+    SIGTERM stops it within 5 seconds. SIGHUP makes it read the configuration again.
+    """
+    from maintd.daemon.service import Daemon
+
+    _require_named_databases(invocation)
+    log.setup(as_json=True)
+    Daemon(invocation.config).run()
+    invocation.emit({"exit_code": 0}, lambda _: None)
+    # A probe stuck on a dead disk would keep the interpreter from ending.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _require_named_databases(invocation: Invocation) -> None:
+    for path in invocation.config.selected:
+        if not path.exists():
+            raise UsageError(f"{path} does not exist.", "Check the path given with --db.")
+
+
+@click.command()
+@system_option
+@click.option("--user", "account", metavar="NAME", help="With --system: whom to run as. Default: who ran sudo.")
+@dry_run_option
+@common_options
+def install(invocation: Invocation, system: bool, account: str | None, dry_run: bool) -> None:
+    """Install the systemd unit and start the daemon.
+
+    Says what the first weekly run will prune. With --dry-run, prints the unit instead.
+    """
+    if account and not system:
+        raise UsageError("--user applies only to a system unit.", "Add --system, or leave --user out.")
+    if system:
+        account = account or os.environ.get("SUDO_USER") or installation.login()
+        installation.become(account)
+    config, manager = invocation.config, installation.Manager(system)
+    config.require_secrets()
+    _require_named_databases(invocation)
+    unit = installation.unit_for(config, account, name_the_file=invocation.config_file is not None)
+    document = {"unit_file": manager.unit_file, "unit": unit.text(), "dry_run": dry_run}
+    if dry_run:
+        invocation.emit(document, lambda console: console.print(unit.text(), end="", soft_wrap=True))
+        return
+
+    manager.require()
+    targets = config.targets if config.discover else invocation.targets
+    first_prune = {target.name: _first_prune(invocation, target) for target in targets}
+    variables = installation.variables_for(config)
+    manager.install(unit, variables)
+    lingering = system or installation.lingers()
+
+    def render(console: Console) -> None:
+        lines = [f"Installed {manager.unit_file}.", "The daemon is running and ready."]
+        if variables:
+            lines.append(f"Copied {', '.join(variables)} from this shell to {manager.environment_file}.")
+        for target in targets:
+            lines += ["", f"{target.name}  {target.path}", f"  {first_prune[target.name]}"]
+        lines.append("")
+        if targets:
+            lines.append("To keep more, set prune.older_than in the file that `maintd config init` writes.")
+        else:
+            lines.append("There is no database yet. Hermes's stores are picked up as they appear.")
+        if not lingering:
+            command = f"loginctl enable-linger {installation.login()}"
+            lines.append(f"Lingering is off, so the daemon stops when you log out. Run `{command}`.")
+        console.print("\n".join([*lines, "Next: `maintd status`."]), soft_wrap=True)
+
+    facts = {"ready": True, "lingering": lingering, "first_prune": first_prune, "variables": list(variables)}
+    invocation.emit(document | facts, render)
+
+
+def _first_prune(invocation: Invocation, target: Target) -> str:
+    from maintd import runner
+
+    if not target.schedule.maintain:
+        return 'Nothing will be pruned: schedule.maintain is "never".'
+    run = runner.run_jobs(target, invocation.control, ["prune"], dry_run=True)
+    invocation.control.check()
+    results = [result for result in run.jobs if result.job == "prune"] or run.jobs
+    slot = cron.next_slot(target.schedule.maintain, target.schedule.timezone, now())
+    return f"The next weekly run is on {slot.astimezone():%a %Y-%m-%d at %H:%M}. As of now: {results[-1].summary}"
+
+
+@click.command()
+@system_option
+@dry_run_option
+@common_options
+def uninstall(invocation: Invocation, system: bool, dry_run: bool) -> None:
+    """Stop the daemon and remove the systemd unit.
+
+    Databases, backups, archives, the history and the configuration all stay.
+    """
+    manager = installation.Manager(system)
+    if not manager.unit_file.exists():
+        other = "Leave --system out for a user's unit." if system else "Add --system for the system's unit."
+        raise UsageError(f"There is no unit at {manager.unit_file}.", other)
+    if dry_run:
+        said = f"Would stop the daemon and remove {manager.unit_file}."
+    else:
+        manager.require()
+        manager.uninstall()
+        said = f"Stopped the daemon and removed {manager.unit_file}. Backups, history and settings are untouched."
+    document = {"unit_file": manager.unit_file, "dry_run": dry_run}
+    invocation.emit(document, lambda console: console.print(said, soft_wrap=True))

@@ -1,0 +1,152 @@
+"""`status` and `history`."""
+
+import json
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from maintd import units
+from maintd.cli import output
+from maintd.cli.common import Invocation, common_options
+from maintd.daemon import overview, presence
+from maintd.daemon.overview import Overview
+from maintd.errors import Exit, UsageError
+from maintd.model import Health, Run, Status
+from maintd.report import history as past
+from maintd.report.problems import sentence
+
+FULL_VIEW_UP_TO = 3
+"""With more databases than this, each gets one line, so that all fit the screen."""
+
+
+@click.command()
+@common_options
+def status(invocation: Invocation) -> None:
+    """Show how each database stands, without opening it.
+
+    Exits 3 when something needs attention, so it serves as a monitoring check.
+    """
+    daemon = presence.look(invocation.config.state_home)
+    databases = [overview.gather(target, daemon) for target in invocation.targets]
+    for target, seen in zip(invocation.targets, databases, strict=True):
+        if invocation.databases and not (target.path.exists() or seen.checked_at or seen.last_backup_at):
+            raise UsageError(f"{target.path} does not exist.", "Check the path given with --db.")
+    code = Exit.ATTENTION if any(database.problems for database in databases) else Exit.OK
+
+    def render(console: Console) -> None:
+        if daemon.alive and daemon.started_at:
+            console.print(f"The daemon is running, as process {daemon.pid}, since {output.moment(daemon.started_at)}.")
+        else:
+            console.print(Text("The daemon is not running. `maintd install` starts it.", "yellow"))
+        if len(databases) > FULL_VIEW_UP_TO:
+            _render_brief(console, databases)
+        for database in databases:
+            if len(databases) <= FULL_VIEW_UP_TO or database.problems:
+                _render_database(console, database, daemon_alive=daemon.alive)
+
+    about = {"alive": daemon.alive, "pid": daemon.pid if daemon.alive else None, "started_at": daemon.started_at}
+    invocation.emit({"daemon": about, "databases": databases, "exit_code": code}, render)
+    invocation.exit(code)
+
+
+def _health(database: Overview) -> Text:
+    if not (database.health and database.checked_at):
+        return Text("never checked", "yellow")
+    style = "green" if database.health is Health.HEALTHY else "bold red"
+    return Text.assemble(
+        (database.health.replace("_", " "), style), f", checked {output.distance(database.checked_at)}"
+    )
+
+
+def _render_brief(console: Console, databases: list[Overview]) -> None:
+    rows = output.table("database", "health", "size", "backup", "next run", "deferred")
+    for database in databases:
+        backup = output.distance(database.last_backup_at) if database.last_backup_at else "none"
+        upcoming = next(map(output.distance, database.next_runs.values()), "")
+        size = units.size(database.size_bytes)
+        rows.add_row(database.database, _health(database), size, backup, upcoming, " ".join(database.deferred))
+    console.line()
+    console.print(rows)
+
+
+def _render_database(console: Console, database: Overview, *, daemon_alive: bool) -> None:
+    rows = output.table("", "", indent=2)
+    rows.add_row("health", _health(database))
+    trend = ""
+    if database.growth_bytes is not None and database.growth_since:
+        change = f"{'up' if database.growth_bytes >= 0 else 'down'} {units.size(abs(database.growth_bytes))}"
+        trend = f", {change} since {output.distance(database.growth_since)}"
+    rows.add_row("size", units.size(database.size_bytes) + trend)
+    if at := database.last_backup_at:
+        rows.add_row("last backup", f"{output.moment(at)}, {units.size(database.last_backup_bytes)}")
+    else:
+        rows.add_row("last backup", "none yet")
+    if run := database.last_run:
+        rows.add_row("last run", Text.assemble(f"{output.moment(run.started_at)}: ", _result(run)))
+    if database.next_runs:
+        rows.add_row("next", "\n".join(f"{output.moment(at)}: {name}" for name, at in database.next_runs.items()))
+    elif daemon_alive and not database.watched:
+        rows.add_row("next", "nothing: the daemon does not manage this database")
+    for job, reason in database.deferred.items():
+        rows.add_row(Text("deferred", "yellow"), f"{job}: {reason}")
+    for problem in database.problems:
+        rows.add_row(Text("attention", "bold red"), f"{sentence(problem)}\nNext: {problem.command}")
+    console.line()
+    console.print(Text.assemble((database.database, "bold"), f"  {database.path}"), soft_wrap=True)
+    console.print(rows)
+
+
+def _result(run: Run) -> Text:
+    """The jobs that did not end well or, if all did, what was done."""
+    parts = [
+        Text(f"{', '.join(jobs)} {outcome}", output.STYLES[outcome])
+        for outcome in (Status.FAILED, Status.DEFERRED)
+        if (jobs := [result.job for result in run.jobs if result.status is outcome])
+    ]
+    done = [result.job for result in run.jobs]
+    return Text("; ").join(parts) or Text(f"{', '.join(done) if len(done) < 4 else f'{len(done)} jobs'} ok", "green")
+
+
+@click.command()
+@click.argument("run_id", required=False)
+@click.option("--limit", type=click.IntRange(1, past.RUNS_IN_ALL), default=20, help="How many to list. Default: 20.")
+@common_options
+def history(invocation: Invocation, run_id: str | None, limit: int) -> None:
+    """List past runs, newest first, or show one in full.
+
+    RUN_ID may be shortened, and "last" is the newest. A probe is kept only when it found a change.
+    """
+    targets = invocation.targets if invocation.databases else None
+    prefix = "" if run_id in (None, "last") else ascii(run_id)[1:-1]
+    runs = past.runs(invocation.config.state_home, targets, id_prefix=prefix, limit=2 if run_id else limit)
+    if run_id is None:
+        invocation.emit({"runs": runs}, lambda console: _render_list(console, runs))
+    elif not runs:
+        raise UsageError(f"No run in the history matches {run_id!r}.", "Run `maintd history` to list them.")
+    elif len(runs) > 1 and run_id != "last":
+        raise UsageError(f"Several runs start with {run_id!r}.", "Give more of the id.")
+    else:
+        invocation.emit({"runs": runs[:1]}, lambda console: _render_in_full(console, runs[0]))
+
+
+def _render_list(console: Console, runs: list[Run]) -> None:
+    rows = output.table("run", "started", "database", "command", "took", "result")
+    for run in runs:
+        started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"
+        result = Text(run.diagnosis.health.replace("_", " ")) if run.command == "probe" and run.diagnosis else None
+        rows.add_row(run.run_id, started, run.database, run.command, units.span(run.duration_s), result or _result(run))
+    console.print(rows if runs else "No runs yet. `maintd run-now` starts one.")
+
+
+def _render_in_full(console: Console, run: Run) -> None:
+    took = units.span(run.duration_s)
+    console.print(f"{run.command} {run.run_id}, {output.moment(run.started_at)}, {took}, exit code {run.exit_code:d}")
+    output.render_run(console, run)
+    rows = output.table("", "", "", indent=2)
+    for result in run.jobs:
+        for number, (name, value) in enumerate(result.figures.items()):
+            rows.add_row("" if number else result.job, name, json.dumps(value, ensure_ascii=False))
+    if rows.rows:
+        console.line()
+        console.print(rows)

@@ -1,0 +1,143 @@
+"""Putting the unit in place, and taking it away."""
+
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from maintd import files
+from maintd.config import Config, source
+from maintd.daemon.unit import NAME, Unit
+from maintd.errors import MaintdError, UsageError
+
+LOCATIONS = ("HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "TZ")
+"""Variables that decide where things are, and which the service must therefore share with the shell."""
+SET_BY_SYSTEMD = ("HOME", "USER", "LOGNAME", "PATH", "SHELL", "XDG_RUNTIME_DIR")
+USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+@dataclass(frozen=True)
+class Manager:
+    """The user's systemd, or the system's."""
+
+    system: bool
+
+    @property
+    def _config_home(self) -> Path:
+        return Path("/etc") if self.system else source.config_home()
+
+    @property
+    def unit_file(self) -> Path:
+        return self._config_home / "systemd" / ("system" if self.system else "user") / NAME
+
+    @property
+    def environment_file(self) -> Path:
+        return self._config_home / "maintd" / "environment"
+
+    @property
+    def journal_command(self) -> str:
+        return f"journalctl{'' if self.system else ' --user'} -u maintd"
+
+    def _systemctl(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        command = ["systemctl", "--no-ask-password", *([] if self.system else ["--user"]), *arguments]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+
+    def _must(self, *arguments: str) -> None:
+        if (done := self._systemctl(*arguments)).returncode:
+            said = " ".join(done.stderr.strip().splitlines()[:1]).rstrip(".")
+            raise MaintdError(f"`systemctl {' '.join(arguments)}` failed: {said}.", f"See `{self.journal_command}`.")
+
+    def require(self) -> None:
+        otherwise = "run `maintd daemon` under another supervisor, or `maintd run-now` from cron."
+        if not shutil.which("systemctl"):
+            raise UsageError("This machine has no systemd.", f"Instead, {otherwise}")
+        if self.system and os.geteuid() != 0:
+            raise UsageError("Only root can change a system unit.", "Run the command again with sudo.")
+        if self._systemctl("show", "--property=Version").returncode:
+            first = "" if self.system else "Log in as this user directly (not with su or sudo), use --system, or "
+            raise UsageError(
+                f"{'The system' if self.system else 'This user'}'s systemd is not running or cannot be reached.",
+                f"{first or 'Instead, '}{otherwise}",
+            )
+
+    def install(self, unit: Unit, variables: dict[str, str]) -> None:
+        """Returns once the daemon has said that it is ready."""
+        if variables:
+            self._keep_variables(variables)
+        files.make_folder(self.unit_file.parent)
+        with files.publishing(self.unit_file) as partial:
+            partial.write_text(unit.text())
+            partial.chmod(0o644)
+        self._must("daemon-reload")
+        self._must("enable", NAME)
+        self._must("restart", NAME)
+        self._must("is-active", NAME)
+
+    def _keep_variables(self, variables: dict[str, str]) -> None:
+        """In a file of their own, because anybody may read a unit. Lines for other variables stay."""
+        file = self.environment_file
+        lines = file.read_text().splitlines() if file.exists() else []
+        lines = [line for line in lines if line.partition("=")[0].strip() not in variables]
+        lines += [f'{name}="' + re.sub(r'([\\"$`])', r"\\\1", value) + '"' for name, value in variables.items()]
+        if self.system and not file.parent.exists():
+            # The service's user looks for config.toml in here.
+            files.make_folder(file.parent).chmod(0o755)
+        files.make_folder(file.parent)
+        files.publish(file, os.fsencode("".join(f"{line}\n" for line in lines)))
+
+    def uninstall(self) -> None:
+        self._must("disable", "--now", NAME)
+        self.unit_file.unlink()
+        self._must("daemon-reload")
+
+
+def become(account: str) -> None:
+    """Look for settings and databases where that user's service will."""
+    try:
+        entry = pwd.getpwnam(account)
+    except KeyError:
+        raise UsageError(f"There is no user {account!r}.", "Give the databases' owner with --user.") from None
+    if entry.pw_uid != os.geteuid():
+        os.environ["HOME"] = entry.pw_dir
+        for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+            os.environ.pop(name, None)
+
+
+def login() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def lingers() -> bool:
+    return Path("/var/lib/systemd/linger", login()).exists()
+
+
+def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Unit:
+    script = Path(sys.executable).with_name("maintd")
+    command = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "maintd"]
+    command += ["daemon", *(["--config", str(config.file)] if name_the_file else [])]
+    command += [word for path in config.selected for word in ("--db", str(path))]
+    environment = {name: os.environ[name] for name in LOCATIONS if os.environ.get(name)}
+    if "HERMES_HOME" in environment:
+        environment["HERMES_HOME"] = str(Path(environment["HERMES_HOME"]).expanduser().absolute())
+    if (rclone := shutil.which("rclone")) and not shutil.which("rclone", path=USUAL_PATH):
+        environment["PATH"] = f"{Path(rclone).absolute().parent}:{USUAL_PATH}"
+    if account:
+        # So that it can reach that user's systemd, to stop and start the application.
+        environment["XDG_RUNTIME_DIR"] = f"/run/user/{pwd.getpwnam(account).pw_uid}"
+    return Unit(command, environment, account)
+
+
+def variables_for(config: Config) -> dict[str, str]:
+    """What the configuration and rclone take from this shell's environment, which a service does not inherit."""
+    text = re.sub(r"(?m)^\s*#.*", "", source.read_text(config.file)) if config.file else ""
+    names = set(re.findall(r"(?:\$\{?|env:)([A-Za-z_]\w*)", text))
+    if any(scope.backup.offsite for scope in config.scopes):
+        names |= {name for name in os.environ if name.startswith("RCLONE_")}
+    return {name: os.environ[name] for name in sorted(names - {*LOCATIONS, *SET_BY_SYSTEMD}) if name in os.environ}

@@ -1,0 +1,102 @@
+"""The daemon's care of one database: probe it, and start whatever is due."""
+
+import threading
+import time
+
+import structlog
+
+from maintd import report, runner
+from maintd.config.settings import Target
+from maintd.control import Control
+from maintd.daemon import schedule
+from maintd.daemon.child import Child
+from maintd.daemon.schedule import REPAIR, Work
+from maintd.errors import MaintdError
+from maintd.model import now
+from maintd.report import history
+
+REPAIR_PAUSE_S = 60
+"""After a repair that did not heal. The runner's own back-off counts only attempts that got as far as starting."""
+
+log = structlog.get_logger()
+
+
+class Keeper:
+    def __init__(self, target: Target, control: Control, turns: threading.Semaphore) -> None:
+        self.target = target
+        self.child: Child | None = None
+        self.probing = False
+        self.retired = False
+        self.wants_turn = False
+        self._control = control
+        self._turns = turns
+        self._working = threading.Lock()
+        self._no_repair_before = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._working.locked()
+
+    def probe(self) -> None:
+        if self.busy:
+            # Our own run has the lock, but the heartbeat and the reminders must go on.
+            report.publish(self.target, None)
+        elif not self._control.stop.is_set():
+            self.probing = True
+            try:
+                runner.check(self.target, self._control, quick=True, wait_s=0)
+            finally:
+                self.probing = False
+            self.start_due()
+
+    def start_due(self) -> None:
+        self.wants_turn = False
+        if self._due() and self._working.acquire(blocking=False):
+            threading.Thread(target=self._work_off, name=f"run {self.target.name}", daemon=True).start()
+
+    def _due(self) -> Work | None:
+        if self.retired or self._control.stop.is_set():
+            return None
+        try:
+            standing = history.standing(self.target)
+        except (MaintdError, OSError):
+            # An update falls back on memory, and says why.
+            standing = history.update(self.target, lambda _: None)
+        if schedule.needs_beginning(standing, now()):
+            standing = history.update(self.target, lambda current: schedule.begin(current, now()))
+        may_repair = standing.unhealthy and time.monotonic() >= self._no_repair_before
+        if may_repair and standing.diagnosis and runner.repair_is_due(self.target, standing.diagnosis):
+            return REPAIR
+        return schedule.due(self.target.schedule, standing, now())
+
+    def _work_off(self) -> None:
+        try:
+            while work := self._due():
+                if work == REPAIR:
+                    self._run(work)
+                elif self._turns.acquire(blocking=False):
+                    try:
+                        self._run(work)
+                    finally:
+                        self._turns.release()
+                else:
+                    # Waiting for a turn here would keep this database from being probed.
+                    self.wants_turn = True
+                    return
+        finally:
+            self._working.release()
+
+    def _run(self, work: Work) -> None:
+        log.info("work.started", database=self.target.name, reason=work.reason, jobs=work.jobs)
+        self.child = child = Child(self.target, work)
+        if self._control.stop.is_set():
+            child.process.terminate()
+        run = child.result()
+        self.child = None
+        if run is None and self._control.stop.is_set():
+            return
+        finished = run or child.report_crash()
+        if work != REPAIR:
+            history.update(self.target, lambda standing: schedule.settle(standing, work, finished, now()))
+        elif not (finished.diagnosis and finished.diagnosis.healthy):
+            self._no_repair_before = time.monotonic() + REPAIR_PAUSE_S

@@ -1,0 +1,93 @@
+"""All that `status` says about one database, gathered without opening it."""
+
+import os
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from maintd import state, units
+from maintd.config.settings import Target
+from maintd.daemon import schedule
+from maintd.daemon.presence import Presence
+from maintd.model import Health, Run, Status, now
+from maintd.report import history, problems, publisher
+from maintd.report.problems import Problem
+from maintd.report.standing import Standing
+
+SETTLING = timedelta(hours=1)
+"""How long a daemon may take over its first backup, or go without a verdict, before that is a problem."""
+
+
+class Overview(Struct, kw_only=True):
+    database: str
+    path: str
+    health: Health | None
+    checked_at: datetime | None
+    size_bytes: int
+    growth_bytes: int | None
+    growth_since: datetime | None
+    last_backup_at: datetime | None
+    last_backup_bytes: int
+    last_run: Run | None
+    watched: bool
+    """Whether a living daemon manages it."""
+    next_runs: dict[str, datetime]
+    deferred: dict[str, str]
+    problems: list[Problem]
+
+
+def gather(target: Target, daemon: Presence) -> Overview:
+    at, standing = now(), history.standing(target)
+    standing.note_measures(publisher.measure(target), at)
+    # The history may have been lost, or be out of date because it cannot be written.
+    recorded = state.load(target).diagnosis
+    if recorded and (standing.diagnosis is None or not (recorded.healthy or standing.unhealthy)):
+        standing.diagnosis = recorded
+    watched = daemon.alive and target.key in daemon.databases
+    found = [*_around(target, standing, daemon, at), *problems.find(target, standing, at)]
+    if watched and daemon.started_at and at - max(daemon.started_at, standing.first_seen_at) < SETTLING:
+        found = [problem for problem in found if problem.kind != "backup_overdue" or standing.measures.backup_at]
+
+    next_runs = schedule.next_slots(target.schedule, standing, at) if watched else {}
+    if watched and (retries := schedule.pending_retries(standing)):
+        next_runs["retry"] = min(retry.at for retry in retries.values())
+    oldest = next((sample for sample in standing.sizes if at - sample[0] >= timedelta(hours=1)), None)
+    runs = history.runs(target.state_home, [target], limit=50)
+    return Overview(
+        database=target.name,
+        path=str(target.path),
+        health=standing.diagnosis.health if standing.diagnosis else None,
+        checked_at=standing.diagnosis.checked_at if standing.diagnosis else None,
+        size_bytes=standing.measures.size_bytes,
+        growth_bytes=standing.measures.size_bytes - oldest[1] if oldest else None,
+        growth_since=oldest[0] if oldest else None,
+        last_backup_at=standing.measures.backup_at,
+        last_backup_bytes=standing.measures.backup_bytes,
+        last_run=next((run for run in runs if run.command != "probe"), None),
+        watched=watched,
+        next_runs=dict(sorted(next_runs.items(), key=lambda item: item[1])),
+        deferred={
+            job: outcome.summary
+            for job, outcome in standing.jobs.items()
+            if outcome.status is Status.DEFERRED and job in problems.ROUTINE and job != "probe"
+        },
+        problems=found,
+    )
+
+
+def _around(target: Target, standing: Standing, daemon: Presence, at: datetime) -> list[Problem]:
+    """What no run can report, because the trouble is that nothing runs or that nobody is told."""
+    found = []
+    if not os.access(target.path, os.F_OK):
+        found.append(Problem("missing", "the database is not there", "", problems.command(target, "restore")))
+    if target.key in daemon.databases and daemon.started_at:
+        last = max(daemon.started_at, standing.diagnosis.checked_at if standing.diagnosis else standing.first_seen_at)
+        if daemon.died:
+            found.append(Problem("daemon_died", "the daemon ended without being stopped", "", "maintd install"))
+        elif at - last > SETTLING + timedelta(seconds=2 * target.schedule.probe_s):
+            title = f"no probe has reached a verdict for {units.span((at - last).total_seconds())}"
+            found.append(Problem("not_probed", title, "", problems.command(target, "doctor")))
+    if waiting := [alert for alert in standing.outbox if alert.attempts > 1 and target.alerts.urls]:
+        title = f"{units.count(len(waiting), 'alert')} could not be delivered"
+        found.append(Problem("alerts_undelivered", title, "", "maintd alerts test"))
+    return found

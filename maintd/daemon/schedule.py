@@ -1,0 +1,99 @@
+"""What is due. It follows from the clock and the history alone, so a slot slept through is like any other."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from maintd.config import cron
+from maintd.config.settings import Schedule
+from maintd.errors import Exit
+from maintd.model import JOBS, JobResult, Run, Status
+from maintd.report.standing import Retry, Standing
+
+FIRST_RETRY = timedelta(minutes=5)
+FIRST_RETRY_DEFERRED = timedelta(hours=1)
+SLOWEST_RETRY = timedelta(hours=6)
+MAX_RETRIES = 4
+PERSISTENT = ("backup", "offsite")
+"""Retried until they work. The others wait for the next slot after MAX_RETRIES."""
+CLOCK_SLACK = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Work:
+    reason: str
+    """The line of the schedule, "retry" or "repair"."""
+    jobs: tuple[str, ...] = ()
+
+
+REPAIR = Work("repair")
+
+
+def begin(standing: Standing, at: datetime) -> None:
+    """Give each line of the schedule a point to count from."""
+    # Somebody who ran the weekly jobs by hand or from cron is caught up from there.
+    last_weekly = standing.jobs.get(JOBS[-1])
+    standing.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
+    # A time left by a clock that was wrong would silence the schedule until that time came.
+    standing.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in standing.slots.items()}
+
+
+def needs_beginning(standing: Standing, at: datetime) -> bool:
+    return "maintain" not in standing.slots or max(standing.slots.values()) > at + CLOCK_SLACK
+
+
+def next_slots(schedule: Schedule, standing: Standing, at: datetime) -> dict[str, datetime]:
+    """When each line is next due. A time in the past is a slot to catch up."""
+    lines = {"maintain": schedule.maintain, "backup": schedule.backup}
+    slots = {
+        name: cron.next_slot(line, schedule.timezone, standing.slots.get(name, at))
+        for name, line in lines.items()
+        if line
+    }
+    if slots and "backup" not in standing.slots:
+        slots["backup"] = at
+    return slots
+
+
+def due(schedule: Schedule, standing: Standing, at: datetime) -> Work | None:
+    for name, slot in next_slots(schedule, standing, at).items():
+        if slot <= at:
+            return Work(name, JOBS if name == "maintain" else ("backup",))
+    ripe = {job for job, retry in pending_retries(standing).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
+    if standing.unhealthy:
+        ripe &= {"offsite"}
+    if "prune" in ripe:
+        ripe.add("backup")
+    if "backup" in ripe:
+        ripe.discard("offsite")
+    return Work("retry", tuple(job for job in (*JOBS, "offsite") if job in ripe)) if ripe else None
+
+
+def pending_retries(standing: Standing) -> dict[str, Retry]:
+    """Those that no run, by hand or otherwise, has made needless."""
+    done = {job: outcome.last_ok_at for job, outcome in standing.jobs.items() if outcome.last_ok_at}
+    return {job: retry for job, retry in standing.retries.items() if job not in done or done[job] <= retry.set_at}
+
+
+def settle(standing: Standing, work: Work, run: Run, at: datetime) -> None:
+    """Mark the slot as served, and plan another try for what did not get done."""
+    if work.reason != "retry":
+        standing.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
+    results = {result.job: result for result in run.jobs}
+    for job in {*work.jobs, *results.keys() & {"offsite"}}:
+        earlier = standing.retries.pop(job, None)
+        count = earlier.count + 1 if earlier and work.reason == "retry" else 0
+        wait = _first_wait(job, results.get(job), run)
+        if wait and (count < MAX_RETRIES or job in PERSISTENT):
+            standing.retries[job] = Retry(at + min(wait * (1 << 2 * min(count, 5)), SLOWEST_RETRY), count, at)
+
+
+def _first_wait(job: str, result: JobResult | None, run: Run) -> timedelta | None:
+    if result is None:
+        # The run ended before it came to this job.
+        return None if run.exit_code is Exit.OK else FIRST_RETRY
+    if result.status in (Status.OK, Status.SKIPPED):
+        return None
+    if result.exit_code is not Exit.OK or job == "offsite":
+        return FIRST_RETRY
+    # Pruning holds back when it doubts the clock or the backup, and an hour settles neither.
+    return None if job == "prune" else FIRST_RETRY_DEFERRED
