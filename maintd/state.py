@@ -9,7 +9,7 @@ from msgspec import Struct
 from maintd import files
 from maintd.config.settings import Target
 from maintd.errors import UsageError
-from maintd.model import Definition, Diagnosis, Marks
+from maintd.model import Definition, Diagnosis, Finding, Marks
 
 FORMAT = 1
 MAX_BYTES = 64_000_000
@@ -25,6 +25,7 @@ class Incident(Struct):
     """Damage, from when it is first seen until a full check passes."""
 
     opened_at: datetime
+    findings: list[Finding] = []
     attempts: int = 0
     last_attempt_at: datetime | None = None
     raw_copy: str | None = None

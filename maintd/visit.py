@@ -28,6 +28,8 @@ class Visit:
         self.record = record
         self.dry_run = dry_run
         self.private = False
+        self.repairing = False
+        """We hold the application's repair locks ourselves."""
         self.db = Database(target.path, control, target.vacuum.max_stall_s)
         self.jobs: tuple[str, ...] = ()
         self.plain_backup: Path | None = None
@@ -45,6 +47,13 @@ class Visit:
         self.db.close()
         self.db = Database(self.target.path, self.control, self.target.vacuum.max_stall_s, private=self.private)
         self.page_findings = None
+
+    def held(self) -> bool:
+        """Whether any other process has the database open. It closes our own connections to find out."""
+        checked = self.page_findings
+        self.reopen()
+        self.page_findings = checked
+        return self.target.path.exists() and self.db.held()
 
     def scratch(self, name: str) -> Path:
         """A path for a file that ends with the visit. It lies beside the database: /tmp is often small, or memory."""

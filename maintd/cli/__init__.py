@@ -13,6 +13,14 @@ from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 
 # Imported on use, so that no command pays for another's libraries.
 COMMANDS: dict[str, str] = {
+    "accept": "maintd.cli.recover:accept",
+    "backups": "maintd.cli.backups:backups",
+    "check": "maintd.cli.maintain:check",
+    "demo": "maintd.cli.maintain:demo",
+    "repair": "maintd.cli.recover:repair",
+    "restore": "maintd.cli.recover:restore",
+    "run-now": "maintd.cli.maintain:run_now",
+    "undo": "maintd.cli.recover:undo",
     "alerts": "maintd.cli.settings:alerts",
     "config": "maintd.cli.settings:config",
     "daemon": "maintd.cli.service:daemon",

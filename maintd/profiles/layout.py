@@ -11,8 +11,9 @@ from maintd.sqlite.schema import Schema, is_virtual
 class Layout:
     """What a database holds and what that means, read from one snapshot."""
 
-    def __init__(self, connection: Connection, known: list[Definition]) -> None:
-        self.stored = Schema.read(connection)
+    def __init__(self, connection: Connection, known: list[Definition], wanted: Schema | None = None) -> None:
+        """`known` is the last good schema. `wanted` is taken for stored, for a copy that is about to get it."""
+        self.stored = Schema.read(connection).plus(wanted.definitions if wanted else [])
         self.profile: Profile = detect(self.stored)
         remembered = self._remembered(connection, Schema(known))
         self.lost = remembered + self.profile.lost_definitions(self.stored.plus(remembered), connection)

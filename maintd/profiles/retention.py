@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 from maintd.config.settings import Target
@@ -45,7 +45,7 @@ class Retention(ABC):
         """Copy all that was planned from BACKUP into `main`, which has the same tables, empty."""
 
     @abstractmethod
-    def delete(self, writer: Connection, *, bypass: bool) -> Iterator[None]:
+    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         """Delete in small steps, each checked again first. Any yield may be a commit, and the last one ever."""
 
     def can_bypass(self) -> bool:

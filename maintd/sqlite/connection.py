@@ -33,12 +33,17 @@ def open_writer(path: Path) -> Connection:
     return connection
 
 
-def open_scratch(path: Path) -> Connection:
-    """A private file, created if need be, that a crash may ruin because nothing depends on it yet."""
+def open_scratch(path: Path, header: str = "") -> Connection:
+    """A private file, created if need be, that a crash may ruin because nothing depends on it yet.
+
+    `header` holds the pragmas that must come before anything else is done to a new file.
+    """
     if not path.exists():
         files.create(path).close()
     connection = Connection(str(path.absolute()), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
-    connection.execute("PRAGMA synchronous=OFF; PRAGMA cache_size=-32000; PRAGMA secure_delete=OFF")
+    connection.execute(
+        f"{header}; PRAGMA synchronous=OFF; PRAGMA cache_size=-32000; PRAGMA secure_delete=OFF"
+    ).fetchall()
     return connection
 
 

@@ -16,6 +16,7 @@ from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import Connection, open_reader, open_writer, transaction, value
 from maintd.sqlite.pacer import Pacer
 from maintd.sqlite.pool import ReaderPool
+from maintd.sqlite.schema import Schema
 
 PATIENCE_S = 30.0
 """How long we wait for the application to finish a write of its own."""
@@ -91,13 +92,18 @@ class Database:
                 with suppress(apsw.BusyError):
                     writer.wal_checkpoint("main")
 
-    def drain(self, steps: Callable[[Connection], Iterator[object]]) -> None:
-        """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit."""
+    def drain(self, steps: Callable[[Connection], Iterator[object]], expecting: Schema | None = None) -> None:
+        """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit.
+
+        With `expecting`, the work is put off as soon as the application's schema is no longer that one.
+        """
         with self.writer() as writer:
             pending = steps(writer)
-            done = False
+            done, cookie = False, None
             while not done:
                 with self.slice():
+                    if expecting and cookie != (cookie := value(writer, "PRAGMA main.schema_version")):
+                        expecting.require(writer)
                     done = all(self.pacer.has_time for _ in pending)
 
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
@@ -123,7 +129,14 @@ class Database:
                 return
 
     def held(self) -> bool:
-        return bool(holders.find(self.path))
+        """Close our connections first: then, in WAL mode, the lock also gives away holders that we cannot see."""
+        if holders.find(self.path):
+            return True
+        try:
+            with raw.alone_with(self.path):
+                return False
+        except BusyError:
+            return True
 
     @contextmanager
     def stalling(self, connection: Connection, work: str, limit_s: float | None) -> Iterator["Stall"]:

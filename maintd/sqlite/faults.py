@@ -9,6 +9,7 @@ import apsw
 from maintd.errors import AttentionError, BusyError, MaintdError, NoSpaceError, StoppedError
 
 SqliteError = apsw.Error
+RAISED_BY_TRIGGER = apsw.SQLITE_CONSTRAINT_TRIGGER
 
 
 class Fault(Enum):

@@ -1,7 +1,7 @@
 """What the stored schema says about each full-text index, and where its rows come from."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maintd.model import Definition
 from maintd.sqlite import sqltext
@@ -9,6 +9,7 @@ from maintd.sqlite.connection import literal, open_memory, quote
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, is_virtual
 
+TOKEN_OPTIONS = ("tokenize", "prefix", "detail", "columnsize", "tokendata")
 SHADOWS = {
     "fts5": ("data", "idx", "content", "docsize", "config"),
     "fts4": ("content", "segments", "segdir", "docsize", "stat"),
@@ -117,6 +118,14 @@ class SearchIndex:
     def objects(self, schema: Schema) -> list[Definition]:
         """Everything that goes when the index is left out."""
         return [self.definition, *filter(None, map(schema.get, self.shadows)), *self.triggers]
+
+    @property
+    def token_options(self) -> list[str]:
+        """The arguments that decide what is written to the index, as opposed to where its text is kept."""
+        return [f"{key}={literal(setting)}" for key, setting in self.options if key in TOKEN_OPTIONS]
+
+    def with_source(self, source: Source) -> "SearchIndex":
+        return replace(self, source=source)
 
     def own_copy(self) -> Source:
         """An inline FTS5 index's private copy of the text."""

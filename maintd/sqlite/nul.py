@@ -97,7 +97,8 @@ def _reindex(connection: Connection, index: SearchIndex, ids: list[int], *, cutt
     if index.inline:
         remove = f"DELETE FROM {table} WHERE rowid {among()}"
     else:
-        remove = f"INSERT INTO {table} ({table}, rowid, {columns}) SELECT 'delete', id, {_values(index, not cutting)} {chosen}"
+        indexed = _values(index, not cutting)
+        remove = f"INSERT INTO {table} ({table}, rowid, {columns}) SELECT 'delete', id, {indexed} {chosen}"
     connection.execute(remove, (listed(ids),))
     connection.execute(
         f"INSERT INTO {table} (rowid, {columns}) SELECT id, {_values(index, cutting)} {chosen}", (listed(ids),)
@@ -106,6 +107,7 @@ def _reindex(connection: Connection, index: SearchIndex, ids: list[int], *, cutt
 
 def _set_own_copy(connection: Connection, index: SearchIndex, ids: list[int], *, cutting: bool) -> None:
     connection.execute(
-        f"REPLACE INTO {index.shadow('content')} SELECT id, {_values(index, cutting)} FROM {index.rows} WHERE id {among()}",
+        f"REPLACE INTO {index.shadow('content')} SELECT id, {_values(index, cutting)} "
+        f"FROM {index.rows} WHERE id {among()}",
         (listed(ids),),
     )

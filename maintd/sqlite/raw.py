@@ -5,6 +5,7 @@ layer knows that and puts such a close off, so all access here goes through it a
 The `-wal` and `-journal` files carry no locks. The `-shm` file does; it holds nothing else of worth and is never read.
 """
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from maintd import files
 from maintd.control import Control
 from maintd.errors import BusyError
 
+RawFile = apsw.VFSFile
 MAGIC = b"SQLite format 3\0"
 HEADER_BYTES = 100
 CHUNK_BYTES = 1 << 20
@@ -40,7 +42,7 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def opened(path: Path, *, write: bool = False) -> Iterator[apsw.VFSFile]:
+def opened(path: Path, *, write: bool = False) -> Iterator[RawFile]:
     access = apsw.SQLITE_OPEN_READWRITE if write else apsw.SQLITE_OPEN_READONLY
     file = apsw.VFSFile("", str(path.absolute()), [apsw.SQLITE_OPEN_MAIN_DB | access, 0])
     try:
@@ -58,7 +60,7 @@ def chunks(path: Path) -> Iterator[bytes]:
 
 
 @contextmanager
-def alone_with(path: Path) -> Iterator[apsw.VFSFile]:
+def alone_with(path: Path) -> Iterator[RawFile]:
     """Hold SQLite's exclusive lock, whatever the file contains. In WAL mode that proves that nobody has it open."""
     with opened(path, write=True) as file:
         try:
@@ -118,6 +120,24 @@ def _version(path: Path) -> tuple[object, ...]:
             return (header,)
     status = path.stat()
     return (status.st_mtime_ns, status.st_size, Header.of(path).data)
+
+
+def same(path: Path, copy: Path, skip: int = 0) -> bool:
+    """Whether a raw copy still equals the file, apart from its first `skip` bytes, and its logs."""
+    if files.size_of(path) != files.size_of(copy):
+        return False
+    with copy.open("rb") as file:
+        for chunk in chunks(path):
+            if chunk[skip:] != file.read(len(chunk))[skip:]:
+                return False
+            skip = 0
+    filecmp.clear_cache()
+    logs = [(sidecar(path, suffix), sidecar(copy, suffix)) for suffix in LOGS]
+    return all(
+        files.size_of(one) == files.size_of(other)
+        and (not files.size_of(one) or filecmp.cmp(one, other, shallow=False))
+        for one, other in logs
+    )
 
 
 def copy(path: Path, destination: Path, control: Control, *, durable: bool = False) -> bool:

@@ -42,7 +42,8 @@ class Selection:
     def copy(self, database: str, columns: list[str] | None = None) -> str:
         """SQL that adds to `main` those rows of `database` that it lacks."""
         names = name_list(columns or self.shape.everything)
-        return f"INSERT INTO main.{quote(self.table)} ({names}) SELECT {names} FROM {self.source(database)} ON CONFLICT DO NOTHING"
+        chosen = f"SELECT {names} FROM {self.source(database)}"
+        return f"INSERT INTO main.{quote(self.table)} ({names}) {chosen} ON CONFLICT DO NOTHING"
 
     def unsaved(self, database: str) -> str:
         """SQL that yields a row if `database` lacks an identical copy of any chosen row of `main`."""

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from maintd.errors import DeferredError
 from maintd.model import Definition
 from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, open_memory, quote, rows, value
@@ -50,6 +51,11 @@ class Schema:
     def tables(self) -> list[Definition]:
         """Those with a b-tree, shadow tables included."""
         return [table for table in self.of_type("table") if not is_virtual(table)]
+
+    def require(self, connection: Connection) -> None:
+        """Work that was planned for this schema must not go on under another."""
+        if set(Schema.read(connection).definitions) != set(self.definitions):
+            raise DeferredError("The application changed its schema meanwhile.", "The next run starts afresh.")
 
     def plus(self, definitions: Iterable[Definition]) -> "Schema":
         return Schema([*self.definitions, *(d for d in definitions if not self.counterpart(d))])

@@ -29,7 +29,7 @@ class HermesProfile(Profile):
 
     @staticmethod
     def recognises(schema: Schema) -> bool:
-        """Other chat applications have `sessions` and `messages` too. Either test alone survives one lost definition."""
+        """Other chat applications have `sessions` and `messages` too. One test or the other survives a lost table."""
         sessions = schema.get("sessions")
         if sessions and all(sqltext.mentions(sessions.sql, column) for column in SESSION_COLUMNS):
             return "messages" in schema or "state_meta" in schema

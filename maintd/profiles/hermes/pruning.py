@@ -1,7 +1,7 @@
 """Pruning Hermes sessions: plan, archive, and delete in steps."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -71,7 +71,7 @@ class SessionRetention(Retention):
         ]
         return bool(fired) and harmless.issuperset(fired)
 
-    def delete(self, writer: Connection, *, bypass: bool) -> Iterator[None]:
+    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         self._bypass = bypass
         self._step_bytes = STEP_BYTES if bypass else TRIGGER_STEP_BYTES
         side_rows = (self._rows.sessions, *self._rows.cascading, *self._rows.undeclared)

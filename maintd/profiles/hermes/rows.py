@@ -58,7 +58,7 @@ def weight(columns: list[str]) -> str:
 
 def take(connection: Connection, query: str, args: tuple[object, ...], limit_bytes: int) -> list[int]:
     """The first ids from a query of (id, size) that reach the limit: always at least one, if there is one."""
-    ids, cursor = [], connection.execute(query, args)  # type: ignore[arg-type]
+    ids, cursor = [], connection.execute(query, args)
     for id, size in cursor:
         ids.append(id)
         limit_bytes -= size

@@ -59,7 +59,8 @@ class Rules:
         markers = ", ".join(f"json_extract(s.model_config, '$.{marker}')" for marker in MARKERS)
         self._query = f"""
             SELECT s.id, s.parent_session_id, s.source, s.end_reason,
-                   s.source != 'tool' AND NOT ifnull(iif(json_valid(s.model_config), s.parent_session_id IN ({markers}), 0), 0),
+                   s.source != 'tool'
+                       AND NOT ifnull(iif(json_valid(s.model_config), s.parent_session_id IN ({markers}), 0), 0),
                    CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in reasons.items())} END,
                    s.ended_at IS NULL AND {exists("gateway_routing", f"{ROUTED} = s.id")},
                    s.started_at, s.ended_at, {optional("last_activity_at")},

@@ -1,0 +1,137 @@
+"""The backups and archives of one database, as found in its folder. The files are the only index."""
+
+import os
+import re
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from maintd import __version__, files
+from maintd.backups.container import Manifest, read_manifest
+from maintd.config.settings import Target
+from maintd.errors import MaintdError
+from maintd.model import now
+
+Kind = Literal["backup", "archive"]
+SUFFIX = ".db.zst"
+BAD_MARK = ".bad"
+NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)" + re.escape(SUFFIX))
+STAMP = "%Y%m%dT%H%M%SZ"
+
+
+@dataclass(frozen=True)
+class Backup:
+    """Or an archive, which has the same format."""
+
+    path: Path
+    size_bytes: int
+    serial: int
+    created_at: datetime
+    manifest: Manifest | None
+    problem: str | None
+    ours: bool
+    """Certainly made from this very file, so rotation may remove it."""
+
+    @property
+    def good(self) -> bool:
+        return self.problem is None
+
+    @property
+    def mark(self) -> Path:
+        return self.path.with_name(self.path.name + BAD_MARK)
+
+    def set_verdict(self, problem: str | None) -> None:
+        """Remember a failed verification beside the file, where losing our state folder does not lose it."""
+        with suppress(OSError):
+            if problem:
+                files.publish(self.mark, problem.encode())
+            else:
+                self.mark.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.mark.unlink(missing_ok=True)
+
+
+def folder(target: Target, kind: Kind) -> Path:
+    return target.backup_dir / "archives" if kind == "archive" else target.backup_dir
+
+
+def backups(target: Target, kind: Kind = "backup") -> list[Backup]:
+    """Newest first."""
+    try:
+        names = os.listdir(folder(target, kind))  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = (_read(target, folder(target, kind) / name) for name in names)
+    return sorted(filter(None, found), key=lambda copy: (copy.serial, copy.created_at), reverse=True)
+
+
+def newest_good(target: Target) -> Backup | None:
+    return next((backup for backup in backups(target) if backup.good), None)
+
+
+def _read(target: Target, path: Path) -> Backup | None:
+    if not (name := NAME.fullmatch(path.name)):
+        return None
+    manifest, problem = None, None
+    try:
+        created_at = datetime.strptime(name["stamp"], STAMP).replace(tzinfo=UTC)
+        manifest = read_manifest(path)
+    except (FileNotFoundError, ValueError):
+        return None
+    except MaintdError as error:
+        problem = error.cause
+    except OSError as error:
+        problem = f"{path} cannot be read: {error.strerror}."
+    source = Path(manifest.source) if manifest else None
+    # The default folder moves with its database. A configured one may be shared by several of the same name.
+    ours = source is not None and (source == target.path or (not target.backup.dir and source.name == target.path.name))
+    if not ours and (name["database"] != target.name or (source and os.path.exists(source))):  # noqa: PTH110
+        return None
+    with suppress(OSError):
+        problem = path.with_name(path.name + BAD_MARK).read_text(errors="replace")[:1000]
+    return Backup(path, files.size_of(path), int(name["serial"]), created_at, manifest, problem, ours)
+
+
+def prepare(target: Target, kind: Kind) -> Path:
+    """Make sure that the folder can be written to, and clear what a killed run left there."""
+    place = folder(target, kind)
+    try:
+        files.make_folder(place, like=target.path)
+        for partial in place.glob(f".*{SUFFIX}{files.PARTIAL}"):
+            name = NAME.fullmatch(partial.name[1:].removesuffix(files.PARTIAL))
+            if name and name["database"] == target.name:
+                partial.unlink(missing_ok=True)
+        if not os.access(place, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+    except OSError as error:
+        raise MaintdError(
+            f"Cannot write to the {kind} folder {place}: {error.strerror}.",
+            "Make it a writable folder, or set backup.dir to another.",
+        ) from None
+    files.need_space(place, 0, f"the {kind}")
+    return place
+
+
+def next_copy(target: Target, kind: Kind, **details: Any) -> tuple[Path, Manifest]:
+    """Where the next copy goes, and its manifest so far."""
+    serial = max((copy.serial for copy in backups(target, kind)), default=0)
+    created_at = now()
+    while True:
+        serial += 1
+        path = folder(target, kind) / f"{target.name}-{created_at.strftime(STAMP)}-{serial}{SUFFIX}"
+        if not path.exists():
+            return path, Manifest(
+                kind=kind,
+                serial=serial,
+                created_at=created_at,
+                database=target.name,
+                source=str(target.path),
+                host=socket.gethostname(),
+                maintd_version=__version__,
+                **details,
+            )

@@ -1,0 +1,70 @@
+"""Proof that a backup or archive can be restored."""
+
+from contextlib import closing
+from pathlib import Path
+
+from maintd import units
+from maintd.backups import catalog, container, snapshot
+from maintd.backups.catalog import Backup
+from maintd.backups.container import Manifest
+from maintd.control import Control
+from maintd.errors import BadCopyError, Exit, MaintdError, UsageError
+from maintd.model import Finding, JobResult, Status
+from maintd.sqlite import integrity
+from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.visit import Visit
+
+
+def inspect(plain: Path, control: Control) -> tuple[list[Finding], dict[str, int]]:
+    """What is wrong with a plain copy and, if nothing is, the rows in each of its tables."""
+    control.step("checking the copy")
+    with closing(open_frozen(plain)) as copy:
+        copy.set_progress_handler(control.stop.is_set, 10_000)
+        findings = integrity.check(copy)
+        return findings, {} if findings else snapshot.count_rows(copy)
+
+
+def open_copy(path: Path, plain: Path, control: Control) -> Manifest:
+    """Unpack to `plain`, and check the database that comes out."""
+    manifest = container.unpack(path, plain, control)
+    try:
+        findings, rows = inspect(plain, control)
+    except SqliteError as error:
+        if is_passing(error):
+            raise
+        raise BadCopyError(f"{path} holds a damaged database: {describe(error)}.") from None
+    if findings:
+        raise BadCopyError(f"{path} holds a damaged database: {findings[0]}.")
+    if rows != manifest.rows:
+        raise BadCopyError(f"{path} does not hold the rows that its manifest lists.")
+    return manifest
+
+
+def open_backup(backup: Backup, plain: Path, control: Control) -> Manifest:
+    """As `open_copy`, and the verdict is remembered."""
+    try:
+        manifest = open_copy(backup.path, plain, control)
+    except BadCopyError as error:
+        backup.set_verdict(error.cause)
+        raise
+    backup.set_verdict(None)
+    return manifest
+
+
+def every_copy(visit: Visit) -> JobResult:
+    backups, archives = catalog.backups(visit.target), catalog.backups(visit.target, "archive")
+    if not backups:
+        raise MaintdError(f"There is no backup in {visit.target.backup_dir}.", "Take one with `maintd run-now backup`.")
+    bad = {}
+    for copy in (*backups, *archives):
+        try:
+            open_backup(copy, visit.scratch("verify.db"), visit.control)
+        except (BadCopyError, UsageError) as error:
+            bad[copy.path.name] = error.cause
+    figures = {"backups": len(backups), "archives": len(archives), "bad": bad}
+    if bad:
+        summary = f"{' '.join(bad.values())} Take a fresh backup with `maintd run-now backup`, and run `maintd doctor`."
+        return JobResult(status=Status.FAILED, summary=summary, figures=figures, exit_code=Exit.FAILED)
+    counts = f"{units.count(len(backups), 'backup')} and {units.count(len(archives), 'archive')}"
+    return JobResult(summary=f"Unpacked and checked {counts}: all good.", figures=figures)

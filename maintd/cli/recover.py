@@ -1,0 +1,119 @@
+"""repair, restore, undo and accept."""
+
+from pathlib import Path
+
+import click
+
+from maintd import runner
+from maintd.backups import catalog, container
+from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.config import discovery
+from maintd.config.settings import Target
+from maintd.errors import BadCopyError, UsageError
+from maintd.repair import ladder
+from maintd.repair import restore as restoring
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
+
+
+@click.command()
+@click.option("--check-only", is_flag=True, help="Print the diagnosis and the rungs that would be tried.")
+@click.option("--no-backup", is_flag=True, help="Do not keep a raw copy first. There is then no undo.")
+@click.option("--allow-loss", is_flag=True, help="Go ahead even if some rows cannot be brought back.")
+@click.option("--schema-from", type=FILE, metavar="DB", help="A database that lends definitions which are gone.")
+@dry_run_option
+@common_options
+def repair(
+    invocation: Invocation, check_only: bool, no_backup: bool, allow_loss: bool, schema_from: Path | None, dry_run: bool
+) -> None:
+    """Heal a damaged database by the mildest means that works. The application may keep running."""
+    options = ladder.Options(check_only, no_backup, allow_loss, schema_from)
+    invocation.finish(
+        [
+            runner.attend(
+                target,
+                invocation.control,
+                "repair",
+                lambda visit: ladder.climb(visit, options),
+                dry_run=dry_run or check_only,
+            )
+            for target in invocation.targets
+        ]
+    )
+
+
+@click.command()
+@click.argument("backup", required=False)
+@click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
+@yes_option
+@dry_run_option
+@common_options
+def restore(invocation: Invocation, backup: str | None, to: Path | None, yes: bool, dry_run: bool) -> None:
+    """Return to a backup: the newest good one, or BACKUP, a file or a name from `backups list`.
+
+    What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
+    """
+    file = Path(backup).expanduser().absolute() if backup else None
+    target = _target_of(invocation, file) if file and file.is_file() else invocation.one_target()
+    if backup and file and not file.is_file():
+        file = next((copy.path for copy in catalog.backups(target) if copy.path.name == backup), None)
+        if file is None:
+            raise UsageError(f"There is no backup {backup}.", "`maintd backups list` shows them.")
+    destination = to.expanduser().absolute() if to else None
+    run = runner.attend(
+        target,
+        invocation.control,
+        "restore-to" if to else "restore",
+        lambda visit: restoring.restore(visit, file, destination, yes=yes),
+        dry_run=dry_run,
+        must_exist=False,
+    )
+    invocation.finish([run])
+
+
+def _target_of(invocation: Invocation, backup: Path) -> Target:
+    """On a new machine, or among several databases, the backup says whose it is."""
+    config = invocation.config
+    if invocation.databases:
+        return invocation.one_target()
+    try:
+        manifest = container.read_manifest(backup)
+    except BadCopyError:
+        return (
+            invocation.one_target() if config.targets else config.target_for(discovery.hermes_home() / discovery.STORE)
+        )
+    source = Path(manifest.source)
+    for matches in (lambda t: t.path == source, lambda t: t.name == manifest.database):
+        if target := next(filter(matches, config.targets), None):
+            return target
+    is_main_hermes = manifest.database == "hermes" and source.name == discovery.STORE
+    return config.target_for(discovery.hermes_home() / discovery.STORE if is_main_hermes else source)
+
+
+@click.command()
+@yes_option
+@dry_run_option
+@common_options
+def undo(invocation: Invocation, yes: bool, dry_run: bool) -> None:
+    """Take back the last repair or restore. It says first what that would cost."""
+    target, control = invocation.one_target(), invocation.control
+    invocation.finish(
+        [runner.attend(target, control, "undo", lambda visit: restoring.undo(visit, yes=yes), dry_run=dry_run)]
+    )
+
+
+@click.command()
+@yes_option
+@dry_run_option
+@common_options
+def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
+    """Say that a reset of the database was intended, so that backups resume."""
+    invocation.finish(
+        [
+            runner.attend(
+                target, invocation.control, "accept", lambda visit: restoring.accept(visit, yes=yes), dry_run=dry_run
+            )
+            for target in invocation.targets
+        ]
+    )

@@ -1,0 +1,93 @@
+"""Whether each search index agrees with its source rows.
+
+FTS's own check takes the write lock for seconds, so it runs on a snapshot. There we are free to point
+the index at exactly the text that it should hold, which makes one check serve every layout.
+"""
+
+from contextlib import closing
+
+from maintd.backups import snapshot
+from maintd.model import Finding, Harm
+from maintd.profiles.layout import Layout
+from maintd.sqlite import nul, raw
+from maintd.sqlite.connection import Connection, literal, open_scratch, quote, roll_back, value
+from maintd.sqlite.faults import Fault, SqliteError, classify, describe, is_passing
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import OURS, name_list, surgery
+from maintd.visit import Visit
+
+EXPECTED = f"{OURS}expected"
+
+
+def check(visit: Visit, spare: set[str]) -> list[Finding]:
+    """Indexes named in `spare` are known to be damaged already."""
+    path = visit.target.path if visit.private else visit.scratch("snapshot.db")
+    findings = []
+    try:
+        if not visit.private:
+            snapshot.copy_pages(visit.db, path)
+        with closing(open_scratch(path)) as copy, visit.db.stalling(copy, "checking", None):
+            for index in Layout(copy, visit.record.schema).indexes:
+                if index.name in spare or index.off_limits:
+                    continue
+                visit.control.step(f"checking {index.name}")
+                try:
+                    copy.execute("BEGIN")
+                    complaint = _compare(copy, index, visit.record.index_debt)
+                except SqliteError as error:
+                    if is_passing(error):
+                        raise
+                    unsupported = classify(error) is Fault.UNSUPPORTED
+                    complaint = None if unsupported else f"it does not match its source rows ({describe(error)})"
+                finally:
+                    roll_back(copy)
+                    copy.execute("PRAGMA writable_schema=RESET")
+                findings += [Finding(Harm.SEARCH, index.name, complaint)] if complaint else []
+    finally:
+        if not visit.private:
+            raw.remove(path)
+    return findings
+
+
+def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:
+    table = quote(index.name)
+    strict = index.derived and not index.hold
+    if index.module != "fts5":
+        # FTS4 always compares with the content table, which an application need not keep in step.
+        if index.inline:
+            copy.execute(f"INSERT INTO {table} ({table}) VALUES ('integrity-check')")
+        return None
+    if not (index.rebuildable and (strict or index.inline)):
+        copy.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('integrity-check', 0)")
+        return None
+    if index.inline and strict and (complaint := _compare_own_copy(copy, index, surplus_expected)):
+        return complaint
+    indexed = index.with_source(index.own_copy()) if index.inline else index
+    _expect(copy, indexed)
+    copy.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('integrity-check', 1)")
+    return None
+
+
+def _compare_own_copy(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:
+    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *index.values))
+    own = f"{index.shadow('content')} AS own"
+    query = f"SELECT count(*), count(own.id) FROM {index.rows} AS source LEFT JOIN {own} ON {same}"
+    expected, matching = copy.execute(query).get
+    if matching < expected:
+        return f"{expected - matching:,} of {expected:,} rows are missing from it or out of date"
+    surplus = value(copy, f"SELECT count(*) FROM {own}") - expected
+    return f"it holds {surplus:,} rows that no longer exist" if surplus and not surplus_expected else None
+
+
+def _expect(copy: Connection, index: SearchIndex) -> None:
+    """Redefine the index over a view of its text, in which each row follows the NUL rule that indexed it."""
+    used = nul.rules_used(copy, index, nul.find_rows(copy, index))
+    cut = ", ".join(str(row) for row, was_cut in used.items() if was_cut)
+    values = ", ".join(f"iif(id IN ({cut}), {nul.cut(name)}, {name})" if cut else name for name in index.values)
+    copy.execute(
+        f"CREATE VIEW {EXPECTED} ({OURS}id, {name_list(index.columns)}) AS SELECT id, {values} FROM {index.rows}"
+    )
+    arguments = [*index.column_specs, *index.token_options, f"content={literal(EXPECTED)}", f"content_rowid={OURS}id"]
+    definition = f"CREATE VIRTUAL TABLE {quote(index.name)} USING fts5({', '.join(arguments)})"
+    with surgery(copy):
+        copy.execute("UPDATE sqlite_master SET sql = ? WHERE type = 'table' AND name = ?", (definition, index.name))

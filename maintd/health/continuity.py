@@ -1,0 +1,61 @@
+"""Whether history went backwards. Falling counts are normal: pruning and deleting never lower a sequence."""
+
+from pathlib import Path
+
+from maintd.model import Finding, Harm, Marks
+from maintd.profiles.layout import Layout
+from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.visit import Visit
+
+NEXT_STEP = "Run `maintd restore` to get it back, or `maintd accept` if that was intended."
+
+
+def read_marks(connection: Connection, layout: Layout, path: Path) -> Marks:
+    shadows = {shadow for index in layout.indexes for shadow in index.shadows}
+    tables = [table.name for table in layout.stored.tables if table.name not in shadows]
+    sequences = {}
+    if value(connection, "SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'"):
+        sequences = dict(rows(connection, "SELECT name, seq FROM sqlite_sequence WHERE typeof(seq) = 'integer'"))
+    return Marks(
+        sequences={table: sequences[table] for table in tables if table in sequences},
+        tables=tables,
+        has_rows=any(value(connection, f"SELECT 1 FROM {quote(table)} LIMIT 1") for table in tables),
+        application_id=value(connection, "PRAGMA application_id"),
+        inode=path.stat().st_ino,
+    )
+
+
+def went_backwards(before: Marks, now: Marks, essential: tuple[str, ...] = ()) -> str | None:
+    """Other tables than the essential ones come and go with the application's migrations."""
+    for table, reached in before.sequences.items():
+        if table in now.tables and now.sequences.get(table, 0) < reached and (not essential or table in essential):
+            return f"{table} had reached id {reached:,} and is back at {now.sequences.get(table, 0):,}"
+    if gone := [table for table in essential if table in before.tables and table not in now.tables]:
+        return f"the table {gone[0]} is gone"
+    if before.has_rows and not set(before.tables).intersection(now.tables):
+        return "none of its tables is left"
+    if before.has_rows and not now.has_rows and before.inode != now.inode:
+        return "it was replaced by an empty database"
+    if before.application_id and now.application_id and before.application_id != now.application_id:
+        return "it was replaced by another database"
+    return None
+
+
+def judge(visit: Visit, marks: Marks, essential: tuple[str, ...]) -> list[Finding]:
+    record = visit.record
+    if record.marks and not record.history_missing:
+        record.history_missing = went_backwards(record.marks, marks, essential)
+    if record.history_missing:
+        return [Finding(Harm.HISTORY, visit.target.path.name, record.history_missing, rows_affected=True)]
+    return []
+
+
+def remember(visit: Visit, layout: Layout, marks: Marks) -> None:
+    """Take a database that has just passed a look as the standard for the next one."""
+    visit.record.marks, visit.record.schema, visit.record.wal = marks, layout.schema.definitions, visit.db.wal
+
+
+def start_afresh(visit: Visit) -> None:
+    """After a repair, restore, undo or accept, the database as it is now is where history stands."""
+    visit.record.history_missing = None
+    visit.record.marks = Marks()

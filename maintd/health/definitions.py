@@ -1,0 +1,45 @@
+"""Why SQLite rejects a schema."""
+
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from maintd.model import Finding, Harm
+from maintd.sqlite import schema
+from maintd.sqlite.connection import open_reader
+from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.schema import MasterRow
+
+
+def read_regardless(path: Path) -> list[MasterRow]:
+    with closing(open_reader(path)) as reader, schema.tolerating(reader):
+        return schema.master_rows(reader)
+
+
+def duplicates(master: list[MasterRow]) -> list[MasterRow]:
+    """Every row but the first of its name. The first is the one whose b-tree has been in use."""
+    seen: Counter[tuple[bool, str]] = Counter()
+    later = []
+    for row in master:
+        key = (row.definition.type == "trigger", row.definition.name.lower())
+        seen[key] += 1
+        later += [row] if seen[key] > 1 else []
+    return later
+
+
+def garbled(master: list[MasterRow]) -> list[MasterRow]:
+    written = [row for row in master if row.definition.sql and not row.definition.name.startswith("sqlite_")]
+    bad = set(schema.garbled([row.definition for row in written]))
+    return [row for row in written if row.definition in bad]
+
+
+def diagnose(path: Path, complaint: str) -> list[Finding]:
+    try:
+        master = read_regardless(path)
+    except SqliteError as error:
+        if is_passing(error):
+            raise
+        return [Finding(Harm.FILE, path.name, f"its schema cannot be read: {describe(error)}", rows_affected=True)]
+    findings = [Finding(Harm.SCHEMA, row.definition.name, "it is defined twice") for row in duplicates(master)]
+    findings += [Finding(Harm.SCHEMA, row.definition.name[:80], "its definition is garbled") for row in garbled(master)]
+    return findings or [Finding(Harm.FILE, path.name, complaint, rows_affected=True)]

@@ -1,0 +1,110 @@
+"""From evidence to a diagnosis: the probe alone, or the full check."""
+
+from typing import Literal
+
+from maintd.errors import BusyError, DeferredError, NoSpaceError
+from maintd.health import agreement, continuity, pages, surroundings
+from maintd.health.probe import Probe
+from maintd.model import Diagnosis, Finding, Harm, Health, now
+from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.state import Incident
+from maintd.visit import Visit
+
+SECOND_LOOK_S = 0.3
+NEXT_STEPS = {
+    Health.DAMAGED: "Run `maintd repair`.",
+    Health.HISTORY_MISSING: continuity.NEXT_STEP,
+    Health.UNSAFE_HOLDER: "Restart that process. Until then maintd will not open the database.",
+}
+
+
+def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "last", "done"] = "always") -> Diagnosis:
+    """Changes nothing in the database. Starts from new connections, and records the verdict.
+
+    Comparing the search indexes with their sources is most of a full check's time. The ladder leaves it for
+    when nothing else is wrong, and a store that was just written back has had it done.
+    """
+    probe = _probe(visit)
+    if probe.findings and not visit.private and probe.findings[0].harm is not Harm.HOLDER:
+        # An application that is creating or migrating its schema passes through states that look like damage.
+        visit.control.sleep(SECOND_LOOK_S)
+        probe = _probe(visit)
+        if (
+            probe.findings
+            and probe.layout
+            and not visit.repairing
+            and probe.layout.profile.is_being_repaired(visit.target.path)
+        ):
+            raise BusyError("The application is repairing or rebuilding the database itself.", "Try again later.")
+    findings, layout = probe.findings, probe.layout
+    complete = not quick
+    if layout and not quick:
+        try:
+            findings = _in_depth(visit, probe, agreement_check)
+        except (DeferredError, NoSpaceError) as error:
+            findings = [*(visit.page_findings or []), *probe.findings]
+            probe.notes.append(f"The check is incomplete. {error}")
+            complete = False
+    if layout and probe.marks and not any(finding.rows_affected for finding in findings):
+        findings += continuity.judge(visit, probe.marks, layout.profile.counted)
+        if not findings:
+            continuity.remember(visit, layout, probe.marks)
+    diagnosis = Diagnosis.of(findings, quick=not complete)
+    diagnosis.notes, diagnosis.figures = probe.notes, probe.figures
+    return _record(visit, diagnosis)
+
+
+def _probe(visit: Visit) -> Probe:
+    visit.reopen()
+    probe = Probe(visit)
+    probe.findings += surroundings.look(visit)
+    if not probe.findings:
+        probe.read()
+        probe.write()
+    return probe
+
+
+def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]:
+    assert probe.layout
+    try:
+        found = pages.findings(visit, probe.layout)
+    except SqliteError as error:
+        if is_passing(error):
+            raise
+        found = [Finding(Harm.FILE, visit.target.path.name, describe(error), rows_affected=True)]
+    if any(finding.harm is not Harm.INDEX for finding in found):
+        # The probe can only guess which b-tree it stumbled over.
+        return [*found, *(finding for finding in probe.findings if finding.harm is Harm.SEARCH)]
+    found = [*found, *probe.findings]
+    wanted = agreement_check == "always" or (agreement_check == "last" and not found)
+    if wanted and any(not index.off_limits for index in probe.layout.indexes):
+        found += agreement.check(visit, {finding.name for finding in found})
+    return found
+
+
+def _record(visit: Visit, diagnosis: Diagnosis) -> Diagnosis:
+    """Only a full check closes an incident: a probe can pass on a database that is still damaged."""
+    record = visit.record
+    if diagnosis.health is Health.DAMAGED:
+        record.incident = record.incident or Incident(opened_at=now())
+    elif diagnosis.health is not Health.UNSAFE_HOLDER and not diagnosis.quick:
+        record.incident = None
+    if record.incident and diagnosis.healthy:
+        diagnosis.health, diagnosis.findings = Health.DAMAGED, record.incident.findings
+        diagnosis.notes.append("The probe passes, but this damage stands until a full `maintd check` passes.")
+    elif record.incident and diagnosis.health is Health.DAMAGED:
+        record.incident.findings = diagnosis.findings
+    record.diagnosis = diagnosis
+    return diagnosis
+
+
+def verdict(diagnosis: Diagnosis) -> str:
+    """One line for people, with the next step."""
+    if diagnosis.healthy:
+        return "The probe passed." if diagnosis.quick else "The full check passed."
+    if diagnosis.health is Health.DAMAGED:
+        rows = any(finding.rows_affected for finding in diagnosis.findings)
+        reach = "The application's own rows are affected." if rows else "Only what can be derived again is affected."
+        return f"Damaged: {diagnosis.summary()}. {reach} {NEXT_STEPS[diagnosis.health]}"
+    opening = "History went missing" if diagnosis.health is Health.HISTORY_MISSING else "Unsafe holder"
+    return f"{opening}: {diagnosis.summary()}. {NEXT_STEPS[diagnosis.health]}"

@@ -1,0 +1,159 @@
+"""The probe: will the next write work? It leaves no trace, and holds the write lock for milliseconds."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from maintd.errors import BusyError
+from maintd.health import audit, continuity, definitions
+from maintd.model import Figures, Finding, Harm, Marks
+from maintd.profiles.layout import Layout
+from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
+from maintd.sqlite.faults import RAISED_BY_TRIGGER, Fault, SqliteError, classify, describe, is_passing
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import name_list
+from maintd.visit import Visit
+
+PATIENCE_S = 2.0
+SPARE_ROWID = 2**62
+
+
+class Probe:
+    """Gathers evidence and records nothing."""
+
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.figures: Figures = {}
+        self.layout: Layout | None = None
+        self.marks: Marks | None = None
+
+    def read(self) -> None:
+        visit = self._visit
+        try:
+            with visit.db.read() as reader:
+                self.layout = Layout(reader, visit.record.schema)
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+            self.findings += definitions.diagnose(visit.target.path, describe(error))
+            return
+        layout = self.layout
+        self.findings += [Finding(Harm.SEARCH, lost.name, f"this {lost.type} is missing") for lost in layout.lost]
+        self._attempt("its tables", Harm.TABLE, lambda reader: self._read_marks(reader, layout))
+        for index in layout.indexes:
+            if index.hold:
+                self.notes.append(f"{index.name} is not compared with its source: {index.hold}.")
+            if not index.off_limits and index.definition not in layout.lost:
+                self._attempt(index.name, Harm.SEARCH, lambda reader, i=index: self._audit(reader, layout, i))  # type: ignore[misc]
+
+    def _read_marks(self, reader: Connection, layout: Layout) -> None:
+        self.marks = continuity.read_marks(reader, layout, self._visit.target.path)
+
+    @staticmethod
+    def _audit(reader: Connection, layout: Layout, index: SearchIndex) -> str | None:
+        complaint = audit.parts(index, layout.stored)
+        if index.module == "fts5":
+            complaint = complaint or audit.structure(reader, index)
+        if not complaint:
+            value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
+        if index.rebuildable and (index.derived or index.inline) and not index.hold:
+            complaint = complaint or audit.known_rows(reader, index)
+        return complaint
+
+    def _attempt(self, name: str, harm: Harm, look: Callable[[Connection], str | None]) -> None:
+        try:
+            with self._visit.db.read() as reader:
+                complaint = look(reader)
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+            if classify(error) is Fault.UNSUPPORTED:
+                self.notes.append(f"{name} could not be checked: {describe(error)}.")
+                return
+            complaint = describe(error)
+        if complaint:
+            self.findings.append(Finding(harm, name, complaint, rows_affected=harm is Harm.TABLE))
+
+    def write(self) -> None:
+        if self.layout is None:
+            return
+        try:
+            self._write(self.layout)
+        except (BusyError, SqliteError) as error:
+            self._visit.control.check()
+            if isinstance(error, SqliteError) and not is_passing(error):
+                self.findings += definitions.diagnose(self._visit.target.path, describe(error))
+                return
+            reason = describe(error) if isinstance(error, SqliteError) else error.cause.rstrip(".")
+            self.notes.append(f"The write probe could not run: {reason}.")
+            self.figures["write_probe"] = (
+                "busy" if isinstance(error, BusyError) or classify(error) is Fault.BUSY else "blocked"
+            )
+
+    def _write(self, layout: Layout) -> None:
+        usable = [index for index in layout.indexes if not index.off_limits and index.name in layout.stored]
+        known = False
+
+        def like_the_application(writer: Connection) -> None:
+            nonlocal known
+            known = True
+            known = layout.profile.write_like_the_application(writer)
+
+        failure = self._rolled_back(like_the_application)
+        self.figures["write_probe"] = "failed" if failure else "passed"
+        if failure or not known:
+            for index in usable:
+                if error := self._rolled_back(lambda writer, i=index: _insert_into(writer, i)):  # type: ignore[misc]
+                    self._blame([index], error)
+        if failure is None or self.findings:
+            return
+        with self._visit.db.writer() as writer, without_triggers(writer):
+            bare = self._rolled_back(like_the_application)
+        refused = (
+            getattr(failure, "extendedresult", None) == RAISED_BY_TRIGGER or classify(failure) is Fault.UNSUPPORTED
+        )
+        if bare and classify(bare) is Fault.DAMAGE:
+            self.findings.append(
+                Finding(Harm.TABLE, "its tables", f"a write fails: {describe(bare)}", rows_affected=True)
+            )
+        elif bare or refused or not usable:
+            self.notes.append(f"The write probe could not run: {describe(bare or failure)}.")
+            self.figures["write_probe"] = "impossible"
+        else:
+            self._blame(usable, failure)
+
+    def _blame(self, indexes: list[SearchIndex], error: SqliteError) -> None:
+        if classify(error) is not Fault.UNSUPPORTED:
+            self.figures["write_probe"] = "failed"
+            self.findings += [
+                Finding(Harm.SEARCH, index.name, f"a write fails: {describe(error)}") for index in indexes
+            ]
+
+    def _rolled_back(self, write: Callable[[Connection], None]) -> SqliteError | None:
+        db = self._visit.db
+        with db.writer() as writer:
+            with suppress(SqliteError):  # parse the schema before taking the lock
+                value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")
+            db.lock(writer, PATIENCE_S)
+            began = time.monotonic()
+            try:
+                write(writer)
+                # FTS5 keeps new entries in memory until a commit or a savepoint, and it is writing them that fails.
+                writer.execute("SAVEPOINT flush")
+            except SqliteError as error:
+                if is_passing(error):
+                    raise
+                return error
+            finally:
+                roll_back(writer)
+                held = time.monotonic() - began
+                self.figures["write_lock_s"] = round(max(self.figures.get("write_lock_s", 0), held), 5)
+        return None
+
+
+def _insert_into(writer: Connection, index: SearchIndex) -> None:
+    texts = ", ".join("'write probe'" for _ in index.columns)
+    columns = f"rowid, {name_list(index.columns)}" if index.columns else "rowid"
+    writer.execute(f"INSERT INTO {quote(index.name)} ({columns}) VALUES ({SPARE_ROWID}{', ' if texts else ''}{texts})")

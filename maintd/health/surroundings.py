@@ -1,0 +1,57 @@
+"""What can be told without opening the database: the path, the holders, the size and the header."""
+
+import os
+import stat
+
+from maintd import files
+from maintd.backups import catalog
+from maintd.config.settings import Target
+from maintd.errors import MaintdError, UsageError
+from maintd.model import Finding, Harm
+from maintd.sqlite import holders, nul, raw
+from maintd.sqlite.pages import has_sqlite_page
+from maintd.visit import Visit
+
+
+def require_file(target: Target) -> None:
+    try:
+        mode = target.path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        restorable = " If it was lost, `maintd restore` brings it back." if catalog.newest_good(target) else ""
+        raise UsageError(f"{target.path} does not exist.", f"Check the path.{restorable}") from None
+    if not stat.S_ISREG(mode):
+        raise UsageError(f"{target.path} is not a file.", "Give the path of the database file itself.")
+    if not os.access(target.path, os.R_OK):
+        raise MaintdError(f"No permission to read {target.path}.", "Run maintd as the database's owner.")
+
+
+def unsafe_holders(target: Target) -> list[Finding]:
+    return [Finding(Harm.HOLDER, str(holder), holder.danger or "") for holder in holders.unsafe(target.path)]
+
+
+def recall(visit: Visit) -> None:
+    """If our record is gone, the newest backup remembers most of it."""
+    record = visit.record
+    if record.marks is None and (backup := catalog.newest_good(visit.target)) and backup.manifest:
+        manifest = backup.manifest
+        record.marks, record.schema = manifest.marks, manifest.schema
+        record.wal, record.cuts_at_nul = manifest.wal, manifest.cuts_at_nul
+
+
+def look(visit: Visit) -> list[Finding]:
+    """With any finding here, the database must not be opened: even a read could destroy evidence or writes."""
+    path, record = visit.target.path, visit.record
+    require_file(visit.target)
+    recall(visit)
+    header, size = raw.Header.of(path), files.size_of(path)
+    if not header.valid and record.marks is None and not (header.data.startswith(raw.MAGIC) or has_sqlite_page(path)):
+        what = "is empty" if size == 0 else "is not an SQLite database, or is an encrypted one"
+        raise UsageError(f"{path} {what}, and maintd has no record of it.", "Check the path. Nothing was changed.")
+    if header.valid and record.cuts_at_nul is None:
+        record.cuts_at_nul = nul.rule_of_library(header.library_version)
+    if unsafe := [] if visit.private else unsafe_holders(visit.target):
+        return unsafe
+    if not header.valid:
+        detail = "the file is empty" if size == 0 else "the file's header is destroyed"
+        return [Finding(Harm.FILE, path.name, detail, rows_affected=True)]
+    return []

@@ -1,0 +1,140 @@
+"""Take a snapshot, verify it, publish it, and only then rotate."""
+
+from contextlib import closing
+from pathlib import Path
+
+from maintd import files, units
+from maintd.backups import catalog, container, snapshot, verify
+from maintd.backups.rotation import rotate
+from maintd.errors import AttentionError, BusyError, DeferredError, Exit
+from maintd.health import continuity, pages, surroundings
+from maintd.health.diagnose import NEXT_STEPS
+from maintd.model import Figures, Health, JobResult, Status
+from maintd.profiles.layout import Layout
+from maintd.sqlite import nul, raw
+from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.faults import Fault, SqliteError, classify, is_passing
+from maintd.visit import Visit
+
+UNTOUCHED = "No backup was taken, and none was rotated away."
+
+
+def run(visit: Visit) -> JobResult:
+    if visit.dry_run:
+        return _plan(visit)
+    catalog.prepare(visit.target, "backup")
+    try:
+        if surroundings.unsafe_holders(visit.target):
+            return _from_raw_copy(visit)
+        return _back_up(visit, visit)
+    except DeferredError as error:
+        # Other work can wait quietly. Going without a backup is something that the caller must hear of.
+        return JobResult(status=Status.DEFERRED, summary=str(error), exit_code=Exit.BUSY)
+
+
+def _plan(visit: Visit) -> JobResult:
+    layout = visit.layout()
+    _require_whole(visit, visit, layout)
+    names = [] if visit.target.backup.indexes else [index.name for index in snapshot.left_out(layout)]
+    without = f", without {' and '.join(names)}" if names else ""
+    return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
+
+
+def _from_raw_copy(visit: Visit) -> JobResult:
+    """Opening the database is unsafe, so we open a copy of its bytes."""
+    path = visit.scratch("raw.db")
+    visit.control.step("copying bytes")
+    if not raw.copy(visit.target.path, path, visit.control):
+        raise BusyError(f"{visit.target.path} kept changing while it was copied.", "Try again.")
+    with visit.to_copy(path) as copy:
+        result = _back_up(visit, copy)
+    result.summary += f" It was made from raw copies, because a holder is unsafe. {NEXT_STEPS[Health.UNSAFE_HOLDER]}"
+    result.exit_code = Exit.ATTENTION
+    return result
+
+
+def _require_whole(visit: Visit, source: Visit, layout: Layout) -> None:
+    if hurt := [finding for finding in pages.findings(source, layout) if finding.rows_affected]:
+        raise AttentionError(f"{visit.target.path} is damaged ({hurt[0]}). {UNTOUCHED}", "Run `maintd repair`.")
+    with source.db.read() as reader:
+        marks = continuity.read_marks(reader, layout, visit.target.path)
+    if lost := continuity.judge(visit, marks, layout.profile.counted):
+        raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
+
+
+def _back_up(visit: Visit, source: Visit) -> JobResult:
+    target, layout, plain = visit.target, source.layout(), visit.scratch("backup.db")
+    _require_whole(visit, source, layout)
+    left_out = _take_snapshot(source, layout, plain)
+    findings, rows = verify.inspect(plain, visit.control)
+    if findings:
+        raise AttentionError(f"The snapshot is damaged ({findings[0]}). {UNTOUCHED}", "Run `maintd repair`.")
+    with closing(open_frozen(plain)) as copy:
+        marks = continuity.read_marks(copy, layout, target.path)
+    if lost := continuity.judge(visit, marks, layout.profile.counted):
+        raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
+    _learn_nul_rule(visit, source, layout, plain)
+
+    path, manifest = catalog.next_copy(
+        target,
+        "backup",
+        rows=rows,
+        schema=layout.schema.definitions,
+        left_out=left_out,
+        wal=source.db.wal,
+        cuts_at_nul=visit.record.cuts_at_nul,
+        marks=marks,
+    )
+    manifest = container.pack(plain, path, manifest, visit.control, like=target.path)
+    continuity.remember(visit, layout, marks)
+    visit.plain_backup = plain
+
+    visit.control.step("rotating")
+    rotation = rotate([backup for backup in catalog.backups(target) if backup.ours], target.backup)
+    for old in rotation.remove:
+        old.remove()
+    counted = {table: rows[table] for table in layout.profile.counted if table in rows}
+    figures: Figures = {
+        "file": str(path),
+        "size_bytes": files.size_of(path),
+        "plain_bytes": manifest.plain_bytes,
+        "rows": sum(rows.values()),
+        "left_out": left_out,
+        "kept": len(rotation.keep),
+        "rotated": len(rotation.remove),
+    }
+    rotated = f", {len(rotation.remove)} rotated away" if rotation.remove else ""
+    summary = f"Verified {path.name}, {units.size(figures['size_bytes'])}; {len(rotation.keep)} kept{rotated}."
+    return JobResult(summary=summary, figures=figures | counted)
+
+
+def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
+    """Returns the indexes left out. Row by row is also the way past damage to anything that can be derived."""
+    left_out = [index.name for index in snapshot.left_out(layout)]
+    if source.page_findings or (left_out and not source.target.backup.indexes):
+        try:
+            snapshot.copy_rows(source.db, layout, plain)
+        except SqliteError as error:
+            # The schema needs a function or collation of the application's, or old rows break a newer constraint.
+            if classify(error) not in (Fault.UNSUPPORTED, Fault.CONSTRAINT, Fault.STATEMENT):
+                raise
+            raw.remove(plain)
+        else:
+            return left_out
+    snapshot.copy_pages(source.db, plain)
+    return []
+
+
+def _learn_nul_rule(visit: Visit, source: Visit, layout: Layout, plain: Path) -> None:
+    """A restore must index as the application does, and only the live index can tell how that is."""
+    for index in filter(nul.affects, snapshot.left_out(layout)):
+        try:
+            with closing(open_frozen(plain)) as copy:
+                ids = nul.find_rows(copy, index)
+            with source.db.read() as reader:
+                seen = nul.rule_of_newest(reader, index, ids)
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+        else:
+            visit.record.cuts_at_nul = visit.record.cuts_at_nul if seen is None else seen

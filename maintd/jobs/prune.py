@@ -1,0 +1,139 @@
+"""Delete what has expired, but only rows that this run's verified backup holds exactly as they are."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from maintd import files, units
+from maintd.backups import catalog, container, snapshot, verify
+from maintd.errors import DeferredError, MaintdError
+from maintd.health import pages
+from maintd.jobs import clock
+from maintd.model import Figures, JobResult, Status, now
+from maintd.profiles.layout import Layout
+from maintd.profiles.retention import BACKUP, Circumstances, Retention
+from maintd.search import leftovers
+from maintd.sqlite import raw
+from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
+from maintd.sqlite.faults import Fault, SqliteError, classify
+from maintd.sqlite.schema import Schema, define
+from maintd.visit import Visit
+
+
+def run(visit: Visit) -> JobResult:
+    target, layout = visit.target, visit.layout()
+    retention = layout.profile.retention(
+        Circumstances(target, visit.record, layout.stored, layout.indexes, time.time())
+    )
+    if retention is None:
+        return JobResult(status=Status.SKIPPED, summary="No retention rule applies.")
+    clock.observe(visit.record)
+    if visit.record.clock_jumped:
+        visit.record.clock_jumped = False
+        raise DeferredError("The clock has jumped since the last run.", "If it is right now, the next run will prune.")
+    if visit.dry_run:
+        with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
+            retention.plan(reader)
+        return _result("Would prune", retention.planned, retention, {})
+    if visit.plain_backup is None:
+        raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
+    pages.require_sound(visit, layout)
+    with layout.profile.locking(target.path, "prune", visit.control):
+        return _prune(visit, layout, retention, visit.plain_backup)
+
+
+def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> JobResult:
+    visit.control.step("choosing what to prune")
+    with closing(open_frozen(backup)) as copy, visit.db.stalling(copy, "planning", None):
+        retention.plan(copy)
+    figures: Figures = {"archives_expired": _expire_archives(visit)}
+    if not retention.planned.total():
+        return _result("Pruned", retention.deleted, retention, figures)
+    if blocked := [index for index in layout.indexes if index.triggers and not index.can_tokenize]:
+        raise DeferredError(
+            f"Rows cannot be deleted from {blocked[0].name}: {blocked[0].hold}.", "Prune with the application."
+        )
+    if layout.lost:
+        raise DeferredError(
+            f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
+        )
+    if visit.target.prune.archive:
+        archive = _archive(visit, retention, backup)
+        figures |= {"archive": str(archive), "archive_bytes": files.size_of(archive)}
+
+    leftovers.sweep(visit.db)
+    bypass = "fts" in visit.jobs and retention.can_bypass()
+    if bypass:
+        visit.record.index_debt = True
+        visit.save()
+    visit.control.step("pruning", retention.planned.total())
+    with (
+        visit.db.writer() as writer,
+        attached(writer, backup, BACKUP),
+        closing(retention.delete(writer, bypass=bypass)) as steps,
+    ):
+
+        def with_progress(_: Connection) -> Iterator[None]:
+            done = 0
+            for _step in steps:
+                visit.control.advance(retention.deleted.total() - done)
+                done = retention.deleted.total()
+                yield
+
+        try:
+            visit.db.drain(with_progress, expecting=layout.stored)
+        except SqliteError as error:
+            if classify(error) is Fault.UNSUPPORTED:
+                raise DeferredError("Deleting needs an extension that only the application loads.") from None
+            raise
+    visit.control.step("removing pruned files")
+    return _result("Pruned", retention.deleted, retention, figures | retention.finish())
+
+
+def _archive(visit: Visit, retention: Retention, backup: Path) -> Path:
+    visit.control.step("archiving")
+    target, plain = visit.target, visit.scratch("archive.db")
+    catalog.prepare(target, "archive")
+    with closing(open_frozen(backup)) as model:
+        archive = snapshot.start_like(model, plain)
+        schema = Schema.read(model)
+    with (
+        closing(archive),
+        attached(archive, backup, BACKUP),
+        visit.db.stalling(archive, "archiving", None),
+        transaction(archive),
+    ):
+        for table in schema.tables:
+            define(archive, table)
+        retention.archive(archive)
+    findings, rows = verify.inspect(plain, visit.control)
+    if findings or any(rows.get(table, 0) < count for table, count in retention.planned.items() if table in rows):
+        raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
+    path, manifest = catalog.next_copy(target, "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
+    container.pack(plain, path, manifest, visit.control, like=target.path)
+    raw.remove(plain)
+    return path
+
+
+def _expire_archives(visit: Visit) -> int:
+    limit = visit.target.prune.keep_archives_s
+    archives = catalog.backups(visit.target, "archive") if limit is not None else []
+    expired = [a for a in archives if a.ours and limit is not None and (now() - a.created_at).total_seconds() > limit]
+    for archive in expired:
+        archive.remove()
+    return len(expired)
+
+
+def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figures) -> JobResult:
+    gone = " and ".join(f"{count:,} {noun}" for noun, count in counts.items() if count)
+    spared = ", ".join(
+        f"{count:,} {reason.replace('_', ' ')}" for reason, count in retention.spared.most_common() if count
+    )
+    summary = f"{verb} {gone}." if gone else "Nothing is old enough to prune."
+    summary += f" Archived in {units.size(figures['archive_bytes'])}." if "archive" in figures else ""
+    summary += f" Spared: {spared}." if spared else ""
+    totals = dict.fromkeys(retention.planned, 0) | dict(counts)
+    figures = {"deleted": totals, "spared": dict(+retention.spared), **figures}
+    return JobResult(status=Status.OK if gone else Status.SKIPPED, summary=summary, figures=figures)

@@ -1,0 +1,175 @@
+"""Give free pages back to the disk: one full VACUUM, and from then on in slices."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from maintd import files, units
+from maintd.config.settings import VacuumSettings
+from maintd.errors import DeferredError
+from maintd.health import pages
+from maintd.model import Figures, JobResult, Status
+from maintd.profiles.layout import Layout
+from maintd.repair import service
+from maintd.search import leftovers
+from maintd.sqlite import holders, wal
+from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
+from maintd.sqlite.faults import Fault, SqliteError, classify
+from maintd.sqlite.schema import OURS, Shape
+from maintd.visit import Visit
+
+BYTES_PER_S = 80e6
+"""A cautious rate for a full VACUUM. Where the machine is slower still, the stall guard ends it."""
+WORTH_A_WORD = 0.05
+"""With a smaller share of the file free, a VACUUM that cannot run is not worth reporting as deferred."""
+PAGES_PER_STEP = 32
+AUTO_VACUUM_NONE, AUTO_VACUUM_INCREMENTAL = 0, 2
+
+
+class Method(StrEnum):
+    NONE = "none"
+    INCREMENTAL = "incremental"
+    FULL = "full"
+    TOO_LONG = "too_long"
+
+
+@dataclass(frozen=True)
+class Space:
+    used_bytes: int
+    free_bytes: int
+    auto_vacuum: int
+
+    @classmethod
+    def of(cls, visit: Visit) -> "Space":
+        with visit.db.read() as reader:
+            size, total, free, mode = (
+                value(reader, f"PRAGMA {name}") for name in ("page_size", "page_count", "freelist_count", "auto_vacuum")
+            )
+        return cls((total - free) * size, free * size, mode)
+
+    @property
+    def stall_s(self) -> float:
+        return self.used_bytes / BYTES_PER_S
+
+
+def decide(space: Space, settings: VacuumSettings, *, held: bool) -> Method:
+    if space.auto_vacuum == AUTO_VACUUM_INCREMENTAL:
+        return Method.INCREMENTAL if space.free_bytes else Method.NONE
+    if not space.free_bytes and not (settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE):
+        return Method.NONE
+    if not held or space.stall_s <= settings.max_stall_s:
+        return Method.FULL
+    return Method.TOO_LONG if space.free_bytes > WORTH_A_WORD * space.used_bytes else Method.NONE
+
+
+def run(visit: Visit) -> JobResult:
+    target, layout, before = visit.target, visit.layout(), Space.of(visit)
+    held = visit.held()
+    method = decide(before, target.vacuum, held=held)
+    window = method is Method.TOO_LONG and target.vacuum.stop_service and target.service is not None
+    figures: Figures = {"method": Method.FULL if window else method, "free_bytes": before.free_bytes}
+    if method is Method.NONE:
+        return JobResult(status=Status.SKIPPED, summary="There is no space worth giving back.", figures=figures)
+    if method is Method.TOO_LONG and not window:
+        raise DeferredError(
+            f"A full VACUUM would free {units.size(before.free_bytes)} but stall "
+            f"{holders.names(holders.find(target.path))} for about {units.span(before.stall_s)}, "
+            f"more than vacuum.max_stall ({units.span(target.vacuum.max_stall_s)}).",
+            "Stop the application and run `maintd run-now vacuum` once, or raise that limit.",
+        )
+    if visit.dry_run:
+        summary = (
+            f"Would free {units.size(before.free_bytes)}, and whatever the jobs above leave free ({figures['method']})."
+        )
+        return JobResult(summary=summary, figures=figures)
+
+    pages.require_sound(visit, layout)
+    leftovers.sweep(visit.db)
+    if method is Method.INCREMENTAL:
+        _in_slices(visit)
+    else:
+        with service.stopped(visit) if window else nullcontext():
+            figures["stall_s"] = round(_full(visit, layout, before), 3)
+    after = Space.of(visit)
+    freed = max(before.used_bytes + before.free_bytes - after.used_bytes - after.free_bytes, 0)
+    how = "in slices" if method is Method.INCREMENTAL else f"with a full VACUUM of {units.span(figures['stall_s'])}"
+    converted = "; from now on it works in slices" if after.auto_vacuum != before.auto_vacuum else ""
+    return JobResult(summary=f"Freed {units.size(freed)} {how}{converted}.", figures=figures | {"freed_bytes": freed})
+
+
+def _in_slices(visit: Visit) -> None:
+    def steps(writer: Connection) -> Iterator[None]:
+        left = value(writer, "PRAGMA freelist_count")
+        visit.control.step("vacuuming", left)
+        for _ in range(0, left, PAGES_PER_STEP):
+            rows(writer, f"PRAGMA incremental_vacuum({PAGES_PER_STEP})")
+            visit.control.advance(PAGES_PER_STEP)
+            yield
+
+    visit.db.drain(steps)
+
+
+def _full(visit: Visit, layout: Layout, space: Space) -> float:
+    """One transaction, so a crash leaves the database as it was. Returns how long it held the lock."""
+    db, settings = visit.db, visit.target.vacuum
+    temporary = _temporary_folder()
+    shared_disk = temporary.stat().st_dev == db.path.stat().st_dev
+    files.need_space(db.path.parent, space.used_bytes * (2.2 if shared_disk else 1.1), "a full VACUUM")
+    files.need_space(temporary, space.used_bytes * 1.1, "VACUUM's temporary file (SQLITE_TMPDIR moves it)")
+    _pin_rowids(visit, layout)
+    visit.control.step("vacuuming")
+    # Only the first half of a VACUUM can be interrupted. One begun because nobody was there ends when somebody comes.
+    limit_s = settings.max_stall_s / 2 if space.stall_s <= settings.max_stall_s else 0
+    try:
+        with db.writer() as writer:
+            for last_try in [False] * 20 + [True]:
+                db.pacer.rest()
+                db.lock(writer)  # waits its turn politely, which VACUUM itself would not
+                roll_back(writer)
+                if settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE:
+                    writer.execute("PRAGMA auto_vacuum=INCREMENTAL")
+                began = time.monotonic()
+                try:
+                    with db.stalling(writer, "A full VACUUM", limit_s):
+                        writer.execute("VACUUM")
+                    break
+                except SqliteError as error:
+                    if classify(error) is Fault.UNSUPPORTED:
+                        raise DeferredError("VACUUM needs an extension that only the application loads.") from None
+                    if classify(error) is not Fault.BUSY or last_try:
+                        raise
+                finally:
+                    db.pacer.unlocked()
+            stall_s = time.monotonic() - began
+        if db.wal and not db.replicated:
+            wal.checkpoint(db)  # or the application's next commit would have to
+    finally:
+        if not visit.control.stop.is_set():
+            leftovers.sweep(db)
+    return stall_s
+
+
+def _pin_rowids(visit: Visit, layout: Layout) -> None:
+    """VACUUM renumbers the rows of a table that has neither an INTEGER PRIMARY KEY nor an index.
+
+    That would break a search index or anything else that refers to them, so each such table gets an empty index.
+    """
+    for number, table in enumerate(layout.stored.tables):
+        with visit.db.read() as reader:
+            shape = Shape.of(reader, table.name)
+            movable = shape.hidden_rowid and not rows(reader, f"PRAGMA index_list({quote(table.name)})")
+        if movable and layout.indexes:
+            with visit.db.slice() as writer:
+                writer.execute(
+                    f"CREATE INDEX {OURS}rowids{number} ON {quote(table.name)} ({quote(shape.columns[0])}) WHERE 0"
+                )
+
+
+def _temporary_folder() -> Path:
+    """Where SQLite puts temporary files."""
+    places = (os.environ.get("SQLITE_TMPDIR"), os.environ.get("TMPDIR"), "/var/tmp", "/usr/tmp", "/tmp")
+    return next((Path(place) for place in places if place and os.access(place, os.W_OK | os.X_OK)), Path())

@@ -1,0 +1,94 @@
+"""Bringing a finished store level with a second salvage, which holds the writes that came in meanwhile."""
+
+from contextlib import closing
+from pathlib import Path
+
+from maintd.errors import BusyError
+from maintd.profiles.layout import Layout
+from maintd.sqlite import nul
+from maintd.sqlite.connection import (
+    Connection,
+    among,
+    attached,
+    column,
+    listed,
+    open_scratch,
+    quote,
+    transaction,
+    without_triggers,
+)
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import Schema, Shape, name_list
+
+LATE = "late"
+
+
+def catch_up(store: Path, late: Path, cuts_at_nul: bool | None) -> int:
+    """The application's triggers have done their work already, so only the search indexes are ours to update."""
+    with closing(open_scratch(store)) as db, attached(db, late, LATE), without_triggers(db), transaction(db):
+        db.execute("PRAGMA ignore_check_constraints=ON")
+        layout, tables = Layout(db, []), Schema.read(db, LATE).tables
+        if not set(tables) <= set(layout.stored.tables):
+            raise BusyError("The application changed its schema during the repair.", "Try again.")
+        changed = {table.name: f"temp.changed{number}" for number, table in enumerate(tables)}
+        count = sum(_note_changes(db, table, keys) for table, keys in changed.items())
+        indexes = [index for index in layout.indexes if index.rebuildable and count]
+        touched = {index: _touched(db, index, changed) for index in indexes}
+        for index, ids in touched.items():
+            _unindex(db, index, ids or [])
+        for table, keys in changed.items():
+            shape = Shape.of(db, table)
+            names, chosen = name_list(shape.everything), f"{quote(table)} WHERE ({name_list(shape.key)}) IN {keys}"
+            db.execute(f"DELETE FROM main.{chosen}")
+            db.execute(f"INSERT INTO main.{quote(table)} ({names}) SELECT {names} FROM {LATE}.{chosen}")
+        if column(db, f"SELECT 1 FROM {LATE}.sqlite_master WHERE name = 'sqlite_sequence'"):
+            db.execute(
+                "DELETE FROM main.sqlite_sequence; "
+                f"INSERT INTO main.sqlite_sequence SELECT * FROM {LATE}.sqlite_sequence"
+            )
+        for index, ids in touched.items():
+            table = quote(index.name)
+            if ids is None:
+                db.execute(f"INSERT INTO {table} ({table}) VALUES ('rebuild')")
+            else:
+                new = f"SELECT * FROM {index.rows} WHERE id {among()}"
+                db.execute(f"INSERT INTO {table} (rowid, {name_list(index.columns)}) {new}", (listed(ids),))
+                nul.after_insert(db, index, ids, cuts_at_nul)
+    return count
+
+
+def _note_changes(db: Connection, table: str, keys: str) -> int:
+    shape, name = Shape.of(db, table), quote(table)
+    same = " AND ".join(
+        [f"a.{key} = b.{key}" for key in map(quote, shape.key)]
+        + [f"a.{field} IS b.{field} COLLATE BINARY" for field in map(quote, shape.columns)]
+    )
+
+    def only_in(one: str, other: str) -> str:
+        twin = f"SELECT 1 FROM {other}.{name} AS b WHERE {same}"
+        return f"SELECT {name_list(shape.key, 'a')} FROM {one}.{name} AS a WHERE NOT EXISTS ({twin})"
+
+    db.execute(f"CREATE TABLE {keys} AS {only_in('main', LATE)} UNION {only_in(LATE, 'main')}")
+    return int(db.execute(f"SELECT count(*) FROM {keys}").get)
+
+
+def _touched(db: Connection, index: SearchIndex, changed: dict[str, str]) -> list[int] | None:
+    """The index's rows that the changes reach, or None if there is no telling."""
+    source = index.source
+    table = next((name for name in changed if source and name.lower() == (source.table or "").lower()), None)
+    if source is None or table is None:
+        return None
+    chosen = f"{quote(table)} WHERE ({name_list(Shape.of(db, table).key)}) IN {changed[table]}"
+    return column(
+        db, f"SELECT {quote(source.key)} FROM main.{chosen} UNION SELECT {quote(source.key)} FROM {LATE}.{chosen}"
+    )
+
+
+def _unindex(db: Connection, index: SearchIndex, ids: list[int]) -> None:
+    nul.before_delete(db, index, ids)
+    table = quote(index.name)
+    if index.inline:
+        db.execute(f"DELETE FROM {table} WHERE rowid {among()}", (listed(ids),))
+    else:
+        old = f"SELECT 'delete', * FROM {index.rows} WHERE id {among()}"
+        db.execute(f"INSERT INTO {table} ({table}, rowid, {name_list(index.columns)}) {old}", (listed(ids),))

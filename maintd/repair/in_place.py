@@ -1,0 +1,167 @@
+"""The mild rungs, which mend the file where it lies and change none of the application's rows."""
+
+from contextlib import closing
+
+from maintd import files, profiles
+from maintd.health import definitions
+from maintd.model import Definition, Harm
+from maintd.profiles.layout import Layout
+from maintd.repair import evidence
+from maintd.repair.case import Case, Rung
+from maintd.repair.writeback import require_alone
+from maintd.search.rebuild import rebuild
+from maintd.sqlite import fts, integrity, raw
+from maintd.sqlite.connection import open_reader, quote
+from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.pages import wal_is_foreign
+from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
+
+
+def _has_foreign_wal(case: Case) -> bool:
+    path = case.visit.target.path
+    return files.size_of(raw.sidecar(path, "-wal")) > 0 and raw.Header.of(path).valid and wal_is_foreign(path)
+
+
+def _set_wal_aside(case: Case) -> None:
+    visit, path = case.visit, case.visit.target.path
+    require_alone(visit)
+    with raw.alone_with(path):
+        if not wal_is_foreign(path):
+            return
+        if case.options.no_backup:  # a WAL is set aside, never just deleted
+            case.figures["raw_copy"] = str(evidence.keep(visit, "damaged"))
+        for suffix in ("-shm", "-wal"):
+            raw.sidecar(path, suffix).unlink(missing_ok=True)
+        files.sync(path.parent)
+
+
+def _master(case: Case) -> list[MasterRow]:
+    """The schema's rows, provided that they are what is wrong and the pages under them are sound."""
+    if case.diagnosis.harms != {Harm.SCHEMA}:
+        return []
+    try:
+        with closing(open_reader(case.visit.target.path)) as reader, tolerating(reader):
+            with case.visit.db.long_read(reader, "checking the database"):
+                findings = integrity.check(reader)
+            # The pages of a table that does not parse seem to belong to nothing.
+            unsound = [f for f in findings if f.harm is not Harm.INDEX and (f.harm, f.name) != (Harm.PAGES, "file")]
+            return [] if unsound else master_rows(reader)
+    except SqliteError as error:
+        if is_passing(error):
+            raise
+        return []
+
+
+def _spare_duplicates(case: Case) -> list[MasterRow]:
+    """A second definition of one of the application's tables, on other pages, may hold rows: that is for salvage."""
+    master = _master(case)
+    later = definitions.duplicates(master)
+    roots = {row.root_page for row in master if row not in later}
+    shadows = {name for index in fts.describe(Schema(row.definition for row in master)) for name in index.shadows}
+    return [
+        row
+        for row in later
+        if row.root_page in roots or row.definition.type != "table" or row.definition.name in shadows
+    ]
+
+
+def _replacements(case: Case) -> dict[MasterRow, Definition | None]:
+    """For each garbled row that can be mended in place: its true text, or None if it can only be removed."""
+    master = _master(case)
+    bad = definitions.garbled(master)
+    sound = Schema(row.definition for row in master if row not in bad)
+    inferred = Schema(profiles.detect(sound).lost_definitions(sound))
+    mended: dict[MasterRow, Definition | None] = {}
+    for row in bad:
+        good = case.known.counterpart(row.definition)
+        # A table's text of another length has other columns, and would misread the rows.
+        if good and (good.type != "table" or not row.root_page or len(good.sql) == len(row.definition.sql)):
+            mended[row] = good
+        elif not row.root_page:
+            mended[row] = inferred.counterpart(row.definition)
+    return {row: good for row, good in mended.items() if good or row.definition.type != "table"}
+
+
+def _edit(case: Case, changes: dict[MasterRow, Definition | None]) -> None:
+    db = case.visit.db
+    with db.writer() as writer, tolerating(writer), db.slice(), surgery(writer):
+        present = master_rows(writer)
+        for row, good in changes.items():
+            if row in present and good:
+                update = "UPDATE sqlite_master SET sql = ?, tbl_name = ? WHERE rowid = ?"
+                writer.execute(update, (good.sql, good.table, row.rowid))
+            elif row in present:
+                writer.execute("DELETE FROM sqlite_master WHERE rowid = ?", (row.rowid,))
+
+
+def _deduplicate(case: Case) -> None:
+    _edit(case, dict.fromkeys(_spare_duplicates(case)))
+
+
+def _restore_definitions(case: Case) -> None:
+    changes = _replacements(case)
+    _edit(case, changes)
+    for row in (row for row, good in changes.items() if good is None):
+        case.figures.setdefault("dropped", []).append(row.definition.name)
+        case.remarks.append(
+            f"No good definition of the {row.definition.type} {row.definition.name} is known, so it was removed."
+        )
+
+
+def _pages_are_sound(case: Case) -> bool:
+    return case.diagnosis.harms <= {Harm.SEARCH, Harm.INDEX, Harm.HISTORY} and case.visit.page_findings is not None
+
+
+def _hurt(case: Case, harm: Harm) -> set[str]:
+    return (
+        {finding.name for finding in case.diagnosis.findings if finding.harm is harm}
+        if _pages_are_sound(case)
+        else set()
+    )
+
+
+def _reindex(case: Case) -> None:
+    for name in sorted(_hurt(case, Harm.INDEX)):
+        with case.visit.db.slice() as writer:
+            writer.execute(f"REINDEX main.{quote(name)}")
+
+
+def _hurt_search_indexes(case: Case, layout: Layout) -> list[SearchIndex]:
+    hurt = _hurt(case, Harm.SEARCH)
+    return [
+        index
+        for index in layout.indexes
+        if not index.off_limits
+        and (index.rebuildable or (index.module != "fts5" and index.option("content") != ""))
+        and hurt.intersection([index.name, index.option("content"), *(trigger.name for trigger in index.triggers)])
+    ]
+
+
+def _rebuild_search(case: Case) -> None:
+    visit, layout = case.visit, case.visit.layout()
+    indexes = _hurt_search_indexes(case, layout)
+    with visit.db.read() as reader:
+        backfill = layout.profile.backfill_pending(reader)
+    online = [i for i in (layout.indexes if backfill else indexes) if i.rebuildable and not i.off_limits]
+    if online:
+        rebuild(visit, layout, online)
+    for index in (index for index in indexes if not index.rebuildable):
+        # FTS3 and FTS4 have no online rebuild.
+        with visit.db.slice() as writer, visit.db.stalling(writer, f"Rebuilding {index.name}", visit.db.max_stall_s):
+            writer.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('rebuild')")
+
+
+def _search_fits(case: Case) -> bool:
+    return bool(_hurt(case, Harm.SEARCH) and _hurt_search_indexes(case, case.visit.layout()))
+
+
+RUNGS = (
+    # First, because any write would checkpoint the foreign pages into the file.
+    Rung("set_wal_aside", _has_foreign_wal, _set_wal_aside),
+    Rung("dedup_schema", lambda case: bool(_spare_duplicates(case)), _deduplicate),
+    Rung("restore_definitions", lambda case: bool(_replacements(case)), _restore_definitions),
+    # Before the search indexes, whose sources may be read through these.
+    Rung("reindex", lambda case: bool(_hurt(case, Harm.INDEX)), _reindex),
+    Rung("rebuild_fts", _search_fits, _rebuild_search),
+)

@@ -1,0 +1,143 @@
+"""The ladder: the mildest rung that fits, then check again, until the check passes or no rung is left."""
+
+from contextlib import closing, suppress
+from pathlib import Path
+
+import structlog
+
+from maintd import profiles
+from maintd.errors import AttentionError, BadCopyError, BusyError, DeferredError, Exit, NoSpaceError, UsageError
+from maintd.health import continuity, definitions
+from maintd.health.diagnose import diagnose, verdict
+from maintd.model import Figures, Health, JobResult, Status, now
+from maintd.profiles import Profile
+from maintd.repair import evidence, in_place, on_copy
+from maintd.repair.case import Case, Options, Rung
+from maintd.repair.restore import row_counts
+from maintd.sqlite import raw
+from maintd.sqlite.connection import open_frozen, open_reader
+from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.schema import Schema
+from maintd.state import Undo
+from maintd.visit import Visit
+
+__all__ = ["Options", "climb"]
+
+RUNGS = (*in_place.RUNGS, *on_copy.RUNGS)
+MAX_TRIES = 12
+
+
+def climb(visit: Visit, options: Options) -> JobResult:
+    lent = _lent_schema(options.schema_from) if options.schema_from else None
+    planning = options.check_only or visit.dry_run
+    diagnosis = diagnose(visit, quick=False, agreement_check="always" if planning else "last")
+    if diagnosis.health is not Health.DAMAGED:
+        if diagnosis.healthy:
+            return JobResult(
+                summary="Already healthy; nothing was changed.", figures={"rung": "already_healthy"} | row_counts(visit)
+            )
+        raise AttentionError(verdict(diagnosis))
+    case = Case(visit, options, lent or Schema(visit.record.schema), diagnosis)
+    if planning:
+        names = [rung.name for rung in RUNGS if rung.fits(case)]
+        summary = f"{verdict(diagnosis)} It would try, in this order: {', '.join(names)}."
+        return JobResult(status=Status.FAILED, summary=summary, figures={"rungs": names}, exit_code=Exit.ATTENTION)
+
+    incident, profile = visit.record.incident, _profile(case)
+    assert incident
+    incident.last_attempt_at = now()
+    incident.attempts += options.unattended  # counted first: a repair that kills us must not be tried for ever
+    visit.save()
+    try:
+        with profile.locking(visit.target.path, "repair", visit.control):
+            visit.repairing = True
+            return _climb(case, profile)
+    except (BusyError, DeferredError):
+        incident.attempts -= options.unattended
+        raise
+
+
+def _climb(case: Case, profile: Profile) -> JobResult:
+    visit = case.visit
+    _keep_raw_copy(case)
+    tried: dict[tuple[str, object], str] = {}
+    obstacle = ""
+    try:
+        while case.diagnosis.health is Health.DAMAGED and len(tried) < MAX_TRIES:
+            symptoms = frozenset((finding.harm, finding.name) for finding in case.diagnosis.findings)
+            # A mild rung may be tried again on other symptoms. One that writes a whole store back gets one try.
+            keys = {rung: (rung.name, symptoms if rung in in_place.RUNGS else None) for rung in RUNGS}
+            rung = next((rung for rung, key in keys.items() if key not in tried and rung.fits(case)), None)
+            if rung is None:
+                break
+            tried[keys[rung]] = rung.name
+            try:
+                tried[keys[rung]] = _apply(case, rung)
+            except (SqliteError, BadCopyError) as error:
+                if isinstance(error, SqliteError) and is_passing(error):
+                    raise
+                obstacle = f" {rung.name} failed: {describe(error).rstrip('.')}."
+                structlog.get_logger().warning("rung.failed", rung=rung.name, reason=describe(error))
+    except (AttentionError, NoSpaceError) as error:
+        return _failed(case, str(error), list(tried.values()), error.exit_code)
+    if case.diagnosis.health is Health.DAMAGED:
+        summary = f"{visit.target.path} is still damaged: {case.diagnosis.summary()}.{obstacle} Run `maintd restore`."
+        return _failed(case, summary, list(tried.values()), Exit.ATTENTION)
+    if not case.diagnosis.healthy:
+        return _failed(case, verdict(case.diagnosis), list(tried.values()), Exit.ATTENTION)
+
+    rungs, counts = list(tried.values()), row_counts(visit)
+    said = [f"Repaired by {' and '.join(dict.fromkeys(rungs))}; the full check passes.", *case.remarks]
+    said += [f"It holds {' and '.join(f'{count:,} {table}' for table, count in counts.items())}."] if counts else []
+    said += [f"Raw copy: {case.figures['raw_copy']}."] if "raw_copy" in case.figures else []
+    held = visit.held()
+    said += [profile.restart_advice] if held else []
+    return JobResult(
+        summary=" ".join(said), figures={"rung": rungs[-1], "rungs": rungs, "held": held} | counts | case.figures
+    )
+
+
+def _apply(case: Case, rung: Rung) -> str:
+    visit, was_written = case.visit, case.written_back
+    visit.control.step(f"rung {rung.name}")
+    name = rung.apply(case) or rung.name
+    if name == "set_wal_aside":
+        continuity.start_afresh(visit)  # we may have recorded what the foreign WAL claimed
+    fresh = case.written_back and not was_written
+    if not case.nothing_survived or fresh:
+        case.diagnosis = diagnose(visit, quick=False, agreement_check="done" if fresh else "last")
+    structlog.get_logger().info("rung.finished", rung=name, health=case.diagnosis.health)
+    return name
+
+
+def _keep_raw_copy(case: Case) -> None:
+    visit, incident = case.visit, case.visit.record.incident
+    assert incident
+    if not (incident.raw_copy and Path(incident.raw_copy).exists()):
+        if case.options.no_backup:
+            visit.record.undo = None
+            return
+        incident.raw_copy = str(evidence.keep(visit, "damaged"))
+    case.figures["raw_copy"] = incident.raw_copy
+    visit.record.undo = Undo("repair", incident.opened_at, incident.raw_copy)
+    visit.save()
+
+
+def _failed(case: Case, summary: str, rungs: list[str], code: Exit) -> JobResult:
+    figures: Figures = {"rung": None, "rungs": rungs}
+    return JobResult(status=Status.FAILED, summary=summary, figures=figures | case.figures, exit_code=code)
+
+
+def _profile(case: Case) -> Profile:
+    path, stored = case.visit.target.path, []
+    if raw.Header.of(path).valid:
+        with suppress(SqliteError):
+            stored = [row.definition for row in definitions.read_regardless(path)]
+    return profiles.detect(case.known.plus(stored))
+
+
+def _lent_schema(path: Path) -> Schema:
+    if not path.is_file() or not raw.Header.of(path).valid:
+        raise UsageError(f"{path} is not an SQLite database.", "Give --schema-from a database of the same application.")
+    with closing(open_reader(path) if raw.sidecar(path, "-wal").exists() else open_frozen(path)) as lender:
+        return Schema.read(lender)

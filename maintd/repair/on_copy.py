@@ -1,0 +1,141 @@
+"""The last rungs: build a new store from what the file holds, or from a backup, check it, and write it back."""
+
+import functools
+import shutil
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import msgspec
+
+from maintd import files
+from maintd.backups import catalog
+from maintd.errors import AttentionError
+from maintd.model import Harm, now
+from maintd.repair import evidence, origins, service
+from maintd.repair.case import Case, Rung
+from maintd.repair.catchup import catch_up
+from maintd.repair.restore import replace_store, when
+from maintd.repair.salvage import SalvageReport, salvage
+from maintd.repair.writeback import write_back
+from maintd.sqlite import overwrite, raw
+from maintd.sqlite.schema import Schema
+from maintd.state import Undo
+
+WRITE_BYTES_PER_S = 100e6
+
+
+class _Salvage:
+    def __init__(self, case: Case) -> None:
+        self._case, self._visit = case, case.visit
+        self._copy, self._new = case.visit.scratch("damaged.db"), case.visit.scratch("new.db")
+        self._rejects = case.visit.scratch("rejected.jsonl")
+        self._backup = functools.cache(self._unpack_backup)
+        self._consented = case.options.allow_loss
+
+    def run(self) -> str | None:
+        case, visit = self._case, self._visit
+        visit.reopen()
+        began = time.monotonic()
+        visit.control.step("copying bytes")
+        raw.copy(visit.target.path, self._copy, visit.control)
+        report = self._salvage(self._new)
+        locked_s = time.monotonic() - began + files.size_of(self._new) / WRITE_BYTES_PER_S
+        if report.survivors == 0 and any(finding.rows_affected for finding in case.diagnosis.findings):
+            case.nothing_survived = True
+            return None
+        if not report.lossless and not (consented := case.consents(f"{report.summary()} Go ahead?")):
+            raise self._needs_consent(report)
+        self._consented |= not report.lossless and consented
+        self._report = report
+        origins.make_whole(visit, self._new, Schema(report.schema))
+        too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
+        with service.stopped(visit) if too_long else nullcontext():
+            write_back(
+                visit, self._new, self._catch_up, wal_mode=bool(visit.record.wal if report.wal is None else report.wal)
+            )
+        case.written_back = True
+        case.remarks.append(self._report.summary())
+        only_derived = report.lossless and not any(finding.rows_affected for finding in case.diagnosis.findings)
+        return "rebuild_store" if only_derived else None
+
+    def _salvage(self, out: Path) -> SalvageReport:
+        raw.remove(out)
+        self._rejects.unlink(missing_ok=True)
+        report = salvage(
+            self._copy,
+            out,
+            known=self._case.known.definitions,
+            backup=self._backup,
+            rejects=self._rejects,
+            control=self._visit.control,
+        )
+        shown = msgspec.to_builtins(report)
+        self._case.figures["salvage"] = {key: shown[key] for key in shown if key != "schema"}
+        return report
+
+    def _unpack_backup(self) -> Path | None:
+        origin = origins.newest(self._visit, self._visit.scratch("backup.db"), also_the_applications=True)
+        return origin.plain if origin else None
+
+    def _catch_up(self, true_header: bytes | None) -> None:
+        """Nothing can be written now. If anything was since our copy, salvage again and take the difference."""
+        visit, path = self._visit, self._visit.target.path
+        visit.control.step("catching up")
+        if not raw.same(path, self._copy, skip=0 if true_header is None else raw.HEADER_BYTES):
+            raw.copy(path, self._copy, visit.control)
+            if true_header is not None:
+                overwrite.put_header(self._copy, true_header)
+            late = visit.scratch("late.db")
+            self._report = self._salvage(late)
+            if not (self._report.lossless or self._consented):
+                raise self._needs_consent(self._report)
+            self._case.figures["late_rows"] = catch_up(self._new, late, visit.record.cuts_at_nul)
+            if not (self._report.lossless or self._case.options.no_backup):
+                # What this second pass could not read is in no earlier copy.
+                visit.record.undo = Undo("repair", now(), str(evidence.keep(visit, "damaged", self._copy)))
+        if files.size_of(self._rejects):
+            folder = files.make_folder(evidence.folder(visit.target), like=path)
+            kept = folder / f"{visit.target.name}-{now().strftime(catalog.STAMP)}-rejected.jsonl"
+            with files.publishing(kept, like=path) as partial:
+                shutil.copyfile(self._rejects, partial)
+            self._case.figures["rejected_rows_file"] = str(kept)
+            self._case.remarks.append(f"Rows that could not be placed are in {kept}.")
+
+    def _needs_consent(self, report: SalvageReport) -> AttentionError:
+        backup = catalog.newest_good(self._visit.target)
+        instead = f", or `maintd restore` to return to the backup of {when(backup.created_at)}" if backup else ""
+        return AttentionError(
+            f"{self._visit.target.path} is damaged: {self._case.diagnosis.summary()}. "
+            f"{report.summary()} No row has been changed.",
+            f"Run `maintd repair --allow-loss` to go ahead{instead}.",
+        )
+
+
+def _from_backup(case: Case) -> None:
+    visit = case.visit
+    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True)
+    if origin is None:
+        raise AttentionError(
+            f"No row survives in {visit.target.path}, and no good backup of it was found.",
+            "If you have a copy elsewhere, run `maintd restore FILE`.",
+        )
+    news = f"No row survives in {visit.target.path}: all since the backup of {when(origin.created_at)} is lost."
+    if not case.consents(f"{news} Restore that backup?"):
+        raise AttentionError(news, "Run `maintd repair --allow-loss` or `maintd restore` to return to it.")
+    origins.make_whole(visit, origin.plain, origin.schema, origin.cuts_at_nul)
+    if kept := replace_store(visit, origin.plain, "repair", wal_mode=origin.wal, keep=not case.options.no_backup):
+        case.figures["replaced_copy"] = str(kept)
+    case.written_back = True
+    case.figures["backup"] = str(origin.path)
+    case.remarks.append(f"No row survived, so the backup of {when(origin.created_at)} was restored.")
+
+
+RUNGS = (
+    Rung(
+        "salvage",
+        lambda case: bool(case.diagnosis.harms - {Harm.HISTORY}) and not case.nothing_survived,
+        lambda case: _Salvage(case).run(),
+    ),
+    Rung("restore_backup", lambda case: case.nothing_survived and not case.written_back, _from_backup),
+)

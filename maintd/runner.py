@@ -1,0 +1,208 @@
+"""Lock, run in order, record, report. The daemon and the commands both come through here."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+
+import structlog
+
+from maintd import report, state
+from maintd.config.settings import Target
+from maintd.control import Control
+from maintd.errors import AttentionError, DeferredError, Exit, MaintdError
+from maintd.health import continuity, surroundings
+from maintd.health.diagnose import diagnose, verdict
+from maintd.jobs import clock
+from maintd.model import JOBS, Diagnosis, Harm, JobResult, Run, Status
+from maintd.repair import incident, service
+from maintd.report.log import crash_fields
+from maintd.sqlite import raw
+from maintd.sqlite.faults import SqliteError, explain
+from maintd.visit import Visit, visiting
+
+Job = Callable[[Visit], JobResult]
+WAIT_S = 10.0
+# Imported on use: the daemon itself only probes, and stays small.
+_JOBS = {
+    "backup": "maintd.jobs.backup:run",
+    "prune": "maintd.jobs.prune:run",
+    "fts": "maintd.jobs.fts:run",
+    "checkpoint": "maintd.jobs.checkpoint:run",
+    "vacuum": "maintd.jobs.vacuum:run",
+    "truncate": "maintd.jobs.checkpoint:truncate",
+}
+
+
+def run_jobs(
+    target: Target,
+    control: Control,
+    jobs: Sequence[str] = JOBS,
+    *,
+    dry_run: bool = False,
+    full_check: bool = False,
+    wait_s: float = WAIT_S,
+) -> Run:
+    """Pruning needs a backup of the same run, so asking for one brings the other."""
+    wanted = {*jobs, *(["backup"] if "prune" in jobs and not dry_run else [])}
+    names = tuple(name for name in _JOBS if name in wanted)
+    with _running(target, "run", dry_run) as run, _opening(run, names[0]):
+        surroundings.require_file(target)
+        with _visit(run, target, control, wait_s) as visit:
+            visit.jobs = names
+            if not dry_run:
+                clock.observe(visit.record)
+            if full_check:
+                _attempt(run, "check", lambda: _check(visit, quick=False))
+            for name in names:
+                result = _attempt(run, name, lambda name=name: _job(visit, name))  # type: ignore[misc]
+                no_backup = name == "backup" and result.status is Status.FAILED
+                stopped = control.stop.is_set() and result.exit_code is Exit.BUSY
+                if no_backup or stopped or result.exit_code in (Exit.ATTENTION, Exit.USAGE):
+                    break
+    return run
+
+
+def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
+    return attend(target, control, "probe" if quick else "check", lambda visit: _check(visit, quick), wait_s=wait_s)
+
+
+def repair_is_due(target: Target, diagnosis: Diagnosis) -> bool:
+    return incident.is_due(target.repair, diagnosis, state.load(target).incident)
+
+
+def auto_repair(target: Target, control: Control) -> Run:
+    from maintd.repair import ladder
+
+    options = ladder.Options(allow_loss=target.repair.auto == "all", unattended=True)
+    return attend(target, control, "repair", lambda visit: ladder.climb(visit, options))
+
+
+def attend(
+    target: Target,
+    control: Control,
+    command: str,
+    job: Job,
+    *,
+    dry_run: bool = False,
+    wait_s: float = WAIT_S,
+    must_exist: bool = True,
+) -> Run:
+    """A run of one piece of work. It is for the work to look at the holders before it opens the database."""
+    with _running(target, command, dry_run) as run, _opening(run, command):
+        if must_exist:
+            surroundings.require_file(target)
+        with _visit(run, target, control, wait_s) as visit:
+            _attempt(run, command, lambda: job(visit))
+    return run
+
+
+def _job(visit: Visit, name: str) -> JobResult:
+    """Holders come and go during a run, so each job looks again."""
+    visit.control.check()
+    findings = surroundings.look(visit)
+    if findings and not (name == "backup" and findings[0].harm is Harm.HOLDER and not visit.dry_run):
+        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    if missing := visit.record.history_missing:
+        raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", continuity.NEXT_STEP)
+    job: Job = resolve_name(_JOBS[name])
+    return job(visit)
+
+
+def _check(visit: Visit, quick: bool) -> JobResult:
+    diagnosis = diagnose(visit, quick=quick)
+    result = JobResult(summary=verdict(diagnosis), figures={"health": diagnosis.health, **diagnosis.figures})
+    if not diagnosis.healthy:
+        result.status, result.exit_code = Status.FAILED, Exit.ATTENTION
+    elif diagnosis.figures.get("write_probe") == "busy":
+        result.status, result.exit_code = Status.DEFERRED, Exit.BUSY
+        result.summary = "No damage was seen, but the database was too busy for the write probe. Try again later."
+    elif diagnosis.figures.get("write_probe") == "blocked":
+        result.status, result.exit_code = Status.FAILED, Exit.FAILED
+        result.summary = f"No damage was seen, but writes are blocked. {diagnosis.notes[-1]} Run `maintd doctor`."
+    return result
+
+
+@contextmanager
+def _running(target: Target, command: str, dry_run: bool) -> Iterator[Run]:
+    run = Run(
+        run_id=uuid.uuid4().hex[:12], command=command, database=target.name, path=str(target.path), dry_run=dry_run
+    )
+    began = time.monotonic()
+    with structlog.contextvars.bound_contextvars(run_id=run.run_id, database=target.name):
+        _log(run, "run.started", command=command, path=run.path, dry_run=dry_run)
+        run.bytes_before = _size(target)
+        yield run
+        run.bytes_after, run.duration_s = _size(target), round(time.monotonic() - began, 3)
+        sizes = {"bytes_before": run.bytes_before, "bytes_after": run.bytes_after}
+        _log(run, "run.finished", command=command, exit_code=run.exit_code, duration_s=run.duration_s, **sizes)
+        if not dry_run:
+            report.publish(target, run)
+
+
+@contextmanager
+def _opening(run: Run, name: str) -> Iterator[None]:
+    """A failure before or after the work is charged to the first piece of it."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001  (the runner records whatever happens)
+        _finish(run, name, _failure(run, error), 0)
+
+
+@contextmanager
+def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterator[Visit]:
+    with visiting(target, control, wait_s=wait_s, dry_run=run.dry_run) as visit:
+        earlier = visit.record.diagnosis
+        if not run.dry_run:
+            service.resume(visit)
+        yield visit
+        if visit.record.diagnosis is not earlier:
+            run.diagnosis = visit.record.diagnosis
+
+
+def _attempt(run: Run, name: str, work: Callable[[], JobResult]) -> JobResult:
+    began = time.monotonic()
+    try:
+        result = work()
+    except Exception as error:  # noqa: BLE001  (the runner records whatever happens)
+        result = _failure(run, error)
+    return _finish(run, name, result, time.monotonic() - began)
+
+
+def _finish(run: Run, name: str, result: JobResult, duration_s: float) -> JobResult:
+    result.job, result.duration_s = name, round(duration_s, 3)
+    run.jobs.append(result)
+    fields = {"job": name, "status": result.status, "duration_s": result.duration_s, "summary": result.summary}
+    _log(run, "job.finished", "error" if result.status is Status.FAILED else "info", **(result.figures | fields))
+    return result
+
+
+def _failure(run: Run, error: Exception) -> JobResult:
+    if isinstance(error, SqliteError):
+        error = explain(error, Path(run.path))
+    elif isinstance(error, OSError) and error.strerror:
+        error = MaintdError(f"{error.filename or run.path}: {error.strerror}.", "Run `maintd doctor`.")
+    elif not isinstance(error, MaintdError):
+        crash = crash_fields(error)
+        structlog.get_logger().error("job.crashed", **crash)
+        error = MaintdError(
+            f"maintd met an unexpected {crash['error']}.", "Run `maintd check`, and please report this."
+        )
+    waits = isinstance(error, DeferredError) or error.exit_code is Exit.BUSY
+    # A command that was asked for one thing, and put it off, has not succeeded.
+    code = Exit.BUSY if isinstance(error, DeferredError) and run.command != "run" else error.exit_code
+    return JobResult(status=Status.DEFERRED if waits else Status.FAILED, summary=str(error), exit_code=code)
+
+
+def _log(run: Run, event: str, level: str = "info", /, **fields: object) -> None:
+    if run.command != "probe":  # of those, only a change of state is logged
+        getattr(structlog.get_logger(), level)(event, **fields)
+
+
+def _size(target: Target) -> int:
+    try:
+        return raw.total_bytes(target.path)
+    except OSError:
+        return 0

@@ -1,0 +1,51 @@
+"""Removing our own objects from a managed database: after a rebuild, or after a run that was killed."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from maintd.control import Control
+from maintd.errors import MaintdError
+from maintd.sqlite.connection import Connection, column, quote, rows
+from maintd.sqlite.database import Database
+from maintd.sqlite.faults import SqliteError
+from maintd.sqlite.schema import OURS, Shape, name_list
+
+ROWS_PER_STEP = 100
+
+
+def find(connection: Connection) -> list[tuple[str, str]]:
+    """Triggers first: they write to the tables."""
+    return rows(connection, "SELECT type, name FROM sqlite_master WHERE name GLOB ? ORDER BY type DESC", f"{OURS}*")
+
+
+def sweep(db: Database) -> int:
+    with db.read() as reader:
+        found = find(reader)
+    if found:
+        db.control.step("clearing old index tables")
+        db.drain(steps)
+    return len(found)
+
+
+def steps(writer: Connection) -> Iterator[None]:
+    """Dropping a big table walks all its pages in one transaction, so each is emptied first."""
+    for kind, name in find(writer):
+        if kind == "table":
+            key = name_list(Shape.of(writer, name).key)
+            first = f"SELECT {key} FROM {quote(name)} ORDER BY {key} LIMIT {ROWS_PER_STEP}"
+            while column(writer, f"SELECT 1 FROM {quote(name)} LIMIT 1"):
+                writer.execute(f"DELETE FROM {quote(name)} WHERE ({key}) IN ({first})")
+                yield
+        writer.execute(f"DROP {kind} IF EXISTS {quote(name)}")
+
+
+def drop_triggers(db: Database) -> None:
+    """The least that an interrupted rebuild owes the application. It ignores a stop request, and never fails."""
+    with (
+        suppress(SqliteError, MaintdError),
+        closing(Database(db.path, Control(), db.max_stall_s)) as hurried,
+        hurried.slice(patience_s=1) as writer,
+    ):
+        for kind, name in find(writer):
+            if kind == "trigger":
+                writer.execute(f"DROP TRIGGER {quote(name)}")
