@@ -38,6 +38,9 @@ class Orphanage:
         self._pointed_at = {hole.page for tree in survey.trees for hole in tree.holes}
         # Orphaned pages of an index go to the first that has a hole, since all are built anew.
         self._broken_indexes = [t for t in survey.trees if t.holes and not t.is_table and t not in self._tables]
+        self._shaped = {
+            kind: [(t, t.fits) for t in survey.trees if t.fits and t.is_table == kind] for kind in (True, False)
+        }
         self._left = Leftovers()
 
     def place(self) -> Leftovers:
@@ -67,22 +70,21 @@ class Orphanage:
         left.unexplained += survey.free_pages_unknown + survey.image.truncated
         return left
 
-    def _homes(self, page: Page) -> list[Tree]:
+    def _samples(self, page: Page) -> list[Record]:
+        """Its first and last records."""
+        records = (self._survey.outline(page, cell) for cell in page.cells[:: len(page.cells) - 1 or 1])
+        return [record for record in records if record]
+
+    def _homes(self, page: Page, samples: list[Record] | None = None) -> list[Tree]:
         """The trees whose records look like this page's."""
-        records = [self._survey.outline(page, cell) for cell in page.cells[:: len(page.cells) // 3 + 1]]
-        return [
-            tree
-            for tree in self._survey.trees
-            if tree.is_table == page.is_table
-            and tree.fits
-            and any(records)
-            and all(tree.fits(record) for record in records if record)
-        ]
+        samples = samples or self._samples(page)
+        trees = self._shaped[page.is_table] if samples else []
+        return [tree for tree, fits in trees if fits(samples[0]) and fits(samples[-1])]
 
     def _adopt(self, page: Page) -> bool:
-        survey, homes = self._survey, self._homes(page)
-        first = next(filter(None, (survey.outline(page, cell) for cell in page.cells)), None)
-        claims = {tree: claim for tree in homes if first and (claim := self._claim(tree, page, first))}
+        survey, samples = self._survey, self._samples(page)
+        homes = self._homes(page, samples)
+        claims = {tree: claim for tree in homes if (claim := self._claim(tree, page, samples[0]))}
         best = [tree for tree, claim in claims.items() if claim == max(claims.values())]
         if not page.is_table and not any(tree in self._loaders for tree in best):
             best = best or self._broken_indexes

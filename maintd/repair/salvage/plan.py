@@ -46,8 +46,8 @@ def _walk(survey: Survey, found: Master, lenders: Lenders, *, add_absent: bool) 
     roots = dict(settled.roots)
     plan = Plan(survey, found, settled, sequences.tree_of(roots.pop(sequences.NAME, 0), settled.tables))
 
-    def walk_table(table: Table) -> None:
-        tree = Tree(roots.pop(table.name.lower(), 0), table.has_rowids, table.fits, range(table.ordered))
+    def walk_table(table: Table, *, skimmed: bool = False) -> None:
+        tree = Tree(roots.pop(table.name.lower(), 0), table.has_rowids, table.fits, range(table.ordered), skimmed)
         plan.trees[table.name] = (table, survey.walk(tree))
 
     for table in settled.tables:
@@ -62,9 +62,9 @@ def _walk(survey: Survey, found: Master, lenders: Lenders, *, add_absent: bool) 
         ]
     # The rest is rebuilt or dropped, and is walked only to learn which pages are not the application's.
     for table in settled.shadows:
-        walk_table(table)
+        walk_table(table, skimmed=True)
     for root in roots.values():
-        survey.walk(Tree(root, is_table=None))
+        survey.walk(Tree(root, is_table=None, skimmed=True))
     if add_absent:
         survey.walk(Tree(0, is_table=False))
     survey.read_free_list()

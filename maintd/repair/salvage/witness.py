@@ -122,20 +122,22 @@ class Witnesses:
 
     def disputed(self) -> Iterator[int]:
         """The rowids with a value that an intact index contradicts and no index confirms. Either may be wrong."""
-        columns: dict[int, list[tuple[Witness, int]]] = {}
-        for witness in self.all:
-            for at, field in witness.shared:
-                columns.setdefault(field, []).append((witness, at))
-        for field, places in columns.items():
-            held = comparable(f"t.{quote(self._table.fields[field].name)}")
-            entry = f"WHERE key = t.{self._rowid} AND {held}"
-            confirmed = " OR ".join(f"EXISTS (SELECT 1 FROM {w.entries} {entry} IS c{at})" for w, at in places)
-            denied = " OR ".join(
-                f"EXISTS (SELECT 1 FROM {w.entries} {entry} IS NOT c{at})" for w, at in places if w.intact
-            )
-            if denied:
-                query = f"SELECT t.{self._rowid} FROM {self._rows} AS t WHERE NOT ({confirmed}) AND ({denied})"
-                yield from (rowid for (rowid,) in self._store.execute(query))
+        for witness in self._intact:
+            held = [comparable(f"t.{quote(self._table.fields[field].name)}") for _, field in witness.shared]
+            differs = " OR ".join(f"{sql} IS NOT e.c{at}" for sql, (at, _) in zip(held, witness.shared, strict=True))
+            if not differs:
+                continue
+            query = f"""SELECT e.key, {", ".join(held)} FROM {self._rows} AS t
+                CROSS JOIN {witness.entries} AS e ON e.key = t.{self._rowid} WHERE {differs}"""
+            for rowid, *values in self._store.execute(query):
+                confirmed = {
+                    (field, entry.values[at])
+                    for other in self.all
+                    for entry in self._entries(other, rowid)
+                    for at, field in other.shared
+                }
+                if not confirmed.issuperset(zip((field for _, field in witness.shared), values, strict=True)):
+                    yield rowid
 
     @property
     def highest(self) -> int:

@@ -63,7 +63,6 @@ def parse(number: int, data: bytes, usable: int) -> Page | None:
         return None
 
     most = usable - 35 if kind == TABLE_LEAF else (usable - 12) * 64 // 255 - 23
-    least = (usable - 12) * 32 // 255 - 23
     skip = 0 if kind >= INDEX_LEAF else 4
     cells: list[Cell] = []
     spans: list[tuple[int, int]] = []
@@ -95,8 +94,7 @@ def parse(number: int, data: bytes, usable: int) -> Page | None:
                 continue
             end = stop = at + size
         elif size <= MAX_PAYLOAD_BYTES:
-            local = least + (size - least) % (usable - 4)
-            end = at + (local if local <= most else least)
+            end = at + _local_bytes(size, most, usable)
             overflow, stop = u32(data, end), end + 4
         else:
             continue
@@ -119,6 +117,34 @@ def parse(number: int, data: bytes, usable: int) -> Page | None:
     if not sound and not skip and len(data) >= usable:
         _sift(page, spans, free or [], content if floor <= content <= usable else floor, usable)
     return page
+
+
+def skim(data: bytes, usable: int) -> tuple[int, list[Cell]] | None:
+    """Of what looks like a table leaf: its first rowid, and its cells that overflow. Far faster than `parse`."""
+    if len(data) < usable or data[0] != TABLE_LEAF or not 0 < (count := data[3] << 8 | data[4]) < usable // 4:
+        return None
+    pointers = struct.unpack_from(f">{count}H", data, 8)
+    most = usable - 35
+    large = 0x80 | most >> 7 if most < 1 << 14 else 0x100
+    spilling = []
+    try:
+        for at in pointers:
+            if data[at] >= 0x80 and (data[at] >= large or data[at + 1] >= 0x80):
+                size, after = varint(data, at)
+                if size > most:
+                    rowid, start = varint(data, after)
+                    end = start + _local_bytes(size, most, usable)
+                    spilling.append((rowid, size, start, end, u32(data, end)))
+        return varint(data, varint(data, pointers[0])[1])[0], spilling
+    except IndexError:
+        return None
+
+
+def _local_bytes(size: int, most: int, usable: int) -> int:
+    """How much of a payload that overflows stays on the page."""
+    least = (usable - 12) * 32 // 255 - 23
+    local = least + (size - least) % (usable - 4)
+    return local if local <= most else least
 
 
 def _freeblocks(data: bytes, at: int, floor: int, limit: int) -> list[tuple[int, int]] | None:

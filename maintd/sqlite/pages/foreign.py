@@ -68,5 +68,5 @@ def _faults(source: Image, control: Control) -> int:
     survey = Survey(source, control)
     for root in dict.fromkeys(row.root_page for row in master.read(survey, search=False).rows):
         if root:
-            survey.walk(Tree(root, is_table=None))
+            survey.walk(Tree(root, is_table=None, skimmed=True))
     return sum(len(tree.holes) + tree.frayed for tree in survey.trees)

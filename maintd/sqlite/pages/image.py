@@ -92,7 +92,11 @@ class Image:
 
     def data(self, number: int) -> bytes:
         """Short or empty where the file ends."""
-        return self._stored(number) if 1 <= number <= self.page_count else b""
+        if not 1 <= number <= self.page_count:
+            return b""
+        if number in self.log.offsets:
+            return self._stored(number)
+        return self._read(self.page_size, (number - 1) * self.page_size)
 
     def page(self, number: int) -> Page | None:
         return btree.parse(number, self.data(number), self.usable)

@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 Value = int | float | bytes | None
 """Text stays in bytes, in the database's encoding, because it need not be valid."""
@@ -11,9 +12,15 @@ SortKey = tuple[tuple[int, Value], ...]
 NULL, INTEGER, REAL, TEXT, BLOB = "nirtb"
 MAX_HEADER_BYTES = 98_307
 """SQLite's own limit: three bytes for each of 32,768 columns, and three for the size."""
-_INTEGER_BYTES = (0, 1, 2, 3, 4, 6, 8)
+REMEMBERED_BYTES = 64
+"""Most records of a tree share a few headers, so what a short one means is worked out once."""
+_NUMBERS = {
+    **{serial: (INTEGER, format) for serial, format in enumerate(("b", "h", "3s", "i", "6s", "q"), 1)},
+    7: (REAL, "d"),
+    8: (INTEGER, ""),
+    9: (INTEGER, ""),
+}
 _RANK = {NULL: 0, INTEGER: 1, REAL: 1, TEXT: 2, BLOB: 3}
-_read_real = struct.Struct(">d").unpack_from
 
 
 class Record(NamedTuple):
@@ -56,56 +63,87 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 
 def decode(payload: bytes, size: int) -> Record | None:
     """Read as much of a record of `size` bytes as `payload` holds. None unless its fields add up to that size."""
-    if not payload:
+    try:
+        start, first = (payload[0], 1) if payload[0] < 0x80 else varint(payload, 0)
+    except IndexError:
         return None
-    at, first = payload[0], 1
-    if at >= 0x80:
-        try:
-            at, first = varint(payload, 0)
-        except IndexError:
-            return None
-    held = len(payload)
-    if not first < at <= min(held, MAX_HEADER_BYTES):
+    if not first < start <= len(payload) or start > MAX_HEADER_BYTES:
         return None
-    kinds, rest = "", b""
-    values: list[Value] = []
-    add = values.append
-    high = 0
-    for serial in payload[first:at]:
-        if high or serial >= 0x80:
-            if high >> 35:
+    body = _remembered(payload[first:start]) if start <= REMEMBERED_BYTES else _body(payload[first:start])
+    if body is None or start + body.reader.size != size:
+        return None
+    if len(payload) < size:
+        return _cut(body, payload, start)
+    return Record(body.kinds, _values(body, body.reader.unpack_from(payload, start)))
+
+
+class _Body(NamedTuple):
+    """How to read the fields that a header describes."""
+
+    kinds: str
+    formats: list[str]
+    """Of the fields that take up bytes."""
+    reader: struct.Struct
+    constants: list[Value]
+    """A value for every field, right for those that take up none."""
+    places: list[int]
+    """Of those that do."""
+    odd: list[int]
+    """Of integers of three and six bytes, which `struct` cannot read."""
+
+
+def _body(header: bytes) -> _Body | None:
+    kinds, high = "", 0
+    formats: list[str] = []
+    constants: list[Value] = []
+    places: list[int] = []
+    odd: list[int] = []
+    for serial in header:
+        if serial >= 0x80:
+            if (high := (high | serial & 0x7F) << 7) >> 33:
                 return None
-            if serial >= 0x80:
-                high = (high | serial & 0x7F) << 7
-                continue
+            continue
+        if high:
             serial, high = high | serial, 0
         if not serial:
             kinds += NULL
-            if at <= held:
-                add(None)
+            constants.append(None)
             continue
-        value: Value
         if serial >= 12:
-            end = at + (serial - 12 >> 1)
-            kinds += TEXT if serial & 1 else BLOB
-            value = payload[at:end]
-        elif serial < 7:
-            end = at + _INTEGER_BYTES[serial]
-            kinds += INTEGER
-            value = int.from_bytes(payload[at:end], signed=True)
-        elif serial == 7:
-            end = at + 8
-            kinds += REAL
-            value = _read_real(payload, at)[0] if end <= held else None
+            kind, format = TEXT if serial & 1 else BLOB, f"{serial - 12 >> 1}s"
         elif serial < 10:
-            end = at
-            kinds += INTEGER
-            value = serial - 8
+            kind, format = _NUMBERS[serial]
+            if serial in (3, 5):
+                odd.append(len(kinds))
         else:
             return None
-        at = end
-        if at <= held:
-            add(value)
-        elif value and isinstance(value, bytes):
-            rest = value
-    return Record(kinds, values, rest) if at == size and not high else None
+        if format:
+            places.append(len(kinds))
+            formats.append(format)
+        kinds += kind
+        constants.append(serial - 8)
+    return None if high else _Body(kinds, formats, struct.Struct(">" + "".join(formats)), constants, places, odd)
+
+
+_remembered = lru_cache(maxsize=16_384)(_body)
+
+
+def _values(body: _Body, stored: tuple[Value, ...]) -> list[Value]:
+    values: list[Any] = body.constants.copy()
+    for at, value in zip(body.places, stored, strict=False):
+        values[at] = value
+    if len(stored) < len(body.places):
+        del values[body.places[len(stored)] :]
+    for at in body.odd:
+        if at < len(values):
+            values[at] = int.from_bytes(values[at], signed=True)
+    return values
+
+
+def _cut(body: _Body, payload: bytes, start: int) -> Record:
+    count, end = 0, start
+    while (following := end + struct.calcsize(f">{body.formats[count]}")) <= len(payload):
+        count, end = count + 1, following
+    stored = struct.Struct(">" + "".join(body.formats[:count])).unpack_from(payload, start)
+    rest = payload[end:] if body.kinds[body.places[count]] in (TEXT, BLOB) else b""
+    return Record(body.kinds, _values(body, stored), rest)

@@ -42,6 +42,8 @@ class Tree:
     """Whether a record could be one of its own."""
     ordered_by: range = range(0)
     """The leading fields of an index whose order we can tell."""
+    skimmed: bool = False
+    """Nobody wants its records, so its leaves are only counted."""
     id: int = NOBODY
     pages: "array[int]" = field(default_factory=lambda: array("I"))
     """Those that hold its records."""
@@ -99,7 +101,15 @@ class Survey:
         self._visits += 1
         if not self._visits % PROGRESS_PAGES:
             self.control.advance(PROGRESS_PAGES)
-        page = self.image.page(number) if depth < MAX_DEPTH and (number > 1 or tree is self.trees[0]) else None
+        data = self.image.data(number) if depth < MAX_DEPTH and (number > 1 or tree is self.trees[0]) else b""
+        if tree.skimmed and tree.is_table and (leaf := btree.skim(data, self.image.usable)):
+            rowid, spilling = leaf
+            if (low is None or low <= rowid) and (high is None or rowid <= high) and not self.owners[number]:
+                self.owners[number] = tree.id
+                for cell in spilling:
+                    self._claim_chain(tree, cell, *self.image.chain(cell, self.splices), orphan=False)
+                return 0
+        page = btree.parse(number, data, self.image.usable)
         if page and tree.is_table is None:
             tree.is_table = page.is_table
         keys = self._keys_within(tree, page, low, high, depth) if page else None
@@ -179,12 +189,12 @@ class Survey:
         tree.frayed |= not page.sound
         for cell in page.cells:
             if cell[1] > cell[3] - cell[2]:
-                self._claim_chain(tree, page, cell, orphan)
+                chain, whole = self.image.chain(cell, self.splices)
+                tree.frayed |= whole and self.image.zeroed_end(page, cell, chain)
+                self._claim_chain(tree, cell, chain, whole, orphan=orphan)
 
-    def _claim_chain(self, tree: Tree, page: Page, cell: Cell, orphan: bool) -> None:
-        chain, whole = self.image.chain(cell, self.splices)
-        if not whole or self.image.zeroed_end(page, cell, chain):
-            tree.frayed = True
+    def _claim_chain(self, tree: Tree, cell: Cell, chain: list[int], whole: bool, *, orphan: bool) -> None:
+        tree.frayed |= not whole
         if not whole and chain and not u32(self.image.data(chain[-1]), 0):
             needed = -(-(cell[1] - cell[3] + cell[2]) // (self.image.usable - 4))
             tree.cut_chains.append((chain[-1], needed - len(chain)))
