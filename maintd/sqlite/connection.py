@@ -63,7 +63,7 @@ def _uri(path: Path, *, frozen: bool) -> str:
 
 
 def open_memory() -> Connection:
-    return Connection(":memory:")
+    return Connection(":memory:", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
 
 
 @contextmanager
