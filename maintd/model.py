@@ -92,7 +92,10 @@ class Diagnosis(Struct, kw_only=True):
             health = Health.DAMAGED
         else:
             health = Health.HISTORY_MISSING if harms else Health.HEALTHY
-        return cls(health=health, quick=quick, checked_at=now(), findings=list(dict.fromkeys(findings)))
+        first: dict[tuple[Harm, str], Finding] = {}
+        for finding in findings:
+            first.setdefault((finding.harm, finding.name), finding)
+        return cls(health=health, quick=quick, checked_at=now(), findings=list(first.values()))
 
     @property
     def healthy(self) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext
 
 from maintd.errors import BusyError
 from maintd.health import audit, continuity, definitions
@@ -109,8 +109,7 @@ class Probe:
                     self._blame([index], error)
         if failure is None or self.findings:
             return
-        with self._visit.db.writer() as writer, without_triggers(writer):
-            bare = self._rolled_back(like_the_application)
+        bare = self._rolled_back(like_the_application, triggers=False)
         refused = (
             getattr(failure, "extendedresult", None) == RAISED_BY_TRIGGER or classify(failure) is Fault.UNSUPPORTED
         )
@@ -131,13 +130,12 @@ class Probe:
                 Finding(Harm.SEARCH, index.name, f"a write fails: {describe(error)}") for index in indexes
             ]
 
-    def _rolled_back(self, write: Callable[[Connection], None]) -> SqliteError | None:
+    def _rolled_back(self, write: Callable[[Connection], None], *, triggers: bool = True) -> SqliteError | None:
         db = self._visit.db
-        with db.writer() as writer:
-            with suppress(SqliteError):  # parse the schema before taking the lock
-                value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")
+        with db.writer() as writer, nullcontext() if triggers else without_triggers(writer):
+            value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")  # parse the schema before taking the lock
             db.lock(writer, PATIENCE_S)
-            began = time.monotonic()
+            began, failure = time.monotonic(), None
             try:
                 write(writer)
                 # FTS5 keeps new entries in memory until a commit or a savepoint, and it is writing them that fails.
@@ -145,12 +143,14 @@ class Probe:
             except SqliteError as error:
                 if is_passing(error):
                     raise
-                return error
+                failure = error
             finally:
                 roll_back(writer)
                 held = time.monotonic() - began
                 self.figures["write_lock_s"] = round(max(self.figures.get("write_lock_s", 0), held), 5)
-        return None
+        if failure:
+            self._visit.reopen()  # after one index has failed, the others fail on that connection too
+        return failure
 
 
 def _insert_into(writer: Connection, index: SearchIndex) -> None:

@@ -66,7 +66,7 @@ class Rules:
                    s.started_at, s.ended_at, {optional("last_activity_at")},
                    (SELECT min(timestamp) FROM messages WHERE session_id = s.id),
                    (SELECT max(timestamp) FROM messages WHERE session_id = s.id)
-            FROM sessions AS s WHERE typeof(s.id) = 'text'"""
+            FROM sessions AS s WHERE typeof(s.id) = 'text' AND ?1 NOT NULL"""
         self._chains: set[str] = set()
 
     def load(self, connection: Connection, ids: Iterable[str] | None = None) -> dict[str, Session]:
