@@ -85,7 +85,7 @@ def _record(target: Target, run: Run | None) -> tuple[Standing, bool]:
 
 
 def _log_change(standing: Standing, run: Run) -> None:
-    if run.diagnosis and standing.diagnosis:
+    if run.diagnosis and standing.diagnosis and (standing.unhealthy or not standing.probe_fails):
         health, summary = standing.diagnosis.health.value, standing.diagnosis.summary()
     else:
         health, summary = "unknown", " ".join(result.summary for result in run.jobs)

@@ -80,6 +80,11 @@ class Standing(Struct, kw_only=True):
     def unhealthy(self) -> bool:
         return self.diagnosis is not None and not self.diagnosis.healthy
 
+    @property
+    def probe_fails(self) -> bool:
+        """For a reason other than damage: the file is missing, say, or cannot be written."""
+        return "probe" in self.jobs and self.jobs["probe"].exit_code in (Exit.FAILED, Exit.USAGE)
+
     def absorb(self, run: Run, *, incident_open: bool) -> bool:
         """Take a run in, and say whether the health, or our ability to probe it, has changed."""
         before = self._state()
@@ -104,9 +109,7 @@ class Standing(Struct, kw_only=True):
                 del self.jobs[job]
 
     def _state(self) -> tuple[object, bool]:
-        probe = self.jobs.get("probe")
-        blind = probe is not None and probe.exit_code in (Exit.FAILED, Exit.USAGE)
-        return self.diagnosis and self.diagnosis.health, blind
+        return self.diagnosis and self.diagnosis.health, self.probe_fails
 
     def _note(self, result: JobResult, at: datetime) -> None:
         last = self.jobs.get(result.job)

@@ -1,0 +1,68 @@
+from datetime import timedelta
+
+from freezegun import freeze_time
+
+from maintd import config, report
+from maintd.model import Status, now
+from tests.support import runs, stores
+from tests.support.cli import maintd
+
+
+def status(expect):
+    (database,) = maintd("status", "--json", expect=expect).json["databases"]
+    return database, [problem["kind"] for problem in database["problems"]]
+
+
+def test_status_follows_a_store_from_new_to_damaged_to_lost(store):
+    database, kinds = status(3)
+    assert (database["health"], kinds) == (None, ["backup_overdue"])
+
+    maintd("run-now", "backup")
+    maintd("check", "--quick")
+    database, kinds = status(0)
+    assert database["health"] == "healthy" and database["last_backup_at"] and database["last_run"]["command"] == "run"
+
+    stores.damage(store, "fts-stale-idx")
+    maintd("check", expect=3)
+    shown = maintd("status", expect=3).out
+    assert "damaged" in shown and f"maintd repair --db {store}" in shown and len(shown.splitlines()) <= 24
+
+    store.unlink()
+    assert "missing" in status(3)[1]
+    assert not store.exists()
+
+
+def test_status_shows_the_trend_and_what_is_deferred(home, configure):
+    configure("schedule = { backup = 'never', maintain = 'never' }\ndatabase = [{ path = '~/a.db' }]")
+    (target,) = config.load().targets
+    target.path.write_bytes(b"x" * 1000)
+    with freeze_time(now() - timedelta(days=7)):
+        report.publish(target, runs.run(runs.job("vacuum", Status.DEFERRED, summary="Would stall [too] long.")))
+    target.path.write_bytes(b"x" * 3000)
+    shown = maintd("status").out
+    assert "3.0 kB, up 2.0 kB since 7 days ago" in shown and "vacuum: Would stall [too] long." in shown
+
+
+def test_many_databases_get_a_line_each(home, configure):
+    entries = "".join(f"[[database]]\npath = '~/{number}.db'\n" for number in range(12))
+    configure("schedule = { backup = 'never', maintain = 'never' }\n" + entries)
+    for number in range(12):
+        (home / f"{number}.db").touch()
+    assert 12 < len(maintd("status").out.splitlines()) <= 24
+    assert "does not exist" in maintd("status", "--db", home / "typo.db", expect=2).err
+
+
+def test_history_lists_runs_and_shows_one_in_full(home):
+    first, second = runs.run(runs.job("prune", sessions_pruned=17)), runs.run(runs.job("fts", Status.FAILED))
+    report.publish(config.load().target_for(home / "a.db"), first)
+    report.publish(config.load().target_for(home / "b.db"), second)
+
+    def listed(*arguments):
+        return [run["run_id"] for run in maintd("history", *arguments, "--json").json["runs"]]
+
+    assert listed() == [second.run_id, first.run_id]
+    assert listed("--db", home / "a.db") == [first.run_id]
+    assert listed("last") == [second.run_id]
+    assert "fts failed" in maintd("history").out
+    assert "sessions_pruned  17" in maintd("history", first.run_id[:8]).out
+    assert "maintd history" in maintd("history", "zz", expect=2).err

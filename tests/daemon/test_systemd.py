@@ -1,0 +1,94 @@
+"""The units, and `install` under a real systemd of the test's own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from maintd import config
+from maintd.daemon import installation
+from maintd.daemon.unit import Unit
+from tests.support import tools
+from tests.support.cli import MAINTD
+from tests.support.daemon import wait_for
+from tests.support.systemd import HOME, Systemd
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
+
+
+@pytest.mark.parametrize(("account", "worst_score"), [(None, 70), ("daemon", 50)])
+def test_systemd_analyze_accepts_the_units(home, account, worst_score):
+    analyze = [tools.require("systemd-analyze"), *([] if account else ["--user"])]
+    program = home / "my 100% tools" / "maintd"
+    program.parent.mkdir()
+    program.touch(0o755)
+    (home / "run").mkdir()
+    file = home / "maintd.service"
+    file.write_text(Unit([str(program), "daemon", "--db", '/a "b"/$c;'], {"HERMES_HOME": "/x y/%z"}, account).text())
+    file.chmod(0o644)
+    done = subprocess.run([*analyze, "verify", "--recursive-errors=no", file], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    score = [*analyze, "security", "--offline=true", f"--threshold={worst_score}", file]
+    assert subprocess.run(score, capture_output=True).returncode == 0
+
+
+def test_the_unit_carries_what_decides_where_things_are(home):
+    unit = installation.unit_for(config.load(None, [Path("a.db")]), "root", name_the_file=False)
+    assert unit.command[-3:] == ["daemon", "--db", str(Path("a.db").resolve())]
+    assert unit.environment["HERMES_HOME"] == os.environ["HERMES_HOME"]
+    assert "User=root\n" in unit.text() and "CapabilityBoundingSet" not in unit.text()
+
+
+def test_install_reload_watchdog_and_uninstall(store):
+    folder, units, log = f"{HOME}/my 100% $tuff", f"{HOME}/.config/systemd/user", f"{HOME}/log"
+    options = ["--config", f"{folder}/c.toml", "--db", f"{folder}/state.db"]
+    secret = 'http://127.0.0.1:9/a$b"c\\d'
+    with Systemd() as systemd:
+
+        def maintd(*arguments):
+            return systemd.run(f"BEAT={secret}", *MAINTD, *arguments).stdout
+
+        def logged(event):
+            return [
+                line for line in systemd.outside(log).read_text().splitlines() if json.loads(line)["event"] == event
+            ]
+
+        def override(text):
+            drop_in = f"[Service]\nStandardOutput=append:{log}\nStandardError=inherit\nRestartSec=0\n{text}"
+            systemd.write(f"{units}/maintd.service.d/test.conf", drop_in.encode())
+
+        systemd.write(f"{folder}/state.db", store.read_bytes())
+        systemd.write(f"{folder}/c.toml", b"alerts.heartbeat_url = '$BEAT'")
+        override("")
+        unit_file = systemd.outside(f"{units}/maintd.service")
+        printed = maintd("install", "--dry-run", *options)
+        assert not unit_file.exists()
+
+        said = maintd("install", *options)
+        assert unit_file.read_text() == printed and "127.0.0.1" not in printed + said
+        assert "enable-linger" in said and "session" in said
+        state = [systemd.show(name) for name in ("ActiveState", "UnitFileState", "StatusText")]
+        assert state == ["active", "enabled", "Managing 1 database"]
+        environment = systemd.run("cat", f"/proc/{systemd.show('MainPID')}/environ").stdout
+        assert f"BEAT={secret}" in environment.split("\0")
+        wait_for(lambda: logged("run.finished"))
+        assert json.loads(maintd("status", "--json", *options))["databases"][0]["last_backup_at"]
+
+        systemd.run("systemctl", "--user", "reload", "maintd")
+        wait_for(lambda: logged("config.reloaded"))
+
+        override("WatchdogSec=4\nWatchdogSignal=SIGKILL")
+        maintd("install", *options)
+        pid, pings = systemd.show("MainPID"), set()
+        wait_for(lambda: pings.add(systemd.show("WatchdogTimestampMonotonic")) or len(pings) > 6)
+        assert systemd.show("MainPID") == pid
+        systemd.run("bash", "-c", f"kill -STOP {pid}")
+        wait_for(lambda: systemd.show("NRestarts") == "1" and systemd.show("ActiveState") == "active")
+
+        maintd("uninstall")
+        assert not unit_file.exists() and systemd.show("ActiveState") == "inactive"
+        assert len(logged("daemon.stopped")) == 2
+        assert list(systemd.outside(folder).rglob("*.zst"))
