@@ -1,6 +1,8 @@
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
@@ -99,3 +101,13 @@ def test_processes_lose_none_of_each_others_runs(target):
     writers = [subprocess.Popen([sys.executable, "-c", program], cwd=app.PROGRAMS.parents[2]) for _ in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(kept(target)) == 45
+
+
+def test_a_history_of_the_first_format_still_opens(make_target):
+    target = make_target(Path("/srv/hermes/state.db"))
+    target.state_home.mkdir(parents=True)
+    shutil.copyfile(Path(__file__).with_name("formats") / "history-1.db", history.file_in(target.state_home))
+    probe, run = kept(target)
+    assert (probe.diagnosis.health, run.jobs[0].figures) == (Health.DAMAGED, {"size_bytes": 516930})
+    standing = history.standing(target)
+    assert standing.unhealthy and len(standing.outbox) == 1 and list(standing.retries) == ["vacuum"]
