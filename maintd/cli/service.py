@@ -37,9 +37,10 @@ def daemon(invocation: Invocation) -> None:
 
 
 def _require_named_databases(invocation: Invocation) -> None:
-    for path in invocation.config.selected:
-        if not path.exists():
-            raise UsageError(f"{path} does not exist.", "Check the path given with --db.")
+    """A path that was never there is a typing mistake. One that was is a loss, for the daemon to report."""
+    for target in invocation.config.targets if invocation.databases else []:
+        if not (target.path.exists() or target.state_dir.exists()):
+            raise UsageError(f"{target.path} does not exist.", "Check the path given with --db.")
 
 
 @click.command()

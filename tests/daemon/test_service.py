@@ -171,6 +171,25 @@ def test_a_crashed_child_is_a_failed_run_and_a_killed_daemon_shows(store, config
     assert {"daemon_died", "job_failed"} <= {problem["kind"] for problem in problems}
 
 
+def test_a_child_does_not_outlive_a_killed_daemon(store, configure):
+    configure(BACKUPS_ONLY)
+    lock = held_lock(store)
+    with Daemon() as daemon:
+        child_of(daemon)
+        daemon.wait_for("run.started")
+        daemon.process.kill()
+        assert "Stopped on request" in daemon.wait_for("job.finished")["summary"]
+    os.close(lock)
+
+
+def test_a_database_lost_while_the_daemon_was_down_is_reported(store):
+    maintd("check", "--quick")
+    store.unlink()
+    with Daemon("--db", store) as daemon:
+        assert "does not exist" in daemon.wait_for("health.changed", health="unknown")["summary"]
+    assert not store.exists()
+
+
 def test_probes_and_pings_go_on_after_the_clock_steps_back(store, configure, tmp_path):
     configure(QUIET)
     source = """if True:
