@@ -14,7 +14,8 @@ from maintd.sqlite.connection import Connection, open_memory, quote, transaction
 from maintd.sqlite.faults import Fault, SqliteError, classify, describe
 from maintd.sqlite.pages.master import Master
 from maintd.sqlite.pages.record import Record
-from maintd.sqlite.pages.survey import Survey, Tree
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 from maintd.sqlite.schema import OURS, Schema, garbled, is_virtual
 
 Lenders = Callable[[], Iterator[Schema]]

@@ -7,11 +7,12 @@ from maintd.repair.salvage.backup import Backup
 from maintd.repair.salvage.layout import ABSENT
 from maintd.repair.salvage.loader import Loader
 from maintd.repair.salvage.orphans import Leftovers
-from maintd.sqlite.connection import value
+from maintd.sqlite.connection import column, quote, value
 from maintd.sqlite.pages.record import Record
-from maintd.sqlite.pages.survey import Hole
+from maintd.sqlite.pages.tree import Hole
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
+NEIGHBOURS = 8
 
 
 def fill(loader: Loader, backup: Backup, leftovers: Leftovers) -> None:
@@ -33,10 +34,22 @@ def fill(loader: Loader, backup: Backup, leftovers: Leftovers) -> None:
             report.rebuilt += 1
         else:
             report.lost += 1
-    for hole in holes:
-        # A table of unknown root may simply have been empty.
-        if hole.page or not leftovers.empty_roots:
-            (_fill_rowids if table.has_rowids else _fill_keys)(loader, backup, hole)
+    holes = [hole for hole in holes if _is_lost_page(loader, hole, leftovers)]
+    if table.has_rowids:
+        for hole in holes:
+            _fill_rowids(loader, backup, hole)
+    else:
+        _fill_keys(loader, backup, set(holes) - loader.refilled)
+
+
+def _is_lost_page(loader: Loader, hole: Hole, leftovers: Leftovers) -> bool:
+    if not hole.page:
+        # A table whose root is unknown may simply have been empty.
+        return not leftovers.empty_roots
+    # What a damaged page that is still there does not show was as likely deleted as lost.
+    survey = loader.site.survey
+    page = survey.image.page(hole.page)
+    return survey.owner(hole.page) != loader.tree.id or page is None or page.sound
 
 
 def _open_holes(loader: Loader, leftovers: Leftovers) -> list[Hole]:
@@ -85,6 +98,8 @@ def _fill_rowids(loader: Loader, backup: Backup, hole: Hole) -> None:
         # Nothing tells the rows of a lost page from those deleted between two surviving pages.
         return
     span = (SMALLEST if hole.low is None else min(hole.low, LARGEST), LARGEST if hole.high is None else hole.high)
+    if loader.table.shape.hidden_rowid and _renumbered(loader, backup, span):
+        return
     below = "SELECT high FROM work.spans WHERE tree = ? AND low <= ? ORDER BY low DESC LIMIT 1"
     for rowid, record in backup.records(loader.table, span):
         assert rowid is not None
@@ -96,15 +111,32 @@ def _fill_rowids(loader: Loader, backup: Backup, hole: Hole) -> None:
             _restore(loader, rowid, record)
 
 
-def _fill_keys(loader: Loader, backup: Backup, hole: Hole) -> None:
+def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
+    """Whether a VACUUM may have moved the rowids since the backup: no row near the hole is the same in both."""
+    rowid = quote(loader.table.shape.rowid or "")
+    near = f"SELECT {rowid} FROM {loader.name} WHERE {rowid} {{}} ? ORDER BY 1 {{}} LIMIT {NEIGHBOURS}"
+    neighbours = column(loader.site.store, near.format("<", "DESC"), span[0])
+    neighbours += column(loader.site.store, near.format(">", "ASC"), span[1])
+    same = [
+        all(kind == ABSENT or then == now for kind, then, now in zip(old.kinds, old.values, new.values, strict=False))
+        for key in neighbours
+        if (new := loader.site.survey.find(loader.tree, key))
+        for _, old in backup.records(loader.table, (key, key))
+    ]
+    return bool(same) and not any(same)
+
+
+def _fill_keys(loader: Loader, backup: Backup, holes: set[Hole]) -> None:
     table = loader.table
-    ordered = table.ordered == len(table.shape.primary_key)
-    if hole in loader.refilled or not (ordered or (hole.low, hole.high) == (None, None)):
-        return
-    for _, record in backup.records(table):
+    if table.ordered < len(table.shape.primary_key):
+        # We cannot tell which keys lie between two others, so only a table that is lost entirely is filled.
+        holes = {hole for hole in holes if (hole.low, hole.high) == (None, None)}
+    for _, record in backup.records(table) if holes else ():
         loader.site.survey.control.check()
-        if ABSENT not in record.kinds[: table.ordered] and hole.overlaps(*[record.sort_key(range(table.ordered))] * 2):
-            _restore(loader, None, record)
+        if ABSENT not in record.kinds[: table.ordered]:
+            key = record.sort_key(range(table.ordered))
+            if not holes.isdisjoint(loader.tree.holes_over(key, key)):
+                _restore(loader, None, record)
 
 
 def add_placeholders(loader: Loader) -> int:

@@ -12,7 +12,7 @@ from maintd.sqlite.connection import literal, quote, rows, transaction, value
 from maintd.sqlite.faults import SqliteError, is_passing
 from maintd.sqlite.pages.btree import Cell, Page
 from maintd.sqlite.pages.record import TEXT, Record
-from maintd.sqlite.pages.survey import Hole, Tree
+from maintd.sqlite.pages.tree import Hole, Tree
 from maintd.sqlite.schema import name_list
 
 
@@ -151,7 +151,7 @@ class Loader:
         return sql, list(places.values())
 
     def in_hole(self, key: Any) -> bool:
-        return any(hole.overlaps(key, key) for hole in self.tree.holes)
+        return any(self.tree.holes_over(key, key))
 
     def has_rows(self, first: int, last: int) -> bool:
         if not self.table.shape.rowid:

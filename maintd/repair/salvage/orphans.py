@@ -13,7 +13,8 @@ from maintd.repair.salvage.site import Site
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Page
 from maintd.sqlite.pages.record import Record
-from maintd.sqlite.pages.survey import RESERVED, Tree
+from maintd.sqlite.pages.survey import FIRST_TREE, RESERVED
+from maintd.sqlite.pages.tree import Tree
 
 POSSIBLE, LISTED = 1, 2
 
@@ -45,11 +46,13 @@ class Orphanage:
 
     def place(self) -> Leftovers:
         survey, left = self._survey, self._left
-        undecided = array("I")
+        undecided, empty_indexes = array("I"), 0
         for page in survey.orphans():
             if page.kind == btree.TABLE_INTERIOR or not page.cells:
                 survey.owners[page.number] = RESERVED
                 left.empty_roots += page.kind == btree.TABLE_LEAF
+                empty_indexes += page.kind == btree.INDEX_LEAF
+                left.unexplained += page.is_table and not all(map(self._may_be_child, page.children))
             elif not self._adopt(page):
                 undecided.append(page.number)
         for page in filter(None, map(survey.image.page, undecided)):
@@ -66,9 +69,19 @@ class Orphanage:
             homes = self._homes(page)
             if not were_free or any(tree.holes for tree in homes):
                 self._set_aside(page, homes)
-        left.unexplained = sum(number not in self._pointed_at for number in survey.unowned())
+        rootless = [loader for tree, loader in self._loaders.items() if not (tree.root or loader.refilled)]
+        left.unexplained += max(sum(loader.table.has_rowids for loader in rootless) - left.empty_roots, 0)
+        left.unexplained += max(sum(not loader.table.has_rowids for loader in rootless) - empty_indexes, 0)
+        left.unexplained += sum(number not in self._pointed_at for number in survey.unowned())
         left.unexplained += survey.free_pages_unknown + survey.image.truncated
         return left
+
+    def _may_be_child(self, number: int) -> bool:
+        """Of an orphaned interior page. If not, a stray copy has been written over one of the two."""
+        owner = self._survey.owner(number)
+        if owner >= FIRST_TREE and not self._survey.trees[owner - FIRST_TREE].holes:
+            return False
+        return next(iter(self._survey.image.data(number)), 0) in (btree.TABLE_INTERIOR, btree.TABLE_LEAF)
 
     def _samples(self, page: Page) -> list[Record]:
         """Its first and last records."""
@@ -93,6 +106,8 @@ class Orphanage:
         loader = self._loaders.get(best[0])
         if not any(tree in self._loaders for tree in best):
             survey.claim(best[0], page, orphan=True)
+            # It could as well be a stray copy, written over a page that mattered.
+            self._left.unexplained += best[0].root > 0
             best[0].pages.extend([page.number] if best[0].is_table else [])
             return True
         if loader is None or len(best) > 1 or (claims[best[0]][0] < LISTED and self._is_copy(page, homes)):
@@ -105,7 +120,7 @@ class Orphanage:
             self._site.doubt(f"the free list is damaged too, so an orphaned page of {name} may be out of date")
         survey.claim(tree, page, orphan=True)
         low, high = self._span(tree, page)
-        loader.refilled.update(hole for hole in tree.holes if hole.overlaps(low, high))
+        loader.refilled.update(tree.holes_over(low, high))
         if page.is_table:
             self._site.store.execute("INSERT OR IGNORE INTO work.spans VALUES (?, ?, ?)", (tree.id, low, high))
         loader.take(page, page.cells)
@@ -122,7 +137,7 @@ class Orphanage:
         low, high = self._span(tree, page)
         if low is None or high is None or low > high:
             return None
-        in_hole = any(hole.overlaps(low, high) for hole in tree.holes)
+        in_hole = any(tree.holes_over(low, high))
         likeness = table.likeness(first) if table else (True, True)
         if loader is None or not page.is_table:
             return (POSSIBLE, likeness) if in_hole else None

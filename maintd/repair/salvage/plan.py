@@ -10,7 +10,8 @@ from maintd.sqlite.pages import master
 from maintd.sqlite.pages.image import Image
 from maintd.sqlite.pages.master import Master
 from maintd.sqlite.pages.splice import splice_chains
-from maintd.sqlite.pages.survey import Survey, Tree
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 
 
 @dataclass

@@ -6,7 +6,7 @@ from maintd.repair.salvage.loader import Loader
 from maintd.repair.salvage.site import Site
 from maintd.sqlite.connection import rows
 from maintd.sqlite.pages.record import INTEGER, TEXT, Record
-from maintd.sqlite.pages.survey import Tree
+from maintd.sqlite.pages.tree import Tree
 
 NAME = "sqlite_sequence"
 

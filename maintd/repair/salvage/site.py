@@ -6,7 +6,8 @@ from maintd.profiles.recovery import Recovery, Row
 from maintd.repair.salvage.layout import Table
 from maintd.repair.salvage.rejects import Rejects
 from maintd.sqlite.connection import Connection
-from maintd.sqlite.pages.survey import Survey, Tree
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 
 MAX_SESSIONS = 100_000
 

@@ -6,8 +6,9 @@ from itertools import takewhile
 
 from maintd.repair.salvage.layout import ABSENT, Index, Table, comparable
 from maintd.sqlite.connection import Connection, column, quote, rows, value
-from maintd.sqlite.pages.record import Record, Value
-from maintd.sqlite.pages.survey import Survey, Tree
+from maintd.sqlite.pages.record import AFTER_ALL, Record, Value
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 
 
 @dataclass
@@ -29,11 +30,9 @@ class Witness:
             return not self.intact
         known = [at for at, kind in enumerate(record.kinds[: len(record.values)]) if kind != ABSENT]
         fields = list(takewhile(known.__contains__, (field for _, field in self.shared[: self.index.ordered])))
-        key, width = record.sort_key(fields), len(fields)
-        return any(
-            (hole.low is None or hole.low[:width] <= key) and (hole.high is None or key <= hole.high[:width])
-            for hole in self.tree.holes
-        )
+        # An entry's key goes on after the fields that we know.
+        key = record.sort_key(fields)
+        return any(self.tree.holes_over(key, (*key, AFTER_ALL)))
 
 
 class Witnesses:

@@ -7,7 +7,8 @@ from maintd.control import Control
 from maintd.sqlite import raw
 from maintd.sqlite.pages import image, logs, master
 from maintd.sqlite.pages.image import Image
-from maintd.sqlite.pages.survey import FREE, Survey, Tree
+from maintd.sqlite.pages.survey import FREE, Survey
+from maintd.sqlite.pages.tree import Tree
 
 SCHEMA_COOKIE = 40
 

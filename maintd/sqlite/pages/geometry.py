@@ -45,7 +45,7 @@ def guess(read: Read, file_bytes: int) -> tuple[int, int] | None:
 def _candidates(read: Read, file_bytes: int) -> Iterator[tuple[int, bytes]]:
     stride = SAMPLE_BYTES * max(1, -(-file_bytes // (SAMPLE_BYTES * SAMPLES)))
     for offset in range(0, file_bytes, stride):
-        sample = read(SAMPLE_BYTES, offset)
+        sample = read(min(SAMPLE_BYTES, file_bytes - offset), offset)
         for at in range(0, len(sample) - PAGE_SIZES[0] + 1, PAGE_SIZES[0]):
             if sample[at if offset + at else raw.HEADER_BYTES] in btree.KINDS:
                 for size in PAGE_SIZES:

@@ -6,7 +6,8 @@ from itertools import islice
 from maintd.model import Definition
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.record import INTEGER, NULL, TEXT, Record
-from maintd.sqlite.pages.survey import Survey, Tree
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 from maintd.sqlite.schema import CREATION_ORDER, MasterRow
 
 ENCODINGS = ("UTF-8", "UTF-16le", "UTF-16be")
@@ -40,7 +41,9 @@ def read(survey: Survey, *, search: bool = True) -> Master:
         aside.read_free_list()
         for number in aside.unowned():
             data = survey.image.data(number)
-            if data[0] == btree.TABLE_LEAF and any(word in data for word in (b"CREATE", b"C\0R\0E", b"autoindex")):
+            if data.startswith(bytes([btree.TABLE_LEAF])) and any(
+                word in data for word in (b"CREATE", b"C\0R\0E", b"autoindex")
+            ):
                 page = survey.image.page(number)
                 if page and survey.holds(page, tree):
                     survey.claim(tree, page, orphan=True)

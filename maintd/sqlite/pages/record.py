@@ -20,6 +20,8 @@ _NUMBERS = {
     8: (INTEGER, ""),
     9: (INTEGER, ""),
 }
+AFTER_ALL = (4, 0)
+"""Sorts after any field in a `SortKey`."""
 _RANK = {NULL: 0, INTEGER: 1, REAL: 1, TEXT: 2, BLOB: 3}
 
 

@@ -2,8 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,52 +11,12 @@ from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Cell, Page, u32
 from maintd.sqlite.pages.image import Image
 from maintd.sqlite.pages.record import Record
+from maintd.sqlite.pages.tree import Hole, Tree
 
 MAX_DEPTH = 20
 PROGRESS_PAGES = 1024
 NOBODY, FREE, RESERVED, FIRST_TREE = range(4)
 MAP_ENTRY_BYTES = 5
-
-
-@dataclass(frozen=True)
-class Hole:
-    """A range of keys whose page is gone or is not to be believed. Both ends belong to it; None is no bound."""
-
-    low: Any
-    high: Any
-    page: int
-    """Where the tree pointed."""
-
-    def overlaps(self, first: Any, last: Any) -> bool:
-        return (self.low is None or self.low <= last) and (self.high is None or first <= self.high)
-
-
-@dataclass(eq=False)
-class Tree:
-    root: int
-    """0 where it is unknown."""
-    is_table: bool | None
-    """Whether rowids are its keys; None leaves that to the root page."""
-    fits: Callable[[Record], bool] | None = None
-    """Whether a record could be one of its own."""
-    ordered_by: range = range(0)
-    """The leading fields of an index whose order we can tell."""
-    skimmed: bool = False
-    """Nobody wants its records, so its leaves are only counted."""
-    id: int = NOBODY
-    pages: "array[int]" = field(default_factory=lambda: array("I"))
-    """Those that hold its records."""
-    holes: list[Hole] = field(default_factory=list)
-    frayed: bool = False
-    """Some record on those pages cannot be read in full."""
-    contested: bool = False
-    """Another tree has as good a claim to one of its pages."""
-    cut_chains: list[tuple[int, int]] = field(default_factory=list)
-    """The last page of each overflow chain that ends too soon, and how many pages are missing."""
-
-    @property
-    def intact(self) -> bool:
-        return not (self.holes or self.frayed or self.contested)
 
 
 class Survey:

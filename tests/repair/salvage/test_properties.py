@@ -1,0 +1,47 @@
+"""What must hold for any database under any damage."""
+
+import tempfile
+import tracemalloc
+from contextlib import suppress
+from pathlib import Path
+
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from maintd.errors import AttentionError
+from tests import fuzz_pages
+from tests.repair.salvage import bench, mayhem
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+@settings(SEEDED, max_examples=80)
+@given(seed=st.integers(0, 10**6), faults=st.integers(0, 3))
+@example(seed=39, faults=3)
+@example(seed=62, faults=2)
+@example(seed=211, faults=3)
+def test_lossless_means_identical_and_no_deleted_row_returns(seed, faults):
+    with tempfile.TemporaryDirectory() as folder, suppress(AttentionError):
+        path = Path(folder, "app.db")
+        before_deletions = bench.rows(mayhem.build(path, seed))
+        truth, known = bench.rows(path), bench.schema(path)
+        mayhem.hurt(path, seed, faults)
+
+        result = bench.rescue(path, known)
+
+        assert result.report.lossless or faults
+        if result.report.lossless:
+            assert result.rows == truth
+        elif result.report.survivors:
+            assert all(rows.isdisjoint(before_deletions[name] - truth[name]) for name, rows in result.rows.items())
+
+
+@settings(SEEDED, max_examples=80)
+@given(st.binary(min_size=5, max_size=200))
+def test_any_bytes_end_in_a_sound_store_within_bounded_memory(data):
+    tracemalloc.start()
+    try:
+        fuzz_pages.check(data)
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
