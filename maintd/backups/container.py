@@ -86,7 +86,7 @@ def pack(plain: Path, destination: Path, manifest: Manifest, control: Control, l
                 files.write_gently(file, compressor.compress(chunk))
                 control.advance(len(chunk))
             manifest = msgspec.structs.replace(manifest, plain_bytes=size, sha256=digest.hexdigest())
-            file.write(compressor.flush() + _manifest_frame(manifest))
+            file.write(compressor.flush() + manifest_frame(manifest))
             file.flush()
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):
@@ -96,7 +96,7 @@ def pack(plain: Path, destination: Path, manifest: Manifest, control: Control, l
     return manifest
 
 
-def _manifest_frame(manifest: Manifest) -> bytes:
+def manifest_frame(manifest: Manifest) -> bytes:
     text = msgspec.json.encode(manifest)
     body = text + TRAILER.pack(hashlib.sha256(text).digest(), len(text), SIGNATURE)
     return FRAME_HEADER.pack(SKIPPABLE_MAGIC, len(body)) + body

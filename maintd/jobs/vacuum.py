@@ -156,13 +156,15 @@ def _full(visit: Visit, layout: Layout, space: Space) -> float:
 def _pin_rowids(visit: Visit, layout: Layout) -> None:
     """VACUUM renumbers the rows of a table that has neither an INTEGER PRIMARY KEY nor an index.
 
-    That would break a search index or anything else that refers to them, so each such table gets an empty index.
+    That would break a search index over it, so for the moment each such table gets an empty index.
     """
+    sources = {(index.source.table or "").lower() for index in layout.indexes if index.source}
+    untraceable = any(not index.derived for index in layout.indexes)
     for number, table in enumerate(layout.stored.tables):
         with visit.db.read() as reader:
             shape = Shape.of(reader, table.name)
             movable = shape.hidden_rowid and not rows(reader, f"PRAGMA index_list({quote(table.name)})")
-        if movable and layout.indexes:
+        if movable and (untraceable or table.name.lower() in sources):
             with visit.db.slice() as writer:
                 writer.execute(
                     f"CREATE INDEX {OURS}rowids{number} ON {quote(table.name)} ({quote(shape.columns[0])}) WHERE 0"

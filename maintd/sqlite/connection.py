@@ -82,6 +82,7 @@ def transaction(connection: Connection, begin: str | None = "BEGIN") -> Iterator
     """Commit if the block ends well, else roll back. With `begin=None` the caller has begun already."""
     if begin:
         connection.execute(begin)
+    assert connection.in_transaction
     try:
         yield connection
         # An error that the block caught may have ended a read transaction.

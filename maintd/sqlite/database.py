@@ -13,7 +13,7 @@ from maintd import files, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
 from maintd.sqlite import holders, raw
-from maintd.sqlite.connection import Connection, open_reader, open_writer, transaction, value
+from maintd.sqlite.connection import Connection, open_reader, open_writer, rows, transaction, value
 from maintd.sqlite.pacer import Pacer
 from maintd.sqlite.pool import ReaderPool
 from maintd.sqlite.schema import Schema
@@ -115,7 +115,8 @@ class Database:
         deadline = time.monotonic() + patience_s
         while True:
             try:
-                writer.execute(f"{settings}; BEGIN EXCLUSIVE")
+                rows(writer, settings)  # a script stops at its first unread row, and one of these yields a row
+                writer.execute("BEGIN EXCLUSIVE")
             except apsw.BusyError:
                 if time.monotonic() > deadline:
                     raise BusyError(
