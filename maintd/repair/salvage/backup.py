@@ -9,7 +9,7 @@ from maintd.profiles.recovery import Row
 from maintd.repair.salvage.layout import ABSENT, Table, comparable
 from maintd.sqlite.connection import Connection, attached, open_memory, quote, rows, value
 from maintd.sqlite.pages.master import ENCODINGS
-from maintd.sqlite.pages.record import TEXT, Record, Value
+from maintd.sqlite.pages.record import Record
 from maintd.sqlite.raw import Header
 from maintd.sqlite.schema import Schema, Shape
 
@@ -62,16 +62,14 @@ class Backup:
         if bool(shape.rowid) != bool(table.shape.rowid):
             return
         rowid = quote(shape.rowid) if shape.rowid else "NULL"
-        terms, bindings = ([f"{rowid} BETWEEN ? AND ?"], list[Value](span)) if span else (["1"], [])
-        wanted = table.record(equal or {})
+        if not names.issuperset(name.lower() for name in equal or ()):
+            return
+        condition, bindings = (f"{rowid} BETWEEN ? AND ?", span) if span else table.condition(equal or {})
         selected = [rowid]
-        for field, kind, given in zip(table.fields, wanted.kinds, wanted.values, strict=True):
-            name = quote(field.name) if field.name.lower() in names else None
-            selected += [f"typeof({name})", comparable(name)] if name else [f"'{ABSENT}'", "NULL"]
-            if kind != ABSENT:
-                terms.append(f"{name or 'NULL'} = {'CAST(? AS TEXT)' if kind == TEXT else '?'}")
-                bindings.append(given)
-        query = f"SELECT {', '.join(selected)} FROM backup.{quote(table.name)} WHERE {' AND '.join(terms)}"
+        for field in table.fields:
+            name, held = quote(field.name), field.name.lower() in names
+            selected += [f"typeof({name})", comparable(name)] if held else [f"'{ABSENT}'", "NULL"]
+        query = f"SELECT {', '.join(selected)} FROM backup.{quote(table.name)} WHERE {condition}"
         for key, *fields in self.connection.execute(query, bindings):
             # A kind is the first letter of SQLite's name for the type.
             yield key, Record("".join(type[0] for type in fields[::2]), fields[1::2])

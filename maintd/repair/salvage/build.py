@@ -110,7 +110,7 @@ def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup)
     control.step("Filling gaps")
     for loader in loaders:
         loader.note_disputes()
-        gaps.fill(loader, backup, leftovers)
+    gaps.fill(loaders, backup, leftovers)
     placeholders = sum(gaps.add_placeholders(loader) for loader in loaders)
     sequences.carry_over(site, surveyed.sequence, loaders, backup)
 

@@ -3,22 +3,55 @@
 A backup also holds the rows that were deleted after it was made, so being in it is no evidence.
 """
 
+from maintd.profiles.recovery import Row
 from maintd.repair.salvage.backup import Backup
 from maintd.repair.salvage.layout import ABSENT
 from maintd.repair.salvage.loader import Loader
 from maintd.repair.salvage.orphans import Leftovers
-from maintd.sqlite.connection import column, quote, value
+from maintd.sqlite.connection import column, quote, rows, value
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
 NEIGHBOURS = 8
 
+Parent = tuple[Loader, dict[str, str]]
+"""A table that a foreign key points to, and for each of its columns the child's."""
 
-def fill(loader: Loader, backup: Backup, leftovers: Leftovers) -> None:
+
+def fill(loaders: list[Loader], backup: Backup, leftovers: Leftovers) -> None:
+    """Parents first, since a row that they do not get back is evidence against its children."""
+    parents = {loader: _parents(loader, loaders) for loader in loaders if not loader.copied}
+    waiting = list(parents)
+    while waiting:
+        ready = (loader for loader in waiting if not any(parent in waiting for parent, _ in parents[loader]))
+        loader = next(ready, waiting[0])
+        _fill_table(loader, backup, leftovers, [parent for parent in parents[loader] if parent[0] not in waiting])
+        waiting.remove(loader)
+
+
+def _parents(child: Loader, loaders: list[Loader]) -> list[Parent]:
+    others = {loader.table.name.lower(): loader for loader in loaders if loader is not child}
+    found: dict[int, Parent] = {}
+    query = f"PRAGMA main.foreign_key_list({quote(child.table.name)})"
+    for number, part, name, own, theirs, *_ in rows(child.site.store, query):
+        if parent := others.get(name.lower()):
+            named = [field.name for field in parent.table.fields if field.name.lower() == (theirs or "").lower()]
+            for target in named if theirs else parent.table.shape.primary_key[part : part + 1]:
+                found.setdefault(number, (parent, {}))[1][target] = own
+    return list(found.values())
+
+
+def _went_with_its_parent(row: Row, parents: list[Parent], backup: Backup) -> bool:
+    for parent, columns in parents:
+        key = {target: row.get(own) for target, own in columns.items()}
+        if not parent.has_values(key) and list(backup.records(parent.table, equal=key)):
+            return True
+    return False
+
+
+def _fill_table(loader: Loader, backup: Backup, leftovers: Leftovers, parents: list[Parent]) -> None:
     """Also counts what stays lost."""
-    if loader.copied:
-        return
     site, table, report = loader.site, loader.table, loader.report
     holes = [] if loader.is_counted() else _open_holes(loader, leftovers)
     report.maybe_more_lost = bool(holes)
@@ -37,9 +70,9 @@ def fill(loader: Loader, backup: Backup, leftovers: Leftovers) -> None:
     holes = [hole for hole in holes if _is_lost_page(loader, hole, leftovers)]
     if table.has_rowids:
         for hole in holes:
-            _fill_rowids(loader, backup, hole)
+            _fill_rowids(loader, backup, hole, parents)
     else:
-        _fill_keys(loader, backup, set(holes) - loader.refilled)
+        _fill_keys(loader, backup, set(holes) - loader.refilled, parents)
 
 
 def _is_lost_page(loader: Loader, hole: Hole, leftovers: Leftovers) -> bool:
@@ -92,7 +125,7 @@ def _restore(loader: Loader, rowid: int | None, record: Record) -> bool:
     return inserted
 
 
-def _fill_rowids(loader: Loader, backup: Backup, hole: Hole) -> None:
+def _fill_rowids(loader: Loader, backup: Backup, hole: Hole, parents: list[Parent]) -> None:
     witnesses = loader.witnesses
     if not loader.table.shape.rowid or (hole in loader.refilled and not witnesses.all):
         # Nothing tells the rows of a lost page from those deleted between two surviving pages.
@@ -107,7 +140,8 @@ def _fill_rowids(loader: Loader, backup: Backup, hole: Hole) -> None:
         if loader.has_rows(rowid, rowid) or witnesses.listed(rowid, rowid) or witnesses.refute(record):
             continue
         adopted_to = value(loader.site.store, below, loader.tree.id, rowid)
-        if adopted_to is None or adopted_to < rowid:
+        on_lost_page = adopted_to is None or adopted_to < rowid
+        if on_lost_page and not _went_with_its_parent(loader.table.row(record), parents, backup):
             _restore(loader, rowid, record)
 
 
@@ -126,7 +160,7 @@ def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
     return bool(same) and not any(same)
 
 
-def _fill_keys(loader: Loader, backup: Backup, holes: set[Hole]) -> None:
+def _fill_keys(loader: Loader, backup: Backup, holes: set[Hole], parents: list[Parent]) -> None:
     table = loader.table
     if table.ordered < len(table.shape.primary_key):
         # We cannot tell which keys lie between two others, so only a table that is lost entirely is filled.
@@ -135,7 +169,8 @@ def _fill_keys(loader: Loader, backup: Backup, holes: set[Hole]) -> None:
         loader.site.survey.control.check()
         if ABSENT not in record.kinds[: table.ordered]:
             key = record.sort_key(range(table.ordered))
-            if not holes.isdisjoint(loader.tree.holes_over(key, key)):
+            on_lost_page = not holes.isdisjoint(loader.tree.holes_over(key, key))
+            if on_lost_page and not _went_with_its_parent(table.row(record), parents, backup):
                 _restore(loader, None, record)
 
 

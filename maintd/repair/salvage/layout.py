@@ -140,9 +140,21 @@ class Table:
                 values.append(given if isinstance(given, int | float | bytes) else None)
         return Record(kinds, values)
 
+    def condition(self, row: Row) -> tuple[str, list[Value]]:
+        """SQL that picks the rows with these values, and its bindings."""
+        record = self.record(row)
+        given = [at for at, kind in enumerate(record.kinds) if kind != ABSENT]
+        terms = (f"{quote(self.fields[at].name)} = {mark(record.kinds[at])}" for at in given)
+        return " AND ".join(terms) or "1", [record.values[at] for at in given]
+
     @property
     def _errors(self) -> str:
         return "surrogateescape" if self.encoding == "UTF-8" else "surrogatepass"
+
+
+def mark(kind: str) -> str:
+    """The SQL parameter for a value as a record holds it."""
+    return "CAST(? AS TEXT)" if kind == TEXT else "?"
 
 
 def comparable(column: str) -> str:

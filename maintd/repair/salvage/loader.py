@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
-from maintd.repair.salvage.layout import ABSENT, Index, Table
+from maintd.profiles.recovery import Row
+from maintd.repair.salvage.layout import ABSENT, Index, Table, mark
 from maintd.repair.salvage.report import TableReport
 from maintd.repair.salvage.site import Site
 from maintd.repair.salvage.witness import Witnesses
 from maintd.sqlite.connection import literal, quote, rows, transaction, value
 from maintd.sqlite.faults import SqliteError, is_passing
 from maintd.sqlite.pages.btree import Cell, Page
-from maintd.sqlite.pages.record import TEXT, Record
+from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole, Tree
 from maintd.sqlite.schema import name_list
 
@@ -143,7 +144,7 @@ class Loader:
             if field.writable and kind != ABSENT
         }
         names = list(places)
-        marks = ["CAST(? AS TEXT)" if kinds[at] == TEXT else "?" for at in places.values()]
+        marks = [mark(kinds[at]) for at in places.values()]
         if self.table.shape.rowid:
             names, marks = [*names, self.table.shape.rowid], [*marks, "?"]
         # OR ABORT overrides an ON CONFLICT clause, which would silently replace or skip a row.
@@ -158,6 +159,10 @@ class Loader:
             return False
         query = f"SELECT 1 FROM {self.name} WHERE {quote(self.table.shape.rowid)} BETWEEN ? AND ? LIMIT 1"
         return bool(value(self.site.store, query, first, last))
+
+    def has_values(self, row: Row) -> bool:
+        condition, bindings = self.table.condition(row)
+        return bool(value(self.site.store, f"SELECT 1 FROM {self.name} WHERE {condition} LIMIT 1", *bindings))
 
     def missing(self) -> Iterator[int]:
         """The rowids known to have existed that the new table lacks. Rows may be inserted meanwhile."""

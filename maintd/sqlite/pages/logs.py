@@ -27,7 +27,7 @@ class Log:
     """Of the database once the log is applied."""
     is_wal: bool = False
     stranded: bool = False
-    """Commits lie beyond damage in the log, where SQLite would never find them."""
+    """Commits lie, or may lie, beyond damage in the log, where SQLite would never find them."""
 
 
 def read_wal(file: BinaryIO, control: Control) -> Log:
@@ -35,11 +35,10 @@ def read_wal(file: BinaryIO, control: Control) -> Log:
     file.seek(0)
     header = file.read(WAL_HEADER_BYTES)
     order, page_size = WAL_BYTE_ORDERS.get(u32(header, 0)), u32(header, 8)
-    if len(header) < WAL_HEADER_BYTES or not order or page_size not in PAGE_SIZES:
-        return Log(stranded=_has_frames(file))
-    total = _checksum(order, header[:24], (0, 0))
-    if total != (u32(header, 24), u32(header, 28)):
-        return Log(stranded=_has_frames(file))
+    total = (u32(header, 24), u32(header, 28))
+    readable = len(header) == WAL_HEADER_BYTES and page_size in PAGE_SIZES
+    if not (order and readable and total == _checksum(order, header[:24], (0, 0))):
+        return Log(stranded=bool(file.read(1)))
 
     log = Log(page_size, is_wal=True)
     pending: dict[int, int] = {}
@@ -68,18 +67,6 @@ def _checksum(order: str, data: bytes, start: tuple[int, int]) -> tuple[int, int
         first = (first + one + second) & _WORD
         second = (second + other + first) & _WORD
     return first, second
-
-
-def _has_frames(file: BinaryIO) -> bool:
-    """Whether two frames in a row share a salt, behind a header that cannot be read."""
-    for page_size in PAGE_SIZES:
-        salts = []
-        for frame in range(3):
-            file.seek(WAL_HEADER_BYTES + frame * (FRAME_HEADER_BYTES + page_size) + 8)
-            salts.append(file.read(8))
-        if len(set(salts[1])) > 3 and salts[1] in (salts[0], salts[2]):
-            return True
-    return False
 
 
 def read_journal(file: BinaryIO, control: Control) -> Log:

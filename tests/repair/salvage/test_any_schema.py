@@ -238,6 +238,19 @@ def test_a_backup_whose_rowids_have_moved_is_matched_by_key(path):
     assert result.rows["plain"] < truth["plain"]
 
 
+def test_rows_whose_parent_was_deleted_since_the_backup_stay_deleted(path):
+    make(
+        path,
+        NOTES.replace("NOT NULL", "REFERENCES owners")
+        + FILL
+        + "CREATE TABLE owners (name TEXT PRIMARY KEY); INSERT INTO owners SELECT owner FROM notes",
+    )
+    backup = bench.snapshot(path)
+    truth, file = make(path, "DELETE FROM notes WHERE id % 5 = 0; DELETE FROM owners WHERE rowid % 5 = 0")
+    file.zero(bench.pages(path, "notes")[2], bench.pages(path, "owners")[0])
+    assert bench.rescue(path, backup=backup).rows == truth
+
+
 def test_a_reused_rowid_does_not_bring_its_former_row_back(path):
     make(path, NOTES + INDEX + FILL)
     backup = bench.snapshot(path)
