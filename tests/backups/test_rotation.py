@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from freezegun import freeze_time
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from maintd.backups import catalog
+from maintd.backups.rotation import rotate
+from maintd.config.settings import BackupSettings
+from tests.support import app, managed
+
+START = datetime(2026, 1, 1, 3, 47, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Copy:
+    created_at: datetime
+    size_bytes: int = 10
+    good: bool = True
+
+
+def test_a_year_of_daily_backups(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, "CREATE TABLE t (x); INSERT INTO t VALUES (1)")
+    target = make_target(path)
+    for day in range(365):
+        with freeze_time(START + timedelta(days=day)):
+            managed.run(target, "backup")
+    last_eight = [f"12-{day}" for day in range(31, 23, -1)]  # these cover two of the eight weeks
+    sundays = ["12-20", "12-13", "12-06", "11-29", "11-22", "11-15"]
+    assert [f"{backup.created_at:%m-%d}" for backup in catalog.backups(target)] == last_eight + sundays
+
+
+def test_max_size_drops_the_oldest_first():
+    copies = [Copy(START - timedelta(days=day)) for day in range(6)]
+    assert rotate(copies, BackupSettings(max_size_bytes=35)).remove == copies[3:]
+
+
+def test_bad_backups_take_no_good_ones_place():
+    copies = [Copy(START - timedelta(hours=hour), good=hour > 1) for hour in range(5)]
+    assert rotate(copies, BackupSettings(keep_last=2, keep_weekly=0)).remove == copies[4:]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(-900, 900), st.integers(1, 99), st.booleans()), unique_by=lambda c: c[0]),
+    st.builds(
+        BackupSettings, keep_last=st.integers(0, 3), keep_weekly=st.integers(0, 3), max_size_bytes=st.integers(0, 200)
+    ),
+)
+def test_the_newest_good_backup_always_stays(drawn, policy):
+    copies = [Copy(START + timedelta(days=day), size, good) for day, size, good in drawn]
+    rotation = rotate(copies, policy)
+    assert next((copy for copy in copies if copy.good), None) not in rotation.remove
+    assert len(rotation.keep) + len(rotation.remove) == len(copies)
