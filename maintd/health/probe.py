@@ -84,7 +84,8 @@ class Probe:
         except (BusyError, SqliteError) as error:
             self._visit.control.check()
             if isinstance(error, SqliteError) and not is_passing(error):
-                self.findings += definitions.diagnose(self._visit.target.path, describe(error))
+                # A read-only connection does not parse triggers, so only the writer meets a bad one.
+                self.findings, self.layout = definitions.diagnose(self._visit.target.path, describe(error)), None
                 return
             reason = describe(error) if isinstance(error, SqliteError) else error.cause.rstrip(".")
             self.notes.append(f"The write probe could not run: {reason}.")

@@ -65,7 +65,8 @@ def test_a_migration_in_the_middle_defers_the_rebuild(store, make_target):
 def test_it_rebuilds_from_the_source_and_keeps_the_indexes_settings(store, make_target):
     app.script(
         store,
-        "DELETE FROM messages_fts WHERE rowid < 50; INSERT INTO messages_fts (messages_fts, rank) VALUES ('automerge', 8)",
+        "DELETE FROM messages_fts WHERE rowid < 50;"
+        "INSERT INTO messages_fts (messages_fts, rank) VALUES ('automerge', 8)",
     )
     managed.run(make_target(store), "fts")
     assert app.sql(store, "SELECT * FROM messages_fts_config") == [("automerge", 8), ("version", 4)]

@@ -1,0 +1,179 @@
+"""python -m benchmarks [PART...]: prints one Markdown row for each measure."""
+
+import argparse
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import time
+
+import apsw
+import psutil
+
+from benchmarks import bench
+from benchmarks.bench import baseline, fresh, maintd
+from maintd import runner
+from maintd.config import load
+from maintd.control import Control
+from tests.support import app, stores
+from tests.support.cli import MAINTD
+
+
+def row(measure, ours, theirs="", ratio="", target="", met=None):
+    verdict = "" if met is None else "met" if met else "**missed**"
+    print(f"| {measure} | {ours} | {theirs} | {ratio} | {target} | {verdict} |", flush=True)
+
+
+def compare(measure, ours, theirs, at_least, unit="s"):
+    row(
+        measure,
+        f"{ours:.3g} {unit}",
+        f"{theirs:.3g} {unit}",
+        f"{theirs / ours:.3g}x",
+        f"{at_least:.3g}x",
+        theirs / ours >= at_least,
+    )
+
+
+def profile(trial):
+    return ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in trial.jobs.items())
+
+
+def weekly():
+    script = baseline("script", fresh())
+    hermes = baseline("hermes_upkeep", fresh())
+    trials = {}
+    for name, options in (
+        ("first run", {}),
+        ("rollback-journal mode", {"journal": "delete"}),
+        ("incremental mode", {"incremental": True}),
+    ):
+        path = fresh(**options)
+        size = path.stat().st_size
+        trial = trials[name] = maintd(path, "run-now")
+        stores.assert_sound(path)
+        bad = trial.lost + trial.search_misses
+        row(f"Writes failed or missing and searches missed, {name}", bad, script.lost, "", 0, bad == 0)
+        row(
+            f"Size and seconds by job, {name}",
+            f"{size / 1e6:.0f} to {path.stat().st_size / 1e6:.0f} MB; {profile(trial)}",
+        )
+    compare("Worst write, incremental mode", trials["incremental mode"].worst_write_s, script.worst_write_s, 50)
+    compare("Worst write, first run", trials["first run"].worst_write_s, script.worst_write_s, 7)
+    row("Worst write, first run in rollback-journal mode", f"{trials['rollback-journal mode'].worst_write_s:.3g} s")
+    for name in ("first run", "incremental mode"):
+        compare(f"Whole run, {name}", trials[name].seconds, script.seconds, 1)
+    row(
+        "Hermes's own prune and vacuum",
+        "",
+        f"{hermes.seconds:.3g} s, worst write {hermes.worst_write_s:.3g} s, {hermes.lost} lost",
+    )
+    quiet = maintd(path, "run-now")
+    row("The next run, with little to do", f"{quiet.seconds:.3g} s; {profile(quiet)}")
+
+
+def backup():
+    path = fresh()
+    plain, ours = baseline("copy_and_gzip", path), maintd(path, "run-now", "backup")
+    compare("Verified backup, time", ours.seconds, plain.seconds, 6)
+    sizes = ours.jobs["backup"]["figures"]["size_bytes"], path.with_name("state.db.gz").stat().st_size
+    compare("Verified backup, size", sizes[0] / 1e6, sizes[1] / 1e6, 8, "MB")
+
+
+def probe():
+    path = fresh()
+    theirs = statistics.median(baseline("hermes_check", path, live=False).seconds for _ in range(3))
+    target = load(None, [path]).targets[0]
+    runs = []
+    with app.LiveWriter(path):
+        for _ in range(200):
+            began = time.perf_counter()
+            run = runner.check(target, Control(), quick=True)
+            runs.append((time.perf_counter() - began, run.diagnosis.figures["write_lock_s"] * 1000))
+            time.sleep(0.02)
+    seconds, locks = zip(*runs, strict=True)
+    compare("Probe, median of 200", statistics.median(seconds), theirs, 10)
+    p99 = statistics.quantiles(locks, n=100)[98]
+    held = f"median {statistics.median(locks):.2g} ms, p99 {p99:.2g} ms, worst {max(locks):.2g} ms"
+    row("Probe's write lock", held, "", "", "10 ms", max(locks) < 10)
+
+
+def recovery():
+    path = fresh()
+    once = baseline("index_once", path, live=False).seconds
+    maintd(path, "run-now", "backup", live=False)
+    compare(
+        "Restore to a checked, searchable store", maintd(path, "restore", "--yes", live=False).seconds, once, 1 / 1.2
+    )
+    path = fresh()
+    stores.damage(path, "messages-root-zeroed")
+    compare("Salvage to a checked, searchable store", maintd(path, "repair", live=False).seconds, once, 1 / 1.2)
+
+
+def idle(probes=10_000):
+    """The real daemon on a small store, probing as fast as it is allowed to. Each probe rewrites the record."""
+    path = fresh()
+    path.unlink()
+    stores.build(path)
+    (config := path.with_name("config.toml")).write_text('[schedule]\nprobe = "0.02s"\n')
+    record = load(config, [path]).targets[0].state_dir / "record.json"
+    with subprocess.Popen([*MAINTD, "daemon", "--config", config], stderr=subprocess.DEVNULL) as daemon:
+        process, seen, last, samples = psutil.Process(daemon.pid), 0, None, []
+        try:
+            while seen < probes:
+                assert daemon.poll() is None
+                if record.exists() and last != (last := record.stat().st_mtime_ns):
+                    seen += 1
+                    samples.append((process.memory_info().rss / 1e6, process.num_fds()))
+                time.sleep(0.004)
+        finally:
+            daemon.terminate()
+    early, late = ([min(column) for column in zip(*part, strict=True)] for part in (samples[900:1000], samples[-100:]))
+    flat = late[0] < min(60, early[0] + 1) and late[1] <= early[1]
+    shown = f"{early[0]:.1f} and {late[0]:.1f} MB; {early[1]} and {late[1]} descriptors"
+    row(f"Daemon after 1,000 and {probes:,} probes", shown, "", "", "60 MB, flat", flat)
+
+
+def large():
+    small = maintd(fresh(incremental=True), "run-now")
+    path = fresh(10, incremental=True)
+    size = path.stat().st_size
+    big = maintd(path, "run-now")
+    ratio = big.seconds / small.seconds
+    row(
+        f"{size / 1e9:.1f} GB store, time",
+        f"{big.seconds:.0f} s; {profile(big)}",
+        "",
+        f"{ratio:.3g}x that at 515 MB",
+        "12x",
+        ratio <= 12,
+    )
+    row("Its peak memory", f"{big.peak_bytes / 1e6:.0f} MB", "", "", "400 MB", big.peak_bytes < 400e6)
+    row("Its worst write", f"{big.worst_write_s:.3g} s", "", "", "0.5 s", big.worst_write_s < 0.5)
+    row(
+        "Its writes failed or missing and searches missed",
+        big.lost + big.search_misses,
+        "",
+        "",
+        0,
+        not big.lost + big.search_misses,
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (weekly, backup, probe, recovery, idle, large)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
+    chosen = [parts[name] for name in parser.parse_args().parts or parts]
+    theirs = app.value(":memory:", "SELECT sqlite_version()")
+    print(
+        f"{os.cpu_count()} cores, Python {platform.python_version()}, SQLite {apsw.sqlite_lib_version()} beside {theirs}\n"
+    )
+    print("| Measure | maintd | Baseline | Better by | Target | |\n|---|---|---|---|---|---|")
+    for part in chosen:
+        part()
+    shutil.rmtree(bench.FOLDER / "home", ignore_errors=True)
+
+
+main()

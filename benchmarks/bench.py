@@ -1,0 +1,88 @@
+"""A place to measure in: cached stores, a fresh home for each trial, and timed commands."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import app, stores
+from tests.support.cli import MAINTD
+
+FOLDER = Path(__file__).parents[1] / ".cache" / "bench"
+SESSIONS, MESSAGES = 12_300, 111_000
+
+
+@dataclass
+class Trial:
+    seconds: float
+    worst_write_s: float = 0
+    lost: int = 0
+    search_misses: int = 0
+    peak_bytes: int = 0
+    jobs: dict | None = None
+
+
+def original(scale, incremental):
+    """The 515 MB store, `scale` times over. It is built once, and used for at most a week: its sessions age."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    path = FOLDER / f"store-{scale}{'-incremental' if incremental else ''}.db"
+    if not path.exists() or time.time() - path.stat().st_mtime > 7 * 86_400:
+        partial = FOLDER / "building.db"
+        partial.unlink(missing_ok=True)
+        if incremental:
+            shutil.copyfile(original(scale, False), partial)
+            app.script(partial, "PRAGMA auto_vacuum=INCREMENTAL; VACUUM")
+        else:
+            stores.build(partial, sessions=SESSIONS * scale, messages=MESSAGES * scale)
+        partial.replace(path)
+    return path
+
+
+def fresh(scale=1, incremental=False, journal="wal"):
+    home = FOLDER / "home"
+    shutil.rmtree(home, ignore_errors=True)
+    home.mkdir(parents=True)
+    for name in ("HOME", "HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        os.environ[name] = str(home)
+    path = Path(shutil.copyfile(original(scale, incremental), home / "state.db"))
+    app.sql(path, f"PRAGMA journal_mode={journal}")
+    os.sync()
+    return path
+
+
+def measure(path, work, live):
+    journal = app.value(path, "PRAGMA journal_mode") if live else None
+    with app.LiveWriter(path, f"--journal={journal}") if live else nullcontext() as writer:
+        trial = work()
+        time.sleep(2 if live else 0)  # what the work leaves to the application's next writes counts too
+    if live:
+        trial.worst_write_s, trial.search_misses = writer.report["worst_s"], writer.report["search_misses"]
+        trial.lost = len(writer.report["failed_at"]) + len(writer.missing())
+    return trial
+
+
+def baseline(name, path, live=True):
+    command = [sys.executable, Path(__file__).with_name("baseline.py"), name, path]
+    return measure(path, lambda: Trial(float(subprocess.check_output(command, env=app.environment()))), live)
+
+
+def maintd(path, *args, live=True):
+    """The whole command is timed, interpreter start included."""
+
+    def work():
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            [*MAINTD, *args, "--db", path, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, output
+        jobs = {job["job"]: job for job in json.loads(output)["runs"][0]["jobs"]}
+        return Trial(time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs)
+
+    return measure(path, work, live)
