@@ -69,6 +69,8 @@ def open_memory() -> Connection:
 @contextmanager
 def attached(connection: Connection, path: Path, name: str, *, frozen: bool = True) -> Iterator[None]:
     """Attach a file read-only. A frozen one is a copy that nobody changes, so it needs no locks or sidecars."""
+    if not frozen:  # in rollback-journal mode, every commit of the application's shuts readers out
+        connection.set_busy_timeout(BUSY_TIMEOUT_MS)
     connection.execute(f"ATTACH ? AS {name}", (_uri(path, frozen=frozen),))
     try:
         yield
