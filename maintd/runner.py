@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TypeVar
 
 import structlog
 
@@ -24,6 +25,7 @@ from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit, visiting
 
 Job = Callable[[Visit], JobResult]
+T = TypeVar("T")
 WAIT_S = 10.0
 # Imported on use: the daemon itself only probes, and stays small.
 _JOBS = {
@@ -33,6 +35,7 @@ _JOBS = {
     "checkpoint": "maintd.jobs.checkpoint:run",
     "vacuum": "maintd.jobs.vacuum:run",
     "truncate": "maintd.jobs.checkpoint:truncate",
+    "offsite": "maintd.backups.offsite:run",
 }
 
 
@@ -47,12 +50,26 @@ def run_jobs(
 ) -> Run:
     """Pruning needs a backup of the same run, so asking for one brings the other."""
     wanted = {*jobs, *(["backup"] if "prune" in jobs and not dry_run else [])}
-    names = tuple(name for name in _JOBS if name in wanted)
-    with _running(target, "run", dry_run) as run, _opening(run, names[0]):
+    names = tuple(name for name in _JOBS if name in wanted and name != "offsite")
+    with _running(target, "run", dry_run) as run:
+        if names:
+            _run_locally(run, target, control, names, full_check, wait_s)
+        implied = "backup" in wanted and target.backup.offsite and not control.stop.is_set()
+        if "offsite" in wanted or implied:
+            # After the visit: a slow remote must hold neither the database nor its run lock.
+            unlocked = Visit(target, control, state.Record(), dry_run=dry_run)
+            _attempt(run, "offsite", lambda: resolve_name(_JOBS["offsite"])(unlocked))
+    return run
+
+
+def _run_locally(
+    run: Run, target: Target, control: Control, names: tuple[str, ...], full_check: bool, wait_s: float
+) -> None:
+    with _opening(run, names[0]):
         surroundings.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
             visit.jobs = names
-            if not dry_run:
+            if not run.dry_run:
                 clock.observe(visit.record)
             if full_check:
                 _attempt(run, "check", lambda: _check(visit, quick=False))
@@ -62,7 +79,6 @@ def run_jobs(
                 stopped = control.stop.is_set() and result.exit_code is Exit.BUSY
                 if no_backup or stopped or result.exit_code in (Exit.ATTENTION, Exit.USAGE):
                     break
-    return run
 
 
 def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
@@ -97,6 +113,15 @@ def attend(
         with _visit(run, target, control, wait_s) as visit:
             _attempt(run, command, lambda: job(visit))
     return run
+
+
+def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
+    """Work that only reads, and whose answer may hold message text: it is neither logged nor recorded."""
+    try:
+        with visiting(target, control, wait_s=WAIT_S, dry_run=True) as visit:
+            return work(visit)
+    except SqliteError as error:
+        raise explain(error, target.path) from None
 
 
 def _job(visit: Visit, name: str) -> JobResult:

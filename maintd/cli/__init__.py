@@ -14,6 +14,10 @@ from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 # Imported on use, so that no command pays for another's libraries.
 COMMANDS: dict[str, str] = {
     "accept": "maintd.cli.recover:accept",
+    "archive": "maintd.cli.archive:archive",
+    "doctor": "maintd.cli.doctor:doctor",
+    "import-transcripts": "maintd.cli.archive:import_transcripts",
+    "size": "maintd.cli.doctor:size",
     "backups": "maintd.cli.backups:backups",
     "check": "maintd.cli.maintain:check",
     "demo": "maintd.cli.maintain:demo",

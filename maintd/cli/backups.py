@@ -4,12 +4,13 @@ from typing import Any
 
 import click
 from rich.console import Console
-from rich.table import Table
 
 from maintd import runner, units
-from maintd.backups import catalog, verify
-from maintd.backups.catalog import Backup
+from maintd.backups import catalog, offsite, verify
+from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
+from maintd.config.settings import Target
+from maintd.errors import MaintdError
 from maintd.repair.restore import when
 
 
@@ -19,35 +20,57 @@ def backups() -> None:
 
 
 @backups.command("list")
+@click.option("--local", is_flag=True, help="Do not ask the off-site remote.")
 @common_options
-def list_backups(invocation: Invocation) -> None:
-    """List the backups, newest first."""
-    found = [(target, catalog.backups(target)) for target in invocation.targets]
+def list_backups(invocation: Invocation, local: bool) -> None:
+    """List the backups, here and off-site, newest first. Exits 1 if the remote cannot be listed."""
+    found, failures = [], []
+    for target in invocation.targets:
+        remote = []
+        try:
+            remote = [] if local else offsite.copies(target, invocation.control)
+        except MaintdError as error:
+            failures.append(error)
+        found.append((target, _describe(target, remote)))
 
     def render(console: Console) -> None:
         for target, copies in found:
-            console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {target.backup_dir}")
-            table = Table("Name", "Taken", "Size", "State", box=None)
+            places = f"{target.backup_dir}{' and off-site' * any(copy['offsite'] for copy in copies)}"
+            console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {places}")
+            table = output.table("Name", "Taken", "Size", "State", "Where", indent=2)
             for copy in copies:
-                table.add_row(
-                    copy.path.name, when(copy.created_at), units.size(copy.size_bytes), "good" if copy.good else "BAD"
-                )
+                state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
+                where = ", ".join(["local"] * bool(copy["file"]) + ["off-site"] * copy["offsite"])
+                table.add_row(copy["name"], when(copy["created_at"]), units.size(copy["size_bytes"]), state, where)
             console.print(table if copies else "Take one with `maintd run-now backup`.")
 
-    invocation.emit({"backups": [_describe(target.name, copy) for target, copies in found for copy in copies]}, render)
+    invocation.emit({"backups": [copy for _, copies in found for copy in copies]}, render)
+    if failures:
+        raise failures[0]
 
 
-def _describe(database: str, copy: Backup) -> dict[str, Any]:
-    return {
-        "database": database,
-        "name": copy.path.name,
-        "file": str(copy.path),
-        "created_at": copy.created_at,
-        "size_bytes": copy.size_bytes,
-        "good": copy.good,
-        "problem": copy.problem,
-        "rows": copy.manifest.rows if copy.manifest else None,
-    }
+def _describe(target: Target, remote: list[offsite.RemoteCopy]) -> list[dict[str, Any]]:
+    """The local ones first, in the order in which `restore` would try them all."""
+    elsewhere = {copy.name: copy for copy in remote}
+    here = [
+        {
+            "database": target.name,
+            "name": copy.path.name,
+            "file": str(copy.path),
+            "created_at": copy.created_at,
+            "size_bytes": copy.size_bytes,
+            "good": copy.good,
+            "problem": copy.problem,
+            "rows": copy.manifest.rows if copy.manifest else None,
+            "offsite": elsewhere.pop(copy.path.name, None) is not None,
+        }
+        for copy in catalog.backups(target)
+    ]
+    unknown = {"database": target.name, **dict.fromkeys(("file", "good", "problem", "rows")), "offsite": True}
+    return here + [
+        {"name": copy.name, "created_at": copy.created_at, "size_bytes": copy.size_bytes, **unknown}
+        for copy in elsewhere.values()
+    ]
 
 
 @backups.command("verify")

@@ -1,5 +1,6 @@
 """repair, restore, undo and accept."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -10,7 +11,7 @@ from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
 from maintd.config.settings import Target
 from maintd.errors import BadCopyError, UsageError
-from maintd.repair import ladder
+from maintd.repair import ladder, sessions
 from maintd.repair import restore as restoring
 
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -46,10 +47,13 @@ def repair(
 @click.command()
 @click.argument("backup", required=False)
 @click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
+@click.option("--session", metavar="ID", help="Bring back only this session, from an archive or backup, live.")
 @yes_option
 @dry_run_option
 @common_options
-def restore(invocation: Invocation, backup: str | None, to: Path | None, yes: bool, dry_run: bool) -> None:
+def restore(
+    invocation: Invocation, backup: str | None, to: Path | None, session: str | None, yes: bool, dry_run: bool
+) -> None:
     """Return to a backup: the newest good one, or BACKUP, a file or a name from `backups list`.
 
     What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
@@ -58,8 +62,14 @@ def restore(invocation: Invocation, backup: str | None, to: Path | None, yes: bo
     target = _target_of(invocation, file) if file and file.is_file() else invocation.one_target()
     if backup and file and not file.is_file():
         file = next((copy.path for copy in catalog.backups(target) if copy.path.name == backup), None)
-        if file is None:
+        if file is None and "/" in backup:
             raise UsageError(f"There is no backup {backup}.", "`maintd backups list` shows them.")
+        file = file or Path(backup)  # a bare name may be that of an off-site copy
+    if session is not None:
+        if to:
+            raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
+        work = partial(sessions.restore_session, session=session, backup=file)
+        invocation.finish([runner.attend(target, invocation.control, "restore-session", work, dry_run=dry_run)])
     destination = to.expanduser().absolute() if to else None
     run = runner.attend(
         target,

@@ -79,6 +79,10 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
     wanted = agreement_check == "always" or (agreement_check == "last" and not found)
     if wanted and any(not index.off_limits for index in probe.layout.indexes):
         found += agreement.check(visit, {finding.name for finding in found})
+    if not found and not visit.private:
+        notes, figures = probe.layout.profile.unsaved_history(visit.db, visit.target)
+        probe.notes[:0] = notes
+        probe.figures |= figures
     return found
 
 

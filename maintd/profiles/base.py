@@ -6,12 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.model import Definition
+from maintd.model import Definition, Figures
+from maintd.profiles.contents import Contents
+from maintd.profiles.expire import ExpireRetention
 from maintd.profiles.recovery import Recovery
 from maintd.profiles.retention import Circumstances, Retention
 from maintd.sqlite import fts
 from maintd.sqlite.connection import Connection
+from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
 
@@ -21,6 +25,7 @@ Work = Literal["prune", "rebuild", "repair"]
 class Profile:
     name = "generic"
     recovery = Recovery()
+    contents = Contents()
     counted: tuple[str, ...] = ()
     """The tables whose row counts people care about. Empty means all."""
     restart_advice = "If the application has met the damage, it may need a restart."
@@ -67,7 +72,15 @@ class Profile:
         return False
 
     def retention(self, circumstances: Circumstances) -> Retention | None:
+        return ExpireRetention(circumstances) if circumstances.target.expire else None
+
+    def own_retention_s(self, path: Path, schema: Schema) -> float | None:
+        """The age at which the application deletes history by itself, if it does."""
         return None
+
+    def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
+        """Notes and figures on what the application has written beside the database and not in it."""
+        return [], {}
 
     @contextmanager
     def locking(self, path: Path, work: Work, control: Control) -> Iterator[None]:

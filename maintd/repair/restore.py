@@ -10,7 +10,7 @@ from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, surroundings
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status, now
-from maintd.repair import evidence, incident, origins, service
+from maintd.repair import evidence, fetch, incident, origins, service
 from maintd.repair.writeback import held_error, require_alone, write_back
 from maintd.sqlite import holders, overwrite, raw
 from maintd.sqlite.connection import attached, open_scratch, quote, value
@@ -32,9 +32,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         problem = "already exists" if to.parent.is_dir() else "lies in a folder that does not exist"
         raise UsageError(f"{to} {problem}.", "Give --to a new file in an existing folder.")
     plain = visit.scratch("restored.db")
-    origin = (
-        origins.unpack(visit, backup, plain) if backup else origins.newest(visit, plain, also_the_applications=False)
-    )
+    origin = fetch.origin(visit, backup, plain)
     if origin is None:
         raise MaintdError(
             f"There is no good backup of {path} in {visit.target.backup_dir}.", "Name one: `maintd restore FILE`."

@@ -6,24 +6,32 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from maintd import units
+from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.model import Definition
+from maintd.errors import UsageError
+from maintd.model import Definition, Figures
 from maintd.profiles.base import Profile, Work
-from maintd.profiles.hermes import locks, search
+from maintd.profiles.expire import Both
+from maintd.profiles.hermes import importing, locks, search, settings
+from maintd.profiles.hermes.archived import HermesContents
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
 from maintd.profiles.retention import Circumstances, Retention
 from maintd.sqlite import fts, sqltext
 from maintd.sqlite.connection import Connection
+from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
 
 SESSION_COLUMNS = ("source", "started_at", "ended_at", "end_reason", "parent_session_id", "model_config")
+NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_generations")
 
 
 class HermesProfile(Profile):
     name = "hermes"
     recovery = HermesRecovery()
+    contents = HermesContents()
     counted = ("sessions", "messages")
     restart_advice = "Hermes releases after 0.19 stop writing once they have met corruption: restart Hermes."
 
@@ -72,9 +80,31 @@ class HermesProfile(Profile):
         return True
 
     def retention(self, circumstances: Circumstances) -> Retention | None:
-        settings = circumstances.target.prune
-        windows = (settings.older_than_s, *settings.sources.values())
-        return SessionRetention(circumstances) if any(window is not None for window in windows) else None
+        for rule in circumstances.target.expire:
+            if rule.table.lower() in NO_EXPIRE_RULES:
+                raise UsageError(
+                    f"An expire rule names Hermes's table {rule.table}, and would ignore pins, leases and chains.",
+                    "Remove it. Sessions are pruned by the [prune] section.",
+                )
+        prune, rules = circumstances.target.prune, super().retention(circumstances)
+        if all(window is None for window in (prune.older_than_s, *prune.sources.values())):
+            return rules
+        return Both(SessionRetention(circumstances), rules) if rules else SessionRetention(circumstances)
+
+    def own_retention_s(self, path: Path, schema: Schema) -> float | None:
+        return settings.own_retention_s(path, schema)
+
+    def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
+        found = [(gap.session, gap.has_row, len(gap.unsaved)) for gap in importing.gaps(db, target)]
+        notes = []
+        for stored, what, flag in ((True, "the database lacks", ""), (False, "have no session", " --missing-sessions")):
+            if counts := {session: count for session, has_row, count in found if has_row == stored}:
+                notes.append(
+                    f"Transcript files hold {units.count(sum(counts.values()), 'message')} that {what} "
+                    f"({', '.join(list(counts)[:5])}{' and more' * (len(counts) > 5)}). "
+                    f"Run `maintd import-transcripts{flag}`."
+                )
+        return notes, {"unsaved_transcripts": len(found), "unsaved_messages": sum(count for _, _, count in found)}
 
     @contextmanager
     def locking(self, path: Path, work: Work, control: Control) -> Iterator[None]:

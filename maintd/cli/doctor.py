@@ -1,0 +1,96 @@
+"""doctor and size."""
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from maintd import runner, units
+from maintd.cli import output
+from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.doctor.examine import examine
+from maintd.doctor.size import Size, measure
+from maintd.errors import worst_exit
+from maintd.model import Run
+from maintd.repair import ladder
+
+STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+SHOWN_SHARE = 0.005
+
+
+@click.command()
+@click.option("--fix", is_flag=True, help="First run `repair`, which loses nothing without asking.")
+@dry_run_option
+@common_options
+def doctor(invocation: Invocation, fix: bool, dry_run: bool) -> None:
+    """Look around the database, and give a remedy for each finding. Exits 3 on a problem, 0 on a warning."""
+    runs: list[Run] = []
+    for target in invocation.targets:
+        control = invocation.control
+        if fix:
+            runs.append(
+                runner.attend(target, control, "repair", lambda v: ladder.climb(v, ladder.Options()), dry_run=dry_run)
+            )
+        runs.append(runner.attend(target, control, "doctor", examine, dry_run=dry_run))
+
+    def render(console: Console) -> None:
+        for number, run in enumerate(runs):
+            console.line(min(number, 1))
+            if not (advice := run.jobs[0].figures.get("advice")):
+                output.render_run(console, run)
+                continue
+            console.print(Text.assemble((run.database, "bold"), f"  {run.path}"), soft_wrap=True)
+            table = output.table("", "", "", indent=2)
+            for item in advice:
+                text = f"{item['finding']}\n{item['remedy']}".strip()
+                table.add_row(item["check"].replace("_", " "), Text(item["level"], STYLES[item["level"]]), text)
+            console.print(table)
+            console.print(f"  {run.jobs[0].summary}")
+
+    code = worst_exit([run.exit_code for run in runs])
+    invocation.emit({"runs": runs, "exit_code": code}, render)
+    invocation.exit(code)
+
+
+@click.command()
+@click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="How many sessions to list.")
+@common_options
+def size(invocation: Invocation, top: int) -> None:
+    """Show the bytes by table, index and session source, the largest sessions, and what pruning would free."""
+    sizes = [runner.consult(t, invocation.control, lambda visit: measure(visit, top)) for t in invocation.targets]
+
+    def render(console: Console) -> None:
+        for number, measured in enumerate(sizes):
+            console.line(min(number, 1))
+            _render_size(console, measured)
+
+    invocation.emit({"databases": sizes}, render)
+
+
+def _render_size(console: Console, size: Size) -> None:
+    console.print(Text.assemble((size.database, "bold"), f"  {size.path}"), soft_wrap=True)
+    console.print(
+        f"  File {units.size(size.file_bytes)}, WAL {units.size(size.wal_bytes)}, "
+        f"backups {units.size(size.backups_bytes)}, archives {units.size(size.archives_bytes)}"
+    )
+    total = sum(part.size_bytes for part in size.parts) + size.free_bytes
+    shown = [(p.name, p.kind, p.size_bytes) for p in size.parts if p.size_bytes >= SHOWN_SHARE * total]
+    rest = size.parts[len(shown) :]
+    shown += [(f"{len(rest)} smaller", "", sum(part.size_bytes for part in rest))] if rest else []
+    tables = [output.table("Part", "Kind", "Size", "Share", indent=2)]
+    for name, kind, size_bytes in [*shown, ("free pages", "", size.free_bytes)]:
+        tables[-1].add_row(name, kind, units.size(size_bytes), f"{size_bytes / total:.0%}")
+    tables.append(output.table("Source", "Sessions", "Messages", "Size", indent=2))
+    for source in size.sources:
+        tables[-1].add_row(source.source, f"{source.sessions:,}", f"{source.messages:,}", units.size(source.size_bytes))
+    tables.append(output.table("Largest sessions", "Source", "Messages", "Size", "Title", indent=2))
+    for entry in size.largest_sessions:
+        tables[-1].add_row(entry.id, entry.source, f"{entry.rows:,}", units.size(entry.size_bytes or 0), entry.title)
+    for table in tables:
+        if table.row_count:
+            console.line()
+            console.print(table)
+    console.line()
+    if counts := " and ".join(f"{count:,} {table}" for table, count in size.prunable_rows.items()):
+        console.print(f"  Pruning {counts} would free about {units.size(size.prunable_bytes)}.")
+    else:
+        console.print("  Nothing is old enough to prune.")

@@ -1,0 +1,148 @@
+"""The doctor's round: the machine, the probe, the application's settings and the past, each with a remedy."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import msgspec
+
+from maintd import files, units
+from maintd.doctor import machine
+from maintd.doctor.machine import Advice
+from maintd.errors import Exit, MaintdError
+from maintd.health import surroundings
+from maintd.health.diagnose import NEXT_STEPS, diagnose
+from maintd.model import Health, JobResult, Status, now
+from maintd.repair import evidence
+from maintd.report import history
+from maintd.sqlite import holders, raw
+from maintd.sqlite.faults import SqliteError, explain
+from maintd.visit import Visit
+
+REPEAT_WINDOW = timedelta(days=90)
+DEBRIS = ("malformed-backup-*", "zeroed-*", "notadb-*", "retired-wal-*", "corrupt*", "repair-scratch*", "orphaned-*")
+
+
+def examine(visit: Visit) -> JobResult:
+    target, path = visit.target, visit.target.path
+    header = raw.Header.of(path)
+    advice = [
+        *machine.of_holders(path),
+        *machine.of_wal(path, _pinning(visit)),
+        *machine.of_ownership(path),
+        *machine.of_space(target),
+        *machine.of_filesystem(path, header.valid and header.wal),
+        *(machine.of_library(header.library_version, header.wal) if header.valid else ()),
+        *_probe(visit),
+        *_retention(visit),
+        *_debris(visit),
+        *_incidents(visit),
+    ]
+    problems, warnings = (sum(item.level == level for item in advice) for level in ("problem", "warning"))
+    return JobResult(
+        status=Status.FAILED if problems else Status.OK,
+        exit_code=Exit.ATTENTION if problems else Exit.OK,
+        summary=f"{units.count(problems, 'problem')} and {units.count(warnings, 'warning')}.",
+        figures={"advice": msgspec.to_builtins(advice)},
+    )
+
+
+def _pinning(visit: Visit) -> list[holders.Holder]:
+    """Those that are reading at every one of several looks."""
+    reading = [holder for holder in holders.find(visit.target.path) if holder.reading]
+    for _ in range(4):
+        if reading:
+            visit.control.sleep(machine.PIN_LOOK_S / 4)
+            still = {holder.pid for holder in holders.find(visit.target.path) if holder.reading}
+            reading = [holder for holder in reading if holder.pid in still]
+    return reading
+
+
+def _probe(visit: Visit) -> Iterator[Advice]:
+    try:
+        diagnosis = diagnose(visit, quick=True)
+    except (SqliteError, MaintdError) as error:
+        visit.control.check()
+        failure = explain(error, visit.target.path) if isinstance(error, SqliteError) else error
+        if failure.exit_code is Exit.USAGE:
+            raise
+        yield Advice(
+            "probe", "warning" if failure.exit_code is Exit.BUSY else "problem", failure.cause, failure.next_step
+        )
+        return
+    write = diagnosis.figures.get("write_probe")
+    if not diagnosis.healthy:
+        damaged = diagnosis.health is Health.DAMAGED
+        remedy = "Run `maintd doctor --fix`, or `maintd repair`." if damaged else NEXT_STEPS[diagnosis.health]
+        yield Advice("probe", "problem", f"{diagnosis.summary()}.", remedy)
+    elif write == "passed":
+        yield Advice("probe", "ok", "Reading works, and so does a write that is rolled back.")
+    elif write == "busy":
+        yield Advice("probe", "warning", "The write lock stayed taken.", "If that lasts, restart its holder.")
+    elif write == "blocked":
+        yield Advice("probe", "problem", diagnosis.notes[-1], "See to the space, owners and modes above.")
+    else:
+        yield Advice("probe", "ok", " ".join(["Reading works.", *diagnosis.notes]))
+
+
+def _retention(visit: Visit) -> Iterator[Advice]:
+    try:
+        if surroundings.look(visit):
+            return
+        layout = visit.layout()
+    except SqliteError:  # the probe has said so
+        return
+    theirs, settings = layout.profile.own_retention_s(visit.target.path, layout.stored), visit.target.prune
+    windows = (settings.older_than_s, *settings.sources.values())
+    if theirs is not None and any(ours is None or ours >= theirs for ours in windows):
+        yield Advice(
+            "retention",
+            "warning",
+            f"Hermes deletes sessions itself after {units.span(theirs)}, before maintd would archive them.",
+            f"Set sessions.auto_prune to false in {visit.target.path.parent / 'config.yaml'}.",
+        )
+
+
+def _debris(visit: Visit) -> Iterator[Advice]:
+    path, record = visit.target.path, visit.record
+    needed = [
+        Path(f).parent
+        for f in (record.incident and record.incident.raw_copy, record.undo and record.undo.raw_copy)
+        if f
+    ]
+    found = [
+        file
+        for file in sorted(path.parent.iterdir())
+        if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in DEBRIS)
+    ]
+    found += [copy for copy in evidence.copies(visit.target) if copy not in needed]
+    if found:
+        size = 0
+        for place in found:
+            with suppress(OSError):
+                size += sum(files.size_of(file) for file in (place, *place.rglob("*")) if file.is_file())
+        names = ", ".join(str(file) for file in found[:3]) + (f" and {len(found) - 3} more" if len(found) > 3 else "")
+        yield Advice(
+            "old_copies",
+            "warning",
+            f"Old copies of a damaged or replaced database take {units.size(size)}: {names}.",
+            "Delete them once `maintd check` passes and you miss nothing. They may hold rows that were lost.",
+        )
+
+
+def _incidents(visit: Visit) -> Iterator[Advice]:
+    runs = history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE)
+    repairs = sum(
+        run.command == "repair" and now() - run.started_at < REPEAT_WINDOW and job.status is Status.OK
+        for run in runs
+        for job in run.jobs
+    )
+    if (count := repairs + bool(visit.record.incident)) > 1:
+        yield Advice(
+            "incidents",
+            "warning",
+            f"The database has been damaged {count} times in {REPEAT_WINDOW.days} days, which points to the machine.",
+            "Look for disk errors with `journalctl -k -p err` and `smartctl -a`, and for unclean shutdowns with "
+            "`last -x reboot shutdown`. Keep file-sync tools away from the folder.",
+        )

@@ -1,0 +1,106 @@
+"""Where a database's bytes are, and about how many of them pruning would free."""
+
+import time
+from collections import Counter
+
+from msgspec import Struct
+
+from maintd import files
+from maintd.backups import catalog
+from maintd.errors import AttentionError
+from maintd.health import surroundings
+from maintd.health.diagnose import verdict
+from maintd.model import Diagnosis
+from maintd.profiles.contents import Entry
+from maintd.profiles.layout import Layout
+from maintd.profiles.retention import Circumstances
+from maintd.sqlite import raw
+from maintd.sqlite.connection import quote, rows, value
+from maintd.visit import Visit
+
+
+class Part(Struct):
+    name: str
+    kind: str
+    size_bytes: int
+    table: str
+
+
+class Source(Struct):
+    source: str
+    sessions: int
+    messages: int
+    size_bytes: int
+
+
+class Size(Struct, kw_only=True):
+    database: str
+    path: str
+    file_bytes: int
+    wal_bytes: int
+    free_bytes: int
+    """Pages inside the file that hold nothing."""
+    backups_bytes: int
+    archives_bytes: int
+    parts: list[Part]
+    sources: list[Source]
+    largest_sessions: list[Entry]
+    prunable_rows: dict[str, int] = {}
+    prunable_bytes: int = 0
+
+
+def measure(visit: Visit, top: int) -> Size:
+    """Each long read is a snapshot of its own, so that in rollback-journal mode the application gets in between."""
+    if findings := surroundings.look(visit):
+        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    target, db, layout = visit.target, visit.db, visit.layout()
+    parts = _parts(visit, layout)
+    with db.read() as reader, db.long_read(reader, "measuring the sessions"):
+        free_bytes = value(reader, "PRAGMA freelist_count") * value(reader, "PRAGMA page_size")
+        sessions = sorted(layout.profile.contents.sessions(reader), key=lambda entry: -(entry.size_bytes or 0))
+    sources: dict[str, Source] = {}
+    for entry in sessions:
+        source = sources.setdefault(entry.source, Source(entry.source, 0, 0, 0))
+        source.sessions += 1
+        source.messages += entry.rows
+        source.size_bytes += entry.size_bytes or 0
+    size = Size(
+        database=target.name,
+        path=str(target.path),
+        file_bytes=files.size_of(target.path),
+        wal_bytes=files.size_of(raw.sidecar(target.path, "-wal")),
+        free_bytes=free_bytes,
+        backups_bytes=sum(copy.size_bytes for copy in catalog.backups(target)),
+        archives_bytes=sum(copy.size_bytes for copy in catalog.backups(target, "archive")),
+        parts=parts,
+        sources=sorted(sources.values(), key=lambda source: -source.size_bytes),
+        largest_sessions=sessions[:top],
+    )
+    given = Circumstances(target, visit.record, layout.stored, layout.indexes, time.time())
+    if retention := layout.profile.retention(given):
+        with db.read() as reader, db.long_read(reader, "planning the prune"):
+            retention.plan(reader)
+            size.prunable_rows = dict(+retention.planned)
+            for table, count in size.prunable_rows.items():
+                # Taking the rows to be of average size, in the table and in all that indexes it.
+                share = count / value(reader, f"SELECT count(*) FROM {quote(table)}")
+                size.prunable_bytes += round(
+                    share * sum(p.size_bytes for p in parts if p.table.lower() == table.lower())
+                )
+    return size
+
+
+def _parts(visit: Visit, layout: Layout) -> list[Part]:
+    owners = {shadow: index for index in layout.indexes for shadow in index.shadows}
+    with visit.db.read() as reader:
+        trees = rows(reader, "SELECT name, type, tbl_name FROM sqlite_master WHERE rootpage > 0")
+    sizes: Counter[tuple[str, str, str]] = Counter()
+    visit.control.step("measuring", len(trees) + 1)
+    for name, kind, table in [("sqlite_schema", "table", "sqlite_schema"), *trees]:
+        with visit.db.read() as reader, visit.db.long_read(reader, "measuring the tables"):
+            size = value(reader, "SELECT pgsize FROM dbstat WHERE name = ? AND aggregate = 1", name) or 0
+        if index := owners.get(table):
+            name, kind, table = index.name, "search index", index.triggers[0].table if index.triggers else index.name
+        sizes[name, kind, table] += size
+        visit.control.advance(1)
+    return [Part(name, kind, size, table) for (name, kind, table), size in sizes.most_common()]

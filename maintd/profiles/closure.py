@@ -1,0 +1,144 @@
+"""Which rows go with an expired row, by the declared foreign keys, and which rows hold it back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from maintd.sqlite.connection import Connection, quote, rows
+from maintd.sqlite.relations import Reference, Selection, references
+from maintd.sqlite.schema import Schema, Shape, name_list
+
+Row = tuple[str, tuple[Any, ...]]
+"""A table, and the row's key in it."""
+KEYS_AT_ONCE = 500
+ROW_OVERHEAD_BYTES = 200
+FOLLOWING = ("CASCADE", "NO ACTION")
+
+
+class Tables:
+    def __init__(self, connection: Connection, schema: Schema) -> None:
+        self.shapes = {table.name: Shape.of(connection, table.name) for table in schema.tables}
+        self.referring: dict[str, list[Reference]] = defaultdict(list)
+        for reference in references(connection, schema):
+            self.referring[reference.parent].append(reference)
+        self.expired: dict[str, str] = {}
+        """For each table with a rule, SQL that is true of the rows that it lets go."""
+
+    def select(self, chosen: Iterable[Row]) -> Iterator[tuple[Selection, list[Any]]]:
+        """The rows as selections, each with its parameters. Keys are bound, since they may be blobs."""
+        by_table = defaultdict(list)
+        for table, key in chosen:
+            by_table[table].append(key)
+        for table, keys in by_table.items():
+            shape = self.shapes[table]
+            for start in range(0, len(keys), KEYS_AT_ONCE):
+                some = keys[start : start + KEYS_AT_ONCE]
+                values = ", ".join([f"({', '.join('?' * len(shape.key))})"] * len(some))
+                where = f"({name_list(shape.key)}) IN (SELECT * FROM (VALUES {values}))"
+                yield Selection(table, shape, where), [part for key in some for part in key]
+
+
+class Closure:
+    """All that hangs on some rows, as one snapshot shows it."""
+
+    def __init__(self, connection: Connection, tables: Tables, starts: Iterable[Row]) -> None:
+        self.size_bytes: dict[Row, int] = {}
+        self.kept: set[Row] = set()
+        """By their own table's rule."""
+        self._links: dict[Row, list[tuple[Row, str]]] = defaultdict(list)
+        frontier = list(starts)
+        while frontier:
+            found: dict[Row, None] = {}
+            for selection, args in tables.select(self._measure(connection, tables, frontier)):
+                for reference in tables.referring[selection.table]:
+                    for parent, child in _pairs(connection, tables, reference, selection, args):
+                        self._links[parent].append((child, reference.on_delete))
+                        if reference.on_delete in FOLLOWING and child not in self.size_bytes:
+                            found[child] = None
+            frontier = list(found)
+
+    def _measure(self, connection: Connection, tables: Tables, chosen: list[Row]) -> list[Row]:
+        """Returns those that exist and that no rule keeps."""
+        free = []
+        for selection, args in tables.select(chosen):
+            table, shape = selection.table, selection.shape
+            size = ", ".join(f"octet_length({quote(name)})" for name in shape.columns)
+            facts = f"{tables.expired.get(table, '1')}, {name_list(shape.key)}, {size}"
+            # Under its own name, which a rule's keep_where may use.
+            query = f"SELECT {facts} FROM main.{quote(table)} WHERE {selection.where}"
+            for expired, *rest in rows(connection, query, *args):
+                row = (table, tuple(rest[: len(shape.key)]))
+                self.size_bytes[row] = ROW_OVERHEAD_BYTES + sum(filter(None, rest[len(shape.key) :]))
+                if expired:
+                    free.append(row)
+                else:
+                    self.kept.add(row)
+        return free
+
+    def free(self, starts: Iterable[Row], also_kept: Collection[Row] = ()) -> list[Row]:
+        """Those of `starts` that can go without taking a kept row along, or leaving a RESTRICT key dangling."""
+        above = defaultdict(list)
+        for parent, links in self._links.items():
+            for child, action in links:
+                if action in FOLLOWING:
+                    above[child].append(parent)
+        held = {*self.kept, *also_kept}
+        free = [row for row in starts if row in self.size_bytes]
+        while True:
+            held = set(_post_order(held, lambda row: above.get(row, ()), set()))
+            free = [row for row in free if row not in held]
+            going = set(self.below(free))
+            restricted = {
+                row
+                for row in going
+                if any(action == "RESTRICT" and child not in going for child, action in self._links.get(row, ()))
+            }
+            if not restricted:
+                return free
+            held |= restricted
+
+    def below(self, starts: Iterable[Row], seen: set[Row] | None = None) -> list[Row]:
+        """These rows and all that goes with them, children first. What is in `seen` is left out, and it grows."""
+
+        def children(row: Row) -> list[Row]:
+            return [child for child, action in self._links.get(row, ()) if action in FOLLOWING]
+
+        return _post_order(starts, children, set() if seen is None else seen)
+
+    def referrers_first(self, chosen: list[Row]) -> list[Row]:
+        """Deleting a parent edits its SET NULL children, which would then no longer equal the backup."""
+        wanted = set(chosen)
+        ordered = _post_order(chosen, lambda row: [child for child, _ in self._links.get(row, ())], set())
+        return [row for row in ordered if row in wanted]
+
+
+def _pairs(
+    connection: Connection, tables: Tables, reference: Reference, parents: Selection, args: list[Any]
+) -> Iterator[tuple[Row, Row]]:
+    key = parents.shape.key
+    inner = ", ".join(f"{quote(name)} AS v{at}" for at, name in enumerate([*key, *reference.parent_columns]))
+    outer = ", ".join(f"parent.v{at}" for at in range(len(key)))
+    # The parent on the left: its collation decides, as it does for the foreign key.
+    joined = " AND ".join(f"parent.v{at} = child.{quote(n)}" for at, n in enumerate(reference.child_columns, len(key)))
+    query = (
+        f"SELECT {outer}, {name_list(tables.shapes[reference.child].key, 'child')} "
+        f"FROM (SELECT {inner} FROM {parents.source('main')}) AS parent "
+        f"JOIN main.{quote(reference.child)} AS child ON {joined}"
+    )
+    for row in rows(connection, query, *args):
+        yield (reference.parent, row[: len(key)]), (reference.child, row[len(key) :])
+
+
+def _post_order(starts: Iterable[Row], after: Callable[[Row], Iterable[Row]], seen: set[Row]) -> list[Row]:
+    """Without recursion: a chain of replies can be any length."""
+    ordered = []
+    stack: list[tuple[Row | None, Iterator[Row]]] = [(None, iter(starts))]
+    while stack:
+        row, pending = stack[-1]
+        if unseen := next((other for other in pending if other not in seen), None):
+            seen.add(unseen)
+            stack.append((unseen, iter(after(unseen))))
+        else:
+            stack.pop()
+            ordered += [row] if row else []
+    return ordered

@@ -1,0 +1,74 @@
+"""Looking into the archives. None of this opens the database."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from typing import IO, Any
+
+import msgspec
+
+from maintd import files, profiles
+from maintd.backups.shelf import Opened, Shelf
+from maintd.errors import UsageError
+from maintd.profiles.contents import Contents, records
+from maintd.profiles.hermes import archived
+from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.schema import Schema
+from maintd.visit import Visit
+
+
+class Archives:
+    def __init__(self, visit: Visit, *, offsite: bool) -> None:
+        self._visit = visit
+        self._offsite = offsite
+        self.shelf = Shelf(visit)
+
+    def _each(self) -> Iterator[tuple[Opened, Contents]]:
+        for copy in chain(self.shelf.local("archive"), self.shelf.remote("archive") if self._offsite else ()):
+            yield copy, profiles.detect(Schema.read(copy.connection)).contents
+
+    def _labelled(self, copy: Opened, items: Iterable[msgspec.Struct]) -> Iterator[dict[str, Any]]:
+        for item in items:
+            yield {"database": self._visit.target.name, "archive": copy.name, **msgspec.structs.asdict(item)}
+
+    def entries(self) -> list[dict[str, Any]]:
+        return [
+            row for copy, contents in self._each() for row in self._labelled(copy, contents.entries(copy.connection))
+        ]
+
+    def search(self, text: str, limit: int) -> list[dict[str, Any]]:
+        hits: list[dict[str, Any]] = []
+        for copy, contents in self._each():
+            hits += self._labelled(copy, islice(contents.search(copy.connection, text), limit - len(hits)))
+            if len(hits) == limit:
+                break
+        return hits
+
+    def export(self, id: str) -> IO[bytes]:
+        """JSON Lines in a nameless file, which outlives the visit: a slow reader must not hold the run lock."""
+        gathered = self._visit.scratch("session.db")
+        out = tempfile.TemporaryFile(dir=gathered.parent)  # noqa: SIM115
+        try:
+            for row in self._rows(id):
+                line = msgspec.json.encode(row) + b"\n"
+                files.need_space(gathered.parent, len(line), "the export")
+                out.write(line)
+            if not out.tell():
+                raise UsageError(f"No archive holds {id}.{self.shelf.caveat()}", "See `maintd archive list`.")
+        except BaseException:
+            out.close()
+            raise
+        out.seek(0)
+        return out
+
+    def _rows(self, id: str) -> Iterator[dict[str, Any]]:
+        gathered = self._visit.scratch("session.db")
+        for copy, _ in self._each():
+            if archived.holds(copy.connection, id):
+                archived.gather(gathered, copy.plain, id)
+            elif id in (table.name for table in Schema.read(copy.connection).tables):
+                yield from records(copy.connection, id)
+        if gathered.exists():
+            with closing(open_frozen(gathered)) as session:
+                yield from archived.export(session)

@@ -1,0 +1,158 @@
+"""Adding history to a live Hermes store: one session from a copy, or messages from transcript files."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from maintd import units
+from maintd.backups import container
+from maintd.backups.shelf import Opened, Shelf
+from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, UsageError
+from maintd.health import pages, surroundings
+from maintd.health.diagnose import verdict
+from maintd.model import Diagnosis, JobResult, Status
+from maintd.profiles.hermes import archived, importing
+from maintd.profiles.hermes.profile import HermesProfile
+from maintd.profiles.hermes.reinstating import Reinstatement
+from maintd.profiles.layout import Layout
+from maintd.profiles.retention import Circumstances
+from maintd.repair import origins
+from maintd.sqlite import holders
+from maintd.sqlite.connection import open_frozen
+from maintd.visit import Visit
+
+
+def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResult:
+    """`backup` is a file or, if it is not absolute, the name of a backup or archive."""
+    _open(visit)
+    visit.reopen()  # fetching and unpacking can take long, and need no connection
+    shelf, gathered = Shelf(visit), visit.scratch("session.db")
+    if backup:
+        used = gather(_named(visit, shelf, backup), session, gathered)
+    else:
+        used = (
+            gather(shelf.local("archive"), session, gathered)
+            or gather(shelf.local("backup"), session, gathered, first=True)
+            or gather(shelf.remote("archive"), session, gathered)
+            or gather(shelf.remote("backup"), session, gathered, first=True)
+        )
+    if not used:
+        where = f"{backup} does not hold" if backup else "No archive or backup holds"
+        raise UsageError(f"{where} the session {session}.{shelf.caveat()}", "`maintd archive list` shows the ids.")
+
+    layout, given = _open(visit)
+    work = Reinstatement(visit.db, given, gathered, session)
+    work.plan()
+    outcome = work.outcome
+    lacking = outcome.session_added or outcome.messages or outcome.files
+    if not visit.dry_run:
+        _require_writable(visit, layout)
+        with layout.profile.locking(visit.target.path, "prune", visit.control):
+            _count_as_activity(visit, session)
+            visit.control.step("restoring the session", outcome.messages)
+            work.carry_out()
+    counts = f"{units.count(outcome.messages, 'message')} and {units.count(outcome.files, 'transcript file')}"
+    verb = "Would restore" if visit.dry_run else "Restored"
+    summary = f"{verb} {session} from {', '.join(used)}: {counts}." if lacking else f"{session} is already whole."
+    return JobResult(
+        status=Status.OK if lacking else Status.SKIPPED,
+        summary=" ".join([summary, *outcome.notes]) + shelf.caveat(),
+        figures={"session": session, "from": used, "messages": outcome.messages, "transcript_files": outcome.files},
+    )
+
+
+def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = False) -> list[str]:
+    """Returns the names of the copies that held the session. An interrupted prune leaves it in two archives."""
+    used = []
+    for copy in copies:
+        if archived.holds(copy.connection, session):
+            archived.gather(out, copy.plain, session)
+            used.append(copy.name)
+            if first:
+                break
+    return used
+
+
+def _named(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
+    if not backup.is_absolute():
+        for place in (shelf.local, shelf.remote):
+            for kind in ("archive", "backup"):
+                for copy in place(kind, str(backup)):
+                    yield copy
+                    return
+        raise UsageError(f"There is no usable backup {backup}.", "`maintd backups list` shows them.")
+    try:
+        container.read_manifest(backup)
+    except BadCopyError:  # perhaps a plain database, or one of the application's own zips
+        plain = origins.unpack(visit, backup, visit.scratch("named.db")).plain
+        with closing(open_frozen(plain)) as connection:
+            yield Opened(backup.name, plain, connection)
+    else:
+        yield from shelf.file(backup)
+
+
+def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:
+    if one_of_many and not surroundings.look(visit) and not isinstance(visit.layout().profile, HermesProfile):
+        return JobResult(status=Status.SKIPPED, summary="Only Hermes has transcript files.")
+    layout, given = _open(visit)
+    added: dict[str, int] = {}
+    orphans, put_off = [], []
+    visit.control.step("comparing transcripts")
+    for gap in importing.gaps(visit.db, visit.target):
+        if not (gap.has_row or missing_sessions):
+            orphans.append(gap.session)
+        elif visit.dry_run:
+            added[gap.session] = len(gap.unsaved)
+        elif gap.move_bytes > importing.LIVE_MOVE_BYTES and holders.find(visit.target.path):
+            put_off.append(gap.session)
+        else:
+            _require_writable(visit, layout)
+            work = importing.Import(given, gap)
+            with layout.profile.locking(visit.target.path, "prune", visit.control):
+                _count_as_activity(visit, gap.session)
+                visit.db.drain(work.steps, expecting=layout.stored)
+            added |= {gap.session: work.added} if work.added else {}
+            put_off += [gap.session] if work.added < len(gap.unsaved) else []
+
+    counts = f"{units.count(sum(added.values()), 'message')} into {units.count(len(added), 'session')}"
+    verb = "Would import" if visit.dry_run else "Imported"
+    result = JobResult(
+        status=Status.OK if added else Status.SKIPPED,
+        summary=f"{verb} {counts}." if added else "Nothing was imported.",
+        figures={"messages": sum(added.values()), "sessions": added, "missing_sessions": orphans, "put_off": put_off},
+    )
+    if orphans:
+        result.summary += f" Left out, as they may have been deleted on purpose: {', '.join(orphans[:10])}."
+        result.summary += " --missing-sessions brings those back."
+    if put_off:
+        result.summary += f" In use, or too large to put in order beside Hermes: {', '.join(put_off[:10])}."
+        result.summary += " Stop Hermes and try again."
+        result.status, result.exit_code = Status.DEFERRED, Exit.BUSY
+    return result
+
+
+def _open(visit: Visit) -> tuple[Layout, Circumstances]:
+    if findings := surroundings.look(visit):
+        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    layout = visit.layout()
+    if not isinstance(layout.profile, HermesProfile):
+        raise UsageError(
+            f"{visit.target.path} is not a Hermes store, so maintd knows of no sessions in it.",
+            "Choose another with --db PATH. `maintd archive export TABLE` prints expired rows.",
+        )
+    return layout, Circumstances(visit.target, visit.record, layout.stored, layout.indexes, time.time())
+
+
+def _require_writable(visit: Visit, layout: Layout) -> None:
+    pages.require_sound(visit, layout)
+    if layout.lost:
+        raise AttentionError(f"{layout.lost[0].name} is missing, so nothing was changed.", "Run `maintd repair`.")
+    if blocked := [index for index in layout.indexes if index.triggers and not index.can_tokenize]:
+        raise DeferredError(f"Messages cannot be added to {blocked[0].name}: {blocked[0].hold}.")
+
+
+def _count_as_activity(visit: Visit, session: str) -> None:
+    """Saved before the first write: a session that came back only in part must not be pruned either."""
+    visit.record.restored_sessions[session] = time.time()
+    visit.save()
