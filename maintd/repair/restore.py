@@ -5,6 +5,8 @@ from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from maintd import files, profiles
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, surroundings
@@ -52,11 +54,17 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})
     if visit.record.cuts_at_nul is None:
         visit.record.cuts_at_nul = origin.cuts_at_nul
-    kept = replace_store(visit, plain, "restore", wal_mode=origin.wal)
+    # A restore that repeats one cut off after its commit replaces nothing. Undo must still reach what the first did.
+    last, lost = visit.record.undo, figures.get("lost")
+    repeated = last if last and last.unfinished and lost is not None and not any(lost.values()) else None
+    kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
+    kept = Path(repeated.raw_copy) if repeated and kept else kept
     visit.record.schema = []
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
+    if visit.record.undo:
+        visit.record.undo = replace(visit.record.undo, unfinished=False)
     summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes."
     summary += f" What it replaced is in {kept}: `maintd undo` brings that back." if kept else ""
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
@@ -82,17 +90,18 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     if visit.dry_run:
         return JobResult(summary=f"Would take back {plan}", figures={"lost": lost})
 
+    # The record changes last: an undo that is cut off and run again must finish, and not take itself back.
     if opens:
-        kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal))
+        kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
     else:
         with service.stopped(visit):
             require_alone(visit)
             kept = evidence.keep(visit, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))
-            visit.record.undo = Undo("undo", now(), str(kept))
             continuity.start_afresh(visit)
     visit.record.schema = visit.record.schema if last.command == "repair" else []
     diagnosis = diagnose(visit, quick=False)
+    visit.record.undo = Undo("undo", now(), str(kept)) if kept else None
     if visit.record.incident:  # somebody wants it this way, so the daemon must not repair it again
         visit.record.incident.attempts = len(incident.BACK_OFF_S)
         visit.record.incident.raw_copy = last.raw_copy
@@ -115,8 +124,13 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
     return JobResult(summary=f"Accepted that {plan}")
 
 
-def replace_store(visit: Visit, new: Path, command: str, *, wal_mode: bool, keep: bool = True) -> Path | None:
-    """Put `new` in the place of a database that nobody holds. Returns the raw copy of what was there."""
+def replace_store(
+    visit: Visit, new: Path, command: str, *, wal_mode: bool, keep: bool = True, pending: Undo | None = None
+) -> Path | None:
+    """Put `new` in the place of a database that nobody holds. Returns the raw copy of what was there.
+
+    That copy becomes what `undo` returns to, unless a `pending` one is to stay on record.
+    """
     path, kept = visit.target.path, None
 
     def under_lock(true_header: bytes | None) -> None:
@@ -127,7 +141,7 @@ def replace_store(visit: Visit, new: Path, command: str, *, wal_mode: bool, keep
             kept = evidence.keep(visit, "replaced")
             if true_header is not None:
                 overwrite.put_header(kept, true_header)
-            visit.record.undo = Undo(command, now(), str(kept))
+            visit.record.undo = pending or Undo(command, now(), str(kept), unfinished=command == "restore")
             visit.save()
 
     with service.stopped(visit):
