@@ -168,7 +168,8 @@ def main():
     chosen = [parts[name] for name in parser.parse_args().parts or parts]
     theirs = app.value(":memory:", "SELECT sqlite_version()")
     print(
-        f"{os.cpu_count()} cores, Python {platform.python_version()}, SQLite {apsw.sqlite_lib_version()} beside {theirs}\n"
+        f"{os.cpu_count()} cores, Python {platform.python_version()}, "
+        f"SQLite {apsw.sqlite_lib_version()} beside {theirs}\n"
     )
     print("| Measure | maintd | Baseline | Better by | Target | |\n|---|---|---|---|---|---|")
     for part in chosen:

@@ -7,10 +7,11 @@ the index at exactly the text that it should hold, which makes one check serve e
 from contextlib import closing
 
 from maintd.backups import snapshot
+from maintd.health import audit
 from maintd.model import Finding, Harm
 from maintd.profiles.layout import Layout
 from maintd.sqlite import nul, raw
-from maintd.sqlite.connection import Connection, literal, open_scratch, quote, roll_back, value
+from maintd.sqlite.connection import Connection, literal, open_scratch, quote, roll_back
 from maintd.sqlite.faults import Fault, SqliteError, classify, describe, is_passing
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, name_list, surgery
@@ -60,23 +61,12 @@ def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> st
     if not (index.rebuildable and (strict or index.inline)):
         copy.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('integrity-check', 0)")
         return None
-    if index.inline and strict and (complaint := _compare_own_copy(copy, index, surplus_expected)):
+    if strict and (complaint := audit.coverage(copy, index, surplus_expected=surplus_expected and index.inline)):
         return complaint
     indexed = index.with_source(index.own_copy()) if index.inline else index
     _expect(copy, indexed)
     copy.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('integrity-check', 1)")
     return None
-
-
-def _compare_own_copy(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:
-    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *index.values))
-    own = f"{index.shadow('content')} AS own"
-    query = f"SELECT count(*), count(own.id) FROM {index.rows} AS source LEFT JOIN {own} ON {same}"
-    expected, matching = copy.execute(query).get
-    if matching < expected:
-        return f"{expected - matching:,} of {expected:,} rows are missing from it or out of date"
-    surplus = value(copy, f"SELECT count(*) FROM {own}") - expected
-    return f"it holds {surplus:,} rows that no longer exist" if surplus and not surplus_expected else None
 
 
 def _expect(copy: Connection, index: SearchIndex) -> None:

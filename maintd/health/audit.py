@@ -1,4 +1,4 @@
-"""Read-only checks of one search index that take milliseconds. Each returns what is wrong, or None."""
+"""Read-only checks of one search index that need no snapshot. Each returns what is wrong, or None."""
 
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, column, quote, rows, value
@@ -52,6 +52,20 @@ def structure(connection: Connection, index: SearchIndex) -> str | None:
         if index.derived and sized != totals[0]:
             return f"it has sizes for {sized:,} rows, and totals for {totals[0]:,}"
     return None
+
+
+def coverage(connection: Connection, index: SearchIndex, *, surplus_expected: bool = False) -> str | None:
+    """Whether it lists exactly the source's rows and, if it keeps their text, the same text. Reads the whole source."""
+    if not index.inline and "docsize" not in index.parts:
+        return None
+    own = f"{index.shadow('content' if index.inline else 'docsize')} AS own"
+    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *(index.values if index.inline else ())))
+    query = f"SELECT count(*), count(own.id) FROM {index.rows} AS source LEFT JOIN {own} ON {same}"
+    ((expected, matching),) = rows(connection, query)
+    if matching < expected:
+        return f"{expected - matching:,} of {expected:,} rows are missing from it or out of date"
+    surplus = value(connection, f"SELECT count(*) FROM {own}") - expected
+    return f"it holds {surplus:,} rows that no longer exist" if surplus and not surplus_expected else None
 
 
 def known_rows(connection: Connection, index: SearchIndex) -> str | None:

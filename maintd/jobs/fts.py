@@ -1,34 +1,24 @@
 """Rebuild each search index from its source rows, online. One without a source of its own is merged instead."""
 
 from maintd import units
-from maintd.health import pages
-from maintd.model import JobResult, Status
-from maintd.search import leftovers
+from maintd.health import audit, pages
+from maintd.model import JOBS, JobResult, Status
+from maintd.profiles.layout import Layout
+from maintd.search import freshness, leftovers
 from maintd.search.merge import merge
 from maintd.search.rebuild import rebuild
+from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.fts import SearchIndex
 from maintd.visit import Visit
 
 
 def run(visit: Visit) -> JobResult:
     layout = visit.layout()
     held = {index.name: index.hold for index in layout.indexes if index.hold}
-    derived = [index for index in layout.indexes if index.derived and not index.hold]
-    others = [index for index in layout.indexes if not index.derived and not index.hold]
-    rows: dict[str, int] = {}
-    if (derived or others) and not visit.dry_run:
-        pages.require_sound(visit, layout)
-        with layout.profile.locking(visit.target.path, "rebuild", visit.control):
-            if derived:
-                rows = rebuild(visit, layout, derived)
-                visit.record.index_debt &= bool(held)
-            for index in others:
-                merge(visit.db, index)
-    elif not visit.dry_run:
-        with visit.db.read() as reader:
-            abandoned = leftovers.find(reader)
-        if abandoned:
-            pages.require_sound(visit, layout)
-            leftovers.sweep(visit.db)
+    fresh = [index.name for index in layout.indexes if not index.hold and _is_fresh(visit, layout, index)]
+    due = [index for index in layout.indexes if not index.hold and index.name not in fresh]
+    derived, others = [i for i in due if i.derived], [i for i in due if not i.derived]
+    rows = {} if visit.dry_run else _work(visit, layout, derived, others)
 
     said = []
     if derived:
@@ -36,9 +26,47 @@ def run(visit: Visit) -> JobResult:
         said.append(f"{'Would rebuild' if visit.dry_run else 'Rebuilt'} {' and '.join(sized)}.")
     if others:
         said.append(f"{'Would merge' if visit.dry_run else 'Merged'} {' and '.join(i.name for i in others)}.")
+    if fresh:
+        said.append(f"Little has changed in {' and '.join(fresh)} since the last rebuild.")
     said += [f"Left {name} alone: {reason}." for name, reason in held.items()]
+    names = {"rebuilt": [i.name for i in derived], "merged": [i.name for i in others], "fresh": fresh, "held": held}
     return JobResult(
-        status=Status.OK if derived or others else Status.DEFERRED if held else Status.SKIPPED,
+        status=Status.OK if due else Status.DEFERRED if held else Status.SKIPPED,
         summary=" ".join(said) or "There is no search index.",
-        figures={"rebuilt": [i.name for i in derived], "merged": [i.name for i in others], "held": held, "rows": rows},
+        figures=names | {"rows": rows},
     )
+
+
+def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list[SearchIndex]) -> dict[str, int]:
+    with visit.db.read() as reader:
+        if not (derived or others or leftovers.find(reader)):
+            return {}
+    pages.require_sound(visit, layout)
+    with layout.profile.locking(visit.target.path, "rebuild", visit.control):
+        leftovers.sweep(visit.db)
+        rows = rebuild(visit, layout, derived) if derived else {}
+        visit.record.index_debt &= any(index.hold for index in layout.indexes if index.inline)
+        for index in others:
+            merge(visit.db, index)
+    for index in derived:
+        with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
+            visit.record.rebuilt[index.name] = freshness.fingerprint(reader, index) or ""
+    return rows
+
+
+def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
+    """Only a run of every job may pass an index over. Whoever names this job gets a rebuild."""
+    record = visit.record
+    if not (index.derived and record.rebuilt.get(index.name) and set(JOBS) <= set(visit.jobs)):
+        return False
+    if record.index_debt or record.incident or layout.lost or audit.parts(index, layout.stored):
+        return False
+    try:
+        with visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
+            if audit.structure(reader, index) or audit.coverage(reader, index):
+                return False
+            return freshness.fingerprint(reader, index) == record.rebuilt[index.name]
+    except SqliteError as error:
+        if is_passing(error):
+            raise
+        return False

@@ -16,7 +16,8 @@ def test_a_message_of_100_mb(make_store, make_target, tmp_path):
             add_session(hermes, id, age, texts=())
             hermes.sql(
                 "INSERT INTO messages (session_id, role, content, timestamp) "
-                "SELECT id, 'tool', replace(hex(zeroblob(10000000)), '00', 'some text '), started_at FROM sessions WHERE id = ?",
+                "SELECT id, 'tool', replace(hex(zeroblob(10000000)), '00', 'some text '), started_at "
+                "FROM sessions WHERE id = ?",
                 id,
             )
     managed.run(make_target(store))

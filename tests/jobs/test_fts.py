@@ -140,3 +140,26 @@ def test_other_applications_indexes_lose_nothing(tmp_path, make_target):
         == app.value(path, "SELECT count(*) FROM old_segdir")
         == 1
     )
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@pytest.mark.parametrize(
+    ("change", "rebuilt"),
+    [
+        (
+            "INSERT INTO messages (session_id, role, content, timestamp) "
+            "SELECT max(id), 'user', 'x y z', 4e9 FROM sessions",
+            False,
+        ),
+        ("DELETE FROM messages WHERE id % 2", True),
+        ("UPDATE messages_fts_trigram_data SET block = zeroblob(99) WHERE id % 32 = 5", True),
+        ("DELETE FROM messages_fts_trigram_docsize WHERE id % 2", True),
+    ],
+)
+def test_a_quiet_week_needs_no_rebuild(make_store, make_target, layout, change, rebuilt):
+    store = make_store(layout)
+    managed.run(make_target(store))
+    app.script(store, change)
+    assert ("messages_fts_trigram" in managed.run(make_target(store))["fts"].figures["rebuilt"]) is rebuilt
+    stores.assert_sound(store)
+    assert len(managed.run(make_target(store), "fts")["fts"].figures["rebuilt"]) == 2

@@ -22,6 +22,8 @@ TRIGGER_STEP_BYTES = STEP_BYTES // 10
 """Taking a row out of a trigram index costs about ten times as much as the rest of deleting it."""
 WHOLE_STEPS = 8
 """A session of up to this many steps goes in one transaction, so that nobody ever sees part of it."""
+REBUILD_SHARE = 0.02
+"""Fewer messages than this are cheaper to take out of the indexes one by one."""
 CHANGED = "changed_since_backup"
 
 
@@ -50,6 +52,9 @@ class SessionRetention(Retention):
         measured = rows(connection, totals, listed(self._doomed))
         self._bytes = {id: size for id, _, size in measured}
         self.planned.update(sessions=len(self._doomed), messages=sum(count for _, count, _ in measured))
+        self._worth_a_rebuild = self.planned["messages"] > REBUILD_SHARE * value(
+            connection, "SELECT count(*) FROM messages"
+        )
 
     def archive(self, connection: Connection) -> None:
         for selection in self._rows.everything:
@@ -69,7 +74,7 @@ class SessionRetention(Retention):
             for trigger in self.given.schema.of_type("trigger")
             if trigger.table == "messages" and sqltext.trigger_event(trigger.sql) == "DELETE"
         ]
-        return bool(fired) and harmless.issuperset(fired)
+        return self._worth_a_rebuild and bool(fired) and harmless.issuperset(fired)
 
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         self._bypass = bypass

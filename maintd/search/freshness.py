@@ -1,0 +1,32 @@
+"""Whether an index is still much as our last rebuild left it, so that another would gain nothing."""
+
+import zlib
+
+from maintd.sqlite.connection import Connection, value
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.segments import SEGMENT_SHIFT, STRUCTURE_ID, parse_structure
+
+LATER_SHARE = 0.05
+"""How much may have been written since. Deletions count too: FTS5 records them in new segments."""
+
+
+def fingerprint(connection: Connection, index: SearchIndex) -> str | None:
+    """Of the one big segment that a rebuild makes. None if there is much else."""
+    try:
+        segments = parse_structure(
+            value(connection, f"SELECT block FROM {index.shadow('data')} WHERE id = ?", STRUCTURE_ID)
+        )
+    except ValueError:
+        return None
+    big = max(segments, key=lambda segment: len(segment.leaf_ids), default=None)
+    if big is None or sum(len(segment.leaf_ids) for segment in segments) > (1 + LATER_SHARE) * len(big.leaf_ids):
+        return None
+    checksum = 0
+    query = (
+        f"SELECT CAST(block AS BLOB) FROM {index.shadow('data')} WHERE id >= ?1 << {SEGMENT_SHIFT} "
+        f"AND id < (?1 + 1) << {SEGMENT_SHIFT} "
+        f"UNION ALL SELECT CAST(hex(term) || pgno AS BLOB) FROM {index.shadow('idx')} WHERE segid = ?1"
+    )
+    for (block,) in connection.execute(query, (big.id,)):
+        checksum = zlib.crc32(block or b"", checksum)
+    return f"{big.id}:{len(big.leaf_ids)}:{checksum:08x}"
