@@ -1,0 +1,151 @@
+"""maintd's side: one piece of work in a process that counts its boundaries, and stops or dies at a chosen one."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+from maintd import model, runner
+from maintd.backups import catalog, container
+from maintd.config.settings import BackupSettings, Target
+from maintd.control import Control
+from maintd.repair import ladder, restore
+from maintd.report import log
+from maintd.sqlite import pacer
+from maintd.sqlite.database import Database
+from tests.torture.forks import wait_until
+from tests.torture.removals import REMOVALS
+
+SHORT_SLICE_S = 0.003
+"""The stores are small. With the real length, most jobs would be over in one slice."""
+
+for job in runner._JOBS.values():  # once, before the forks
+    resolve_name(job)
+
+
+class Boundaries(Control):
+    def __init__(self, path, at, action):
+        super().__init__()
+        self._path, self._at, self._action = path, at, action
+        self.passed, self.lost_locks = [], False
+
+    def step(self, name, total=None):
+        self.reach(name)
+        super().step(name, total)
+
+    def reach(self, name):
+        self.passed.append(name)
+        self.lost_locks |= _has_lost_locks(self._path)
+        if self._at in (len(self.passed), name):
+            self._at = None
+            self._action(name)
+
+    def watch_slices(self):
+        real = Database.slice
+
+        @contextmanager
+        def watched(db, *args, **options):
+            with real(db, *args, **options) as writer:
+                yield writer
+                if not db.private:
+                    self.reach("before a commit")
+            if not db.private:
+                self.reach("after a commit")
+
+        Database.slice = watched
+
+
+def _descriptors(path):
+    """This process's own on the database and its sidecars: each one's suffix, and whether it carries a lock."""
+    found = []
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if (link := str(entry.readlink())).startswith(str(path)):
+                found.append(
+                    (link.removeprefix(str(path)), "lock:" in Path("/proc/self/fdinfo", entry.name).read_text())
+                )
+    return found
+
+
+def _has_lost_locks(path):
+    found = _descriptors(path)
+    return ("-shm", True) in found and ("", True) not in found
+
+
+def _shift_clock(seconds):
+    real = time.time
+
+    class Shifted(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(seconds=seconds)
+
+    time.time, model.datetime = lambda: real() + seconds, Shifted
+
+
+def _target(store):
+    return Target(store.path, "hermes", store.state, backup=BackupSettings(keep_last=2, keep_weekly=0))
+
+
+def _do(work, target, control):
+    match work:
+        case "jobs":
+            return runner.run_jobs(target, control, wait_s=0)
+        case "backup":
+            return runner.run_jobs(target, control, ["backup"], wait_s=0)
+        case "check" | "probe":
+            return runner.check(target, control, quick=work == "probe", wait_s=0)
+        case "mend" | "salvage":
+            return runner.attend(target, control, "repair", lambda v: ladder.climb(v, ladder.Options()), wait_s=0)
+        case "restore":
+            job = partial(restore.restore, backup=None, to=None, yes=True)
+            return runner.attend(target, control, work, job, wait_s=0, must_exist=False)
+        case "undo":
+            return runner.attend(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
+
+
+def maintain(store, work, *, at=None, action=None, note=None, removal=None):
+    """`at` is a boundary's number or name, or 0 for the start. `action` is "die", "wait", or a jump of the clock."""
+
+    def act(name):
+        note.with_suffix(".name").write_text(name)
+        note.with_suffix(".name").rename(note)
+        if action == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif action == "wait":
+            wait_until(note.with_suffix(".go").exists)
+        else:
+            _shift_clock(action)
+
+    os.umask(0o077)
+    log.setup()
+    if removal:
+        REMOVALS[removal]()
+    control = Boundaries(store.path, at, act)
+    if note:
+        pacer.WORK_S = SHORT_SLICE_S
+        control.watch_slices()
+    if at == 0:
+        act("the start")
+    began = time.monotonic()
+    run = _do(work, _target(store), control)
+    return {
+        "code": int(run.exit_code),
+        "jobs": {job.job: (str(job.status), job.summary) for job in run.jobs},
+        "health": run.diagnosis and str(run.diagnosis.health),
+        "boundaries": control.passed,
+        "seconds": time.monotonic() - began,
+        "lost_locks": control.lost_locks,
+        "descriptors": len(_descriptors(store.path)),
+    }
+
+
+def unpack_archives(store, folder):
+    plains = {folder / f"archive{a.serial}.db": a.path for a in catalog.backups(_target(store), "archive")}
+    for plain, archive in plains.items():
+        container.unpack(archive, plain, Control())
+    return list(plains)

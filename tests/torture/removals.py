@@ -1,0 +1,154 @@
+"""maintd with one safety rule taken out, to show that the harness notices. Each lasts until the process ends."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import apsw
+import structlog
+
+from maintd import files, visit
+from maintd.backups.rotation import Rotation
+from maintd.errors import BusyError
+from maintd.health.probe import Probe
+from maintd.jobs import backup, clock
+from maintd.model import Finding, Harm
+from maintd.profiles.hermes.pruning import SessionRetention
+from maintd.repair import ladder, on_copy
+from maintd.search import leftovers
+from maintd.sqlite import connection, holders, raw, wal
+from maintd.sqlite.database import Database
+
+REMOVALS = {}
+
+
+def removal(function):
+    REMOVALS[function.__name__] = function
+    return function
+
+
+def _after(owner, name, extra):
+    real = getattr(owner, name)
+
+    def both(*args, **options):
+        result = real(*args, **options)
+        extra(result, *args)
+        return result
+
+    setattr(owner, name, both)
+
+
+@removal
+def no_catching_up():
+    raw.same = lambda *_, **__: True
+
+
+@removal
+def no_second_look_before_deleting():
+    SessionRetention._cleared = lambda self, writer, batch, comparisons: batch
+    SessionRetention._is_huge = lambda self, id: False
+
+
+@removal
+def waiting_for_readers():
+    def truncate(db):
+        with db.writer() as writer:
+            writer.set_busy_timeout(6_000)
+            writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    wal.truncate = truncate
+
+
+@removal
+def renaming_over_the_database():
+    def write_back(visit, new, under_lock, *, wal_mode):
+        visit.reopen()
+        raw.remove(visit.target.path)
+        new.rename(visit.target.path)
+
+    on_copy.write_back = write_back
+
+
+@removal
+def checkpointing_on_close():
+    _after(connection, "_open", lambda opened, *_: opened.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0))
+
+
+@removal
+def never_closing():
+    kept = []
+    Database.close = lambda db: kept.append(db)
+
+
+@removal
+def opening_the_file_raw():
+    _after(raw.Header, "of", lambda _, path: Path(path).open("rb").close())
+
+
+@removal
+def ignoring_holders():
+    holders.unsafe = lambda path: []
+
+
+@removal
+def calling_busy_damage():
+    def write(probe):
+        try:
+            probe._write(probe.layout)
+        except BusyError:
+            probe.findings.append(Finding(Harm.SEARCH, "messages_fts", "a write fails"))
+
+    Probe.write = write
+
+
+@removal
+def rotating_everything_away():
+    backup.rotate = lambda copies, settings: Rotation([], list(copies))
+
+
+@removal
+def no_raw_copy():
+    ladder._keep_raw_copy = lambda case: None
+
+
+@removal
+def no_archive():
+    SessionRetention.archive = lambda self, db: db.execute("DROP TABLE messages; CREATE VIEW messages AS " + _NO_ROWS)
+
+
+_NO_ROWS = "SELECT 0 AS id, 0 AS session_id, 0 AS content, 0 AS tool_calls, 0 AS timestamp WHERE 0"
+
+
+@removal
+def no_look_at_free_space():
+    files.free_bytes = lambda path: 10**12
+
+
+@removal
+def logging_text():
+    def tell(_, db):
+        with db.read() as reader:
+            newest = connection.column(reader, "SELECT content FROM messages ORDER BY id DESC LIMIT 9")
+        structlog.get_logger().info("checkpointed", newest=newest)
+
+    _after(wal, "checkpoint", tell)
+
+
+@removal
+def readable_files():
+    _after(files, "create", lambda file, *_: os.fchmod(file.fileno(), 0o644))
+
+
+@removal
+def no_run_lock():
+    visit._run_lock = lambda *_: nullcontext()
+
+
+@removal
+def trusting_the_clock():
+    clock.jumped = lambda before, after: False
+
+
+@removal
+def no_sweeping():
+    leftovers.sweep = lambda db: 0

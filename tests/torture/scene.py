@@ -1,0 +1,157 @@
+"""Where rounds are played: the two fork servers, a small store of each shape, and one round's folder and processes."""
+
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import app, stores
+from tests.torture.forks import HarnessError, Server, wait_until
+from tests.torture.ledger import Ledger
+
+SESSIONS, MESSAGES = 16, 64
+DISK_BYTES = 80_000_000
+
+
+@dataclass(frozen=True)
+class Store:
+    path: Path
+    state: Path
+    journal: str
+    real_hermes: bool
+
+    @property
+    def backups(self):
+        return self.path.parent / "backups" / "maintd"
+
+
+class Theatre:
+    def __init__(self, folder):
+        self.folder = folder.resolve()
+        home = self.folder / "home"
+        home.mkdir()
+        inherited = {k: v for k, v in app.environment().items() if not k.startswith(("XDG_", "DBUS_", "NOTIFY_"))}
+        environment = inherited | {"HOME": str(home), "HERMES_HOME": str(home / ".hermes")}
+        self.application = Server("tests.torture.application", environment)
+        self.maintd = Server("tests.torture.driver", environment)
+        self.restorable = set()
+        """Sets of backup files, by their hashes, that have been restored and judged. Most rounds change none."""
+        self._originals, self._lock, self._numbers = {}, threading.Lock(), itertools.count(1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.application.close()
+        self.maintd.close()
+
+    def new_folder(self, kind):
+        folder = self.folder / f"{kind}{next(self._numbers)}"
+        folder.mkdir()
+        return folder
+
+    def original(self, layout, journal, incremental):
+        """A store with two backups, and what it holds."""
+        shape = layout, journal, incremental
+        with self._lock:
+            if shape not in self._originals:
+                built = self.folder / f"{layout}.db"
+                if not built.exists():
+                    stores.build(built, layout, SESSIONS, MESSAGES)
+                with Scene(self, layout, journal, "original") as scene:
+                    shutil.copyfile(built, scene.store.path)
+                    scene.app("furnish", incremental=incremental).result()
+                    for _ in range(2):
+                        if (outcome := scene.maintd("backup").result())["code"]:
+                            raise HarnessError(f"no first backup: {outcome['jobs']}")
+                    self._originals[shape] = scene.store.path.parent, scene.read()
+            return self._originals[shape]
+
+
+class Scene(ExitStack):
+    """Leaving it ends every process that it started."""
+
+    def __init__(self, theatre, layout, journal, kind="round", seed=0):
+        super().__init__()
+        self._theatre, self.rng, self._numbers = theatre, random.Random(seed), itertools.count(1)
+        self.folder = theatre.new_folder(kind)
+        self.store = Store(self.folder / "hermes" / "state.db", self.folder / "state", journal, layout != stores.NEWER)
+        self.store.path.parent.mkdir()
+        self.ledgers, self.runs, self._writers, self.disk = [], [], [], None
+
+    def stem(self, name):
+        return self.folder / f"{name}{next(self._numbers)}"
+
+    def _start(self, server, name, function, **arguments):
+        child = server.start(self.stem(name), function, **arguments)
+        self.callback(child.kill)
+        return child
+
+    def app(self, function, **arguments):
+        return self._start(self._theatre.application, function, function, store=self.store, **arguments)
+
+    def maintd(self, work, **options):
+        self.runs.append(self._start(self._theatre.maintd, work, "maintain", store=self.store, work=work, **options))
+        return self.runs[-1]
+
+    def read(self, path=None):
+        options = {"path": path or self.store.path, "scratch": self.folder / ("other.db" if path else "read.db")}
+        return self._start(self._theatre.application, "read", "read", **options).result()
+
+    def archived_messages(self):
+        unpack = self._start(self._theatre.maintd, "unpack", "unpack_archives", store=self.store, folder=self.folder)
+        return {id: row for plain in unpack.result() for id, row in self.read(plain)["messages"].items()}
+
+    def new_ledger(self):
+        path = self.stem("live").with_suffix(".ledger")
+        self.ledgers.append(Ledger(path))
+        return path
+
+    def start_writers(self, count=2, patience_s=16, **options):
+        for _ in range(count):
+            writer = self.app(
+                "write", ledger=self.new_ledger(), seed=self.rng.random(), patience_s=patience_s, **options
+            )
+            self._writers.append((writer, self.ledgers[-1]))
+
+    def let_write(self, *seconds):
+        """Until each writer has had an answer to one more write."""
+
+        def answers(ledger):
+            return ledger.count("acknowledged", "complaint")
+
+        before = [(writer, ledger, answers(ledger)) for writer, ledger in self._writers]
+        wait_until(lambda: all(answers(ledger) > count or writer.ended() for writer, ledger, count in before), *seconds)
+
+    def stop_writers(self, *, kill):
+        writers, self._writers = [writer for writer, _ in self._writers], []
+        for writer in writers:
+            writer.signal(signal.SIGKILL if kill else signal.SIGTERM)
+        for writer in writers:
+            writer.result()
+
+    def mount(self, folder):
+        """A small disk in memory. Only `python -m tests.torture` gets here, inside a mount namespace of its own."""
+        folder.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES},mode=700", "torture", folder], check=True)
+        self.callback(subprocess.run, ["umount", "--lazy", folder], check=True)
+        self.disk = folder
+
+    def fill_disk(self, leave_bytes):
+        """Returns the file that takes the room."""
+        ballast, usage = self.disk / "ballast", shutil.disk_usage(self.disk)
+        if not self.disk.is_mount() or usage.total > 2 * DISK_BYTES:
+            raise HarnessError(f"{self.disk} is not the small disk")
+        with ballast.open("wb", buffering=0) as file:
+            while (room := shutil.disk_usage(self.disk).free - leave_bytes) > 0:
+                try:
+                    os.posix_fallocate(file.fileno(), ballast.stat().st_size, room)
+                except OSError:  # a writer took some of it first
+                    continue
+        return ballast
