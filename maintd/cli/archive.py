@@ -1,6 +1,7 @@
 """archive list, search and export, and import-transcripts."""
 
 import shutil
+import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import IO, Any
@@ -105,7 +106,7 @@ def export(invocation: Invocation, id: str, offsite: bool) -> None:
         if invocation.json:
             output.print_json({"rows": [msgspec.Raw(line) for line in lines], "unreadable": unreadable})
         else:
-            shutil.copyfileobj(lines, click.get_binary_stream("stdout"))
+            shutil.copyfileobj(lines, sys.stdout.buffer)
     _require_all_read(unreadable)
 
 
