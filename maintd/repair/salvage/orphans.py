@@ -99,7 +99,7 @@ class Orphanage:
         homes = self._homes(page, samples)
         claims = {tree: claim for tree in homes if (claim := self._claim(tree, page, samples[0]))}
         best = [tree for tree, claim in claims.items() if claim == max(claims.values())]
-        if not page.is_table and not any(tree in self._loaders for tree in best):
+        if not page.is_table and not any(tree in self._loaders for tree in homes):
             best = best or self._broken_indexes
         if not best:
             return False
@@ -190,8 +190,8 @@ class Orphanage:
         homes = self._homes(page)
         precious = [tree for tree in homes if tree in self._loaders]
         if not page.is_table:
-            # Only a table without rowids keeps rows on such a page, and a sound one has all of its own.
-            return not any(tree.holes for tree in precious) and (bool(homes) or self._survey.trees[0].intact)
+            # Only a table without rowids keeps rows on such a page.
+            return not precious and (bool(homes) or self._survey.trees[0].intact)
         if homes and not precious:
             return True
         return (bool(precious) and whole.issuperset(precious)) or self._is_copy(page, homes)

@@ -20,6 +20,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_healt
 @example(seed=39, faults=3)
 @example(seed=62, faults=2)
 @example(seed=211, faults=3)
+@example(seed=3311, faults=3)
 def test_lossless_means_identical_and_no_deleted_row_returns(seed, faults):
     with tempfile.TemporaryDirectory() as folder, suppress(AttentionError):
         path = Path(folder, "app.db")
