@@ -132,6 +132,12 @@ class _Shipment:
             for name, local in here.items()
             if local.good and name not in checked and (copy := _describe(folder, name, local.size_bytes))
         ]
+        newest = max(checked.values(), key=lambda copy: copy.serial, default=None)
+        if newest and newest.name not in here and any(copy.serial <= newest.serial for copy in waiting):
+            # The numbering has started again: the folder was emptied, and only the ledger was overlooked.
+            for name in checked.keys() - here.keys():
+                del self._ledger[checked.pop(name).place]
+            self._save()
         unwanted = self._unwanted(kind, [*checked.values(), *waiting], here)
         for copy in waiting:
             if copy not in unwanted and self._send(here[copy.name], copy, exists=copy.name in there):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from maintd.sqlite.connection import Connection, quote, rows
+from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.relations import Reference, Selection, references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
@@ -23,6 +23,15 @@ class Tables:
             self.referring[reference.parent].append(reference)
         self.expired: dict[str, str] = {}
         """For each table with a rule, SQL that is true of the rows that it lets go."""
+
+    def rows_scanned(self, connection: Connection, table: str) -> int:
+        """To delete one row, SQLite reads the whole of each referring table that has no index on its key."""
+        total = 0
+        for key in self.referring[table]:
+            child, wanted = f"main.{quote(key.child)}", " AND ".join(f"{quote(n)} = ?1" for n in key.child_columns)
+            if rows(connection, f"EXPLAIN QUERY PLAN SELECT 1 FROM {child} WHERE {wanted}", 0)[0][3].startswith("SCAN"):
+                total += value(connection, f"SELECT count(*) FROM {child}")
+        return total
 
     def select(self, chosen: Iterable[Row]) -> Iterator[tuple[Selection, list[Any]]]:
         """The rows as selections, each with its parameters. Keys are bound, since they may be blobs."""

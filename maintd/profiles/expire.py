@@ -1,5 +1,6 @@
 """Retention by `[[database.expire]]` rules, for a schema of which we know only what it declares."""
 
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
 from maintd.errors import UsageError
@@ -16,8 +17,8 @@ from maintd.sqlite.schema import name_list
 
 WHOLE_STEPS = 8
 """A row with up to this many steps of dependants goes in one transaction, so nobody ever sees part of it."""
-STEP_ROOTS = 20
-"""Without an index on a foreign key, SQLite reads the whole child table for each row that we delete."""
+SCANNED_ROW_BYTES = 4
+"""Reading past a row counts as deleting this many bytes, so that steps shrink where a foreign key has no index."""
 CHANGED = "changed_since_backup"
 
 
@@ -45,10 +46,12 @@ class ExpireRetention(Retention):
         groups = (closure.below([root], self._doomed) for root in closure.referrers_first(free))
         self._groups = [group for group in groups if group]
         """Each is what goes with one expired row, and then that row."""
-        self._bytes = closure.size_bytes
-        self.planned.update(table for table, _ in self._doomed)
+        tables = Counter(table for table, _ in self._doomed)
+        self.planned.update(tables)
+        scans = {table: SCANNED_ROW_BYTES * self._tables.rows_scanned(connection, table) for table in tables}
+        self._bytes = {row: closure.size_bytes[row] + scans[row[0]] for row in self._doomed}
         self._require_search_triggers()
-        indexed = any(self._indexes(table) for table in self.planned)
+        indexed = any(self._indexes(table) for table in tables)
         self._step_bytes = STEP_BYTES // 10 if indexed else STEP_BYTES
 
     def _require_search_triggers(self) -> None:
@@ -72,7 +75,7 @@ class ExpireRetention(Retention):
         for group in self._groups:
             size = sum(self._bytes[row] for row in group)
             huge = size > WHOLE_STEPS * self._step_bytes and len(group) > 1
-            if batch and (huge or size > room or len(batch) == STEP_ROOTS):
+            if batch and (huge or size > room):
                 yield from self._delete_batch(writer, batch)
                 batch, room = [], self._step_bytes
             if huge:

@@ -153,6 +153,18 @@ def test_a_large_row_goes_in_pieces_and_returns_if_it_is_used(app, prune, monkey
     assert (ids(app), len(ids(app, "part"))) == (([1, 2], 30) if revived else ([2], 0))
 
 
+@pytest.mark.parametrize(("index", "steps"), [("", [3, 2, 1]), ("CREATE INDEX i ON child (chat)", [3, 1])])
+def test_steps_shrink_where_a_key_has_no_index(app, prune, monkeypatch, index, steps):
+    app.script(f"""{CHATS} INSERT INTO chat VALUES (3, {OLD}, 0); CREATE TABLE child (chat REFERENCES chat);
+        WITH n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 5e4) INSERT INTO child SELECT 2 FROM n;
+        {index}""")
+    seen = {}
+    monkeypatch.setattr(pacer, "WORK_S", 0)
+    monkeypatch.setattr(pacer.Pacer, "rest", lambda self: seen.setdefault(len(ids(app))))
+    prune()
+    assert list(seen) == steps
+
+
 def test_a_large_row_that_its_own_deletion_would_revive_is_left_whole(app, prune):
     app.script(f"{LARGE} CREATE TRIGGER touch AFTER DELETE ON part BEGIN UPDATE chat SET at = {NEW}; END")
     assert prune().figures["spared"] == {"too_large_to_split": 1}

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -129,11 +129,12 @@ def compare(connection: Connection, session: str, messages: list[Message]) -> li
         matches.append(match)
 
     unsaved, at = [], 0
-    for position, (message, match) in enumerate(zip(messages, matches, strict=True)):
+    anchors = deque(match for match in matches if match is not None)
+    for message, match in zip(messages, matches, strict=True):
         if match is not None:
-            at = max(at, match + 1)
+            at = max(at, anchors.popleft() + 1)
             continue
-        limit = next((later for later in matches[position:] if later is not None and later >= at), len(ids))
+        limit = next((later for later in anchors if later >= at), len(ids))
         time_s = _time_of(message)
         while at < limit and (time_s is None or times[at] <= time_s):
             at += 1

@@ -1,0 +1,192 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from maintd.backups import catalog
+from maintd.repair import sessions
+from tests.support import app, managed, stores
+from tests.support.app import App, LiveWriter
+from tests.support.cli import maintd
+from tests.support.managed import add_message, add_session, session_ids
+
+PICTURE = '\0json:[{"type": "text", "text": "a picture of a quokka"}]'
+MESSAGES = "SELECT id, role, content, timestamp FROM messages WHERE session_id = 'old' ORDER BY id"
+
+
+@pytest.fixture
+def store(make_store):
+    return make_store(stores.NEWER, sessions=0, messages=0)
+
+
+@pytest.fixture
+def hermes(store):
+    with App(store) as holder:
+        yield holder
+
+
+@pytest.fixture
+def target(store, make_target):
+    return make_target(store)
+
+
+def restore(target, session="old", backup=None, **options):
+    return managed.attend(target, lambda visit: sessions.restore_session(visit, session, backup), **options)
+
+
+@pytest.mark.parametrize("layout", stores.LAYOUTS)
+def test_a_pruned_session_comes_back_whole_and_stays(make_store, make_target, layout):
+    store = make_store(layout, sessions=12, messages=60)
+    target, file = make_target(store), store.parent / "sessions" / "old.jsonl"
+    file.parent.mkdir()
+    file.write_text('{"role": "user", "content": "the wombat"}\n')
+    with App(store) as hermes:
+        add_session(hermes, "old", 100, texts=("the wombat", PICTURE))
+        before = hermes.sql(MESSAGES), hermes.sql("SELECT * FROM sessions WHERE id = 'old'")
+        managed.run(target, "prune", "fts")
+        assert restore(target, dry_run=True).figures["messages"] == 2
+        assert not file.exists()
+        assert "old" not in session_ids(hermes)
+
+        assert restore(target).figures["transcript_files"] == 1
+        assert restore(target).status == "skipped"
+        managed.run(target, "prune")
+        assert (hermes.sql(MESSAGES), hermes.sql("SELECT * FROM sessions WHERE id = 'old'")) == before
+        assert hermes.value("SELECT count(*) FROM messages_fts_trigram('wombat')") == 1
+    assert [path.name for path in file.parent.iterdir()] == ["old.jsonl"]
+    stores.assert_sound(store)
+
+
+def test_side_rows_and_prompts_return_and_stale_routes_do_not(hermes, target):
+    hermes.sql("INSERT INTO system_prompts VALUES ('h', 'be kind'), ('t', 'tools')")
+    add_session(hermes, "old", 100, system_prompt_hash="h", tool_names="t")
+    hermes.sql("INSERT INTO session_model_usage (session_id, model) VALUES ('old', 'm')")
+    hermes.sql("""INSERT INTO gateway_routing VALUES ('', 'chat', '{"session_id": "old"}', 1)""")
+    managed.run(target, "prune")
+    restore(target)
+    tables = ("system_prompts", "session_model_usage", "gateway_routing")
+    assert [hermes.value(f"SELECT count(*) FROM {table}") for table in tables] == [2, 1, 0]
+
+
+def test_a_store_that_has_moved_on(hermes, target):
+    add_session(hermes, "parent", 101)
+    add_session(hermes, "old", 100, texts=("one", "two", "three"), title="Plans", parent_session_id="parent")
+    managed.run(target, "prune")
+    add_session(hermes, "new", 1, texts=(), title="Plans")
+    hermes.script("""
+        ALTER TABLE messages ADD COLUMN mood TEXT NOT NULL DEFAULT 'calm';
+        ALTER TABLE sessions DROP COLUMN hidden;
+        INSERT INTO messages (id, session_id, role, content, timestamp) VALUES (3, 'new', 'user', 'squatter', 1);
+    """)
+    assert "new ones" in restore(target).summary
+    assert restore(target).status == "skipped"
+    assert [row[2] for row in hermes.sql(MESSAGES)] == ["one", "two", "three"]
+    assert hermes.value("SELECT content FROM messages WHERE id = 3") == "squatter"
+    assert hermes.sql("SELECT title, parent_session_id FROM sessions WHERE id = 'old'") == [("Plans (restored)", None)]
+    restore(target, "parent")
+    assert hermes.value("SELECT parent_session_id FROM sessions WHERE id = 'old'") == "parent"
+    stores.assert_sound(target.path)
+
+
+def test_parts_in_several_archives_are_joined(hermes, target):
+    add_session(hermes, "old", 100, texts=("first half",))
+    managed.run(target, "prune")
+    add_session(hermes, "old", 99, texts=("second half",))
+    managed.run(target, "prune")
+    assert len(restore(target).figures["from"]) == 2
+    assert [row[2] for row in hermes.sql(MESSAGES)] == ["first half", "second half"]
+
+
+def test_a_backup_serves_when_no_archive_does(hermes, target):
+    add_session(hermes, "old", 1, texts=("one", "two"))
+    managed.run(target, "backup")
+    backup, before = catalog.backups(target)[0].path, hermes.sql(MESSAGES)
+    for named in ([], [backup], [backup.name]):
+        hermes.script("DELETE FROM messages; DELETE FROM sessions")
+        maintd("restore", *named, "--session", "old")
+        assert hermes.sql(MESSAGES) == before
+    assert "No archive or backup" in restore(target, "unknown", expect=2).summary
+
+
+def test_files_are_never_overwritten_or_placed_by_a_stored_name(hermes, target, tmp_path):
+    folder = target.path.parent / "sessions"
+    folder.mkdir()
+    add_session(hermes, "old", 100)
+    (folder / "old.json").write_text("archived")
+    managed.run(target, "prune")
+    (folder / "old.json").write_text("newer")
+    assert restore(target).figures["transcript_files"] == 0
+    assert (folder / "old.json").read_text() == "newer"
+
+    add_session(hermes, "../odd", 1)
+    hermes.sql("VACUUM INTO ?", str(copy := tmp_path / "copy.db"))
+    app.script(copy, "CREATE TABLE maintd_transcripts AS SELECT '../odd' session_id, '../odd.json' name, x'00' data")
+    assert "no safe name" in restore(target, "../odd", copy).summary
+    assert not (target.path.parent / "odd.json").exists()
+
+
+KILLED = """
+import os, sys
+from maintd import runner
+from maintd.config import load
+from maintd.control import Control
+from maintd.repair.sessions import restore_session
+from maintd.sqlite import pacer
+
+class Dying(Control):
+    left = None
+    def step(self, name, total=None):
+        self.left = 3 if name == "restoring the session" else None
+    def advance(self, amount):
+        if self.left is not None:
+            self.left -= 1
+            self.left or os.kill(os.getpid(), 9)
+
+pacer.WORK_S = 0
+runner.attend(load(None).targets[0], Dying(), "restore", lambda visit: restore_session(visit, "old", None))
+"""
+
+
+def test_killed_half_way_and_finished_beside_a_writing_hermes(make_store, make_target):
+    store = make_store(sessions=12, messages=60)
+    with App(store) as hermes:
+        add_session(hermes, "old", 100, texts=[f"numbat {os.urandom(7000).hex()}" for _ in range(20)])
+        before = hermes.sql(MESSAGES)
+    managed.run(make_target(store), "prune")
+    with LiveWriter(store) as writer:
+        assert subprocess.run([sys.executable, "-c", KILLED]).returncode == -signal.SIGKILL
+        assert 0 < len(app.sql(store, MESSAGES)) < 20
+        maintd("restore", "--session", "old")
+    writer.assert_undisturbed()
+    with App(store) as hermes:
+        assert hermes.sql(MESSAGES) == before
+        assert hermes.open_hermes().python("result = hermes.search_messages('numbat')[0]['session_id']") == "old"
+    stores.assert_sound(store)
+
+
+def test_list_search_and_export(hermes, target):
+    add_session(hermes, "old", 100, texts=("Grüße, ÉMILE", PICTURE), title="[red]Trip\x1b[2J")
+    hermes.sql(
+        "INSERT INTO messages (session_id, role, content, timestamp) VALUES ('old', 'tool', CAST(x'ff' AS TEXT), 9)"
+    )
+    add_session(hermes, "recent", 1, texts=("quokka",))
+    add_message(hermes, "recent", "more")
+    managed.run(target, "prune")
+
+    listing = maintd("archive", "list").out
+    assert "[red]Trip" in listing
+    assert "\x1b" not in listing
+    assert "recent" not in listing
+    for text in ("émile", "QUOKKA", "trip"):
+        found = maintd("archive", "search", text, "--json")
+        assert ([hit["id"] for hit in found.json["hits"]], found.err) == (["old"], "")
+    lines = [json.loads(line) for line in maintd("archive", "export", "old").out.splitlines()]
+    assert [line.get("content") for line in lines] == [None, "Grüße, ÉMILE", json.loads(PICTURE[6:]), "\ufffd"]
+    assert maintd("archive", "export", "old", "--json").json["rows"] == lines
+    maintd("archive", "export", "recent", expect=2)
+
+    catalog.backups(target, "archive")[0].path.write_bytes(b"rotten")
+    assert maintd("archive", "list", "--json", expect=1).json["unreadable"]

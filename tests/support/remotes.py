@@ -1,0 +1,61 @@
+"""Real rclone servers on loopback, and the addresses that reach them."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.tools import require
+
+SECRET = "s3cr3t-of-the-test"
+
+
+@dataclass
+class Served:
+    address: str
+    folder: Path
+    """Where the server keeps what is written to that address."""
+
+    def names(self, under="hermes"):
+        return sorted(path.name for path in (self.folder / under).glob("*.zst"))
+
+
+def put_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", f"{require('rclone').parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_", "SSH_AUTH"))]:
+        monkeypatch.delenv(name)
+
+
+def s3_address(port, secret=SECRET):
+    keys = f"env_auth=false,access_key_id=tester,secret_access_key={secret}"
+    return f":s3,provider=Rclone,{keys},endpoint='http://127.0.0.1:{port}':bucket/copies"
+
+
+@contextmanager
+def serving(protocol, root):
+    rclone = require("rclone")
+    (root / "bucket").mkdir(parents=True)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    if protocol == "s3":
+        options, address = ["--auth-key", f"tester,{SECRET}"], s3_address(port)
+    else:
+        hidden = subprocess.run([rclone, "obscure", SECRET], capture_output=True, text=True, check=True).stdout.strip()
+        options = ["--user", "tester", "--pass", SECRET, "--authorized-keys", ""]
+        address = f":sftp,host=127.0.0.1,port={port},user=tester,pass={hidden}:bucket/copies"
+    command = [rclone, "serve", protocol, root, "--addr", f"127.0.0.1:{port}", "--dir-cache-time=0s", *options]
+    with subprocess.Popen([*command, "--cache-dir", root.parent / "rclone-cache"], stderr=subprocess.DEVNULL) as server:
+        try:
+            while True:
+                assert server.poll() is None, f"rclone serve {protocol} ended"
+                with socket.socket() as client:
+                    if client.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield Served(address, root / "bucket" / "copies")
+        finally:
+            server.kill()
