@@ -106,7 +106,9 @@ def test_processes_lose_none_of_each_others_runs(target):
 def test_a_history_of_the_first_format_still_opens(make_target):
     target = make_target(Path("/srv/hermes/state.db"))
     target.state_home.mkdir(parents=True)
-    shutil.copyfile(Path(__file__).with_name("formats") / "history-1.db", history.file_in(target.state_home))
+    shutil.copyfile(
+        Path(__file__).parents[1] / "compatibility" / "1" / "history.db", history.file_in(target.state_home)
+    )
     probe, run = kept(target)
     assert (probe.diagnosis.health, run.jobs[0].figures) == (Health.DAMAGED, {"size_bytes": 516930})
     standing = history.standing(target)
