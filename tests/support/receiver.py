@@ -17,7 +17,7 @@ def free_port():
 class Receiver:
     """`alerts` holds Apprise's JSON (title, message, type) and `pings` the heartbeats. Set `status` to refuse them."""
 
-    def __init__(self):
+    def __init__(self, port=0):
         self.alerts, self.pings, self.refused, self.status = [], [], 0, 200
         receiver = self
 
@@ -40,7 +40,7 @@ class Receiver:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         self.url = f"json://127.0.0.1:{self._server.server_port}/{SECRET}"
         self.heartbeat_url = f"http://127.0.0.1:{self._server.server_port}/{SECRET}"
 

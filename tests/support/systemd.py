@@ -76,6 +76,17 @@ class Systemd:
         assert not (check and done.returncode), done.stdout + done.stderr
         return done
 
+    def spawn(self, *command):
+        """Start a program in there, which ends with the namespace."""
+        self.run("sh", "-c", '"$@" >/dev/null 2>&1 &', "spawn", *command)
+
+    def start_loopback(self):
+        """The private network has nothing else, and even this starts switched off."""
+        switch_on = (
+            "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
+        )
+        subprocess.run(["nsenter", "--target", self._pid, "--net", sys.executable, "-c", switch_on], check=True)
+
     def write(self, path, data):
         self.run("install", "-D", "-m", "600", "/dev/null", path)
         self.outside(path).write_bytes(data)
