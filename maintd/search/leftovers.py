@@ -28,14 +28,20 @@ def sweep(db: Database) -> int:
 
 
 def steps(writer: Connection) -> Iterator[None]:
-    """Dropping a big table walks all its pages in one transaction, so each is emptied first."""
+    """Dropping a big table walks all its pages in one transaction, so each is emptied first.
+
+    Then all go in one commit: under an older SQLite, each change of schema can fail a write of the application's.
+    """
     for kind, name in find(writer):
-        if kind == "table":
+        if kind == "trigger":
+            writer.execute(f"DROP TRIGGER {quote(name)}")
+        elif kind == "table":
             key = name_list(Shape.of(writer, name).key)
             first = f"SELECT {key} FROM {quote(name)} ORDER BY {key} LIMIT {ROWS_PER_STEP}"
             while column(writer, f"SELECT 1 FROM {quote(name)} LIMIT 1"):
                 writer.execute(f"DELETE FROM {quote(name)} WHERE ({key}) IN ({first})")
                 yield
+    for kind, name in find(writer):
         writer.execute(f"DROP {kind} IF EXISTS {quote(name)}")
 
 
