@@ -91,9 +91,12 @@ class _Salvage:
             if not (self._report.lossless or self._consented):
                 raise self._needs_consent(self._report)
             self._case.figures["late_rows"] = catch_up(self._new, late, visit.record.cuts_at_nul)
-            if not (self._report.lossless or self._case.options.no_backup):
-                # What this second pass could not read is in no earlier copy.
-                visit.record.undo = Undo("repair", now(), str(evidence.keep(visit, "damaged", self._copy)))
+        earlier = visit.record.undo
+        kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
+        if not (kept_already or self._case.options.no_backup):
+            # The incident's copy may be days old, and what we could not read of the rows since then is not in it.
+            visit.record.undo = Undo("repair", now(), str(evidence.keep(visit, "damaged", self._copy)))
+            visit.save()
         if files.size_of(self._rejects):
             folder = files.make_folder(evidence.folder(visit.target), like=path)
             kept = folder / f"{visit.target.name}-{now().strftime(catalog.STAMP)}-rejected.jsonl"
