@@ -99,7 +99,9 @@ class Campaign:
         """A run can end before its fault comes. That round is judged too, and another is drawn."""
         rounds = {name: self._rounds(name) for name in wanted}
         for _ in range(MOST_DRAWS):
-            plays = self._play([r for name, times in wanted.items() for r in itertools.islice(rounds[name], times)])
+            drawn = [r for name, times in wanted.items() for r in itertools.islice(rounds[name], times)]
+            random.Random(self._options.seed).shuffle(drawn)  # a run cut short is still a fair sample
+            plays = self._play(drawn)
             wanted -= Counter(play.round.fault for play in plays if play.met)
         return not wanted
 
@@ -116,6 +118,7 @@ def tally(campaign, seconds):
     print(f"\n{len(killed)} SIGKILLs ({by_work or 'none'})")
     print(f"{len(campaign.seen & struck)} of {len(campaign.seen)} named boundaries had one")
     print(f"{sum(play.acknowledged for play in plays):,} acknowledged writes")
+    print(f"{sum(play.stumbles for play in plays)} statements failed through an older SQLite's schema flaw")
     print(f"{len(plays)} rounds, {sum(bool(play.problems) for play in plays)} failed, in {seconds:.0f} s")
 
 
@@ -134,7 +137,6 @@ def main():
     with Theatre(folder) as theatre:
         campaign = Campaign(theatre, options)
         campaign.rehearse(names, SHAPES[: max(options.rounds, 1)])
-        names.sort(key=lambda name: name in KILLS)
         wanted = {name: round(options.kills * KILLS[name]) if name in KILLS else options.rounds for name in names}
         complete &= campaign.inflict(Counter(wanted))
     tally(campaign, time.monotonic() - began)

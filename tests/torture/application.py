@@ -14,6 +14,7 @@ import hermes_state
 
 from tests.support.fts_faults import FAULTS
 from tests.support.programs import damage
+from tests.torture import old_sqlite
 from tests.torture.ledger import CANARY, Ledger
 
 INDEXES = ("messages_fts", "messages_fts_trigram")
@@ -109,6 +110,7 @@ def _open(store, patience_s=16):
         except sqlite3.OperationalError as error:
             if "locked" not in str(error) or not tries_left:
                 raise
+    return None
 
 
 def write(store, ledger, seed, patience_s, drop_locks=False):
@@ -131,10 +133,12 @@ def write(store, ledger, seed, patience_s, drop_locks=False):
                 rows[key] = db.append(session, text)
             if count % 4 == 0:
                 if not db.finds(key):
-                    book.complain("a search missed an acknowledged message")
+                    # Hermes turns a search's error into no hits.
+                    stumbled = old_sqlite.FLAWED and store.real_hermes and db.finds(key)
+                    book.complain("a search missed an acknowledged message", stumbled=stumbled)
                 _churn(db, book, rows, rng)
         except sqlite3.Error as error:
-            book.complain(f"a write failed: {error}")
+            book.complain(f"a write failed: {error}", stumbled=old_sqlite.explains(error))
     if db:
         db.close()
 
@@ -151,6 +155,7 @@ def _churn(db, book, rows, rng):
             raise sqlite3.DataError("an acknowledged message was not there to change")
 
 
+@old_sqlite.retrying
 def migrate(store):
     """As an upgrade does: a new column, index and table, and a trigger made anew."""
     with closing(_connect(store.path)) as db, db:
@@ -163,16 +168,19 @@ def migrate(store):
         db.execute(sql)
 
 
+@old_sqlite.retrying
 def prune(store, days):
     with closing(_open(store)) as db:
         db.prune(days)
 
 
+@old_sqlite.retrying
 def vacuum(store):
     with closing(_open(store)) as db:
         db.vacuum()
 
 
+@old_sqlite.retrying
 def revive(store, ledger, days):
     """Write to every other expired session that is still there."""
     book = Ledger(ledger)

@@ -15,7 +15,7 @@ from maintd.config.settings import BackupSettings, Target
 from maintd.control import Control
 from maintd.repair import ladder, restore
 from maintd.report import log
-from maintd.sqlite import pacer
+from maintd.sqlite import overwrite, pacer
 from maintd.sqlite.database import Database
 from tests.torture.forks import wait_until
 from tests.torture.removals import REMOVALS
@@ -57,6 +57,17 @@ class Boundaries(Control):
                 self.reach("after a commit")
 
         Database.slice = watched
+
+    def watch_write_back(self):
+        real = overwrite.overwriting
+
+        @contextmanager
+        def watched(*args, **options):
+            with real(*args, **options) as covered:
+                yield covered
+            self.reach("after the write-back")
+
+        overwrite.overwriting = watched
 
 
 def _descriptors(path):
@@ -100,7 +111,9 @@ def _do(work, target, control):
         case "check" | "probe":
             return runner.check(target, control, quick=work == "probe", wait_s=0)
         case "mend" | "salvage":
-            return runner.attend(target, control, "repair", lambda v: ladder.climb(v, ladder.Options()), wait_s=0)
+            # Writes to a damaged page can make a salvage ask first. The ledgers tell whether anything was lost.
+            job = partial(ladder.climb, options=ladder.Options(allow_loss=True))
+            return runner.attend(target, control, "repair", job, wait_s=0)
         case "restore":
             job = partial(restore.restore, backup=None, to=None, yes=True)
             return runner.attend(target, control, work, job, wait_s=0, must_exist=False)
@@ -129,6 +142,7 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None):
     if note:
         pacer.WORK_S = SHORT_SLICE_S
         control.watch_slices()
+        control.watch_write_back()
     if at == 0:
         act("the start")
     began = time.monotonic()

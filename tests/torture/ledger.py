@@ -22,8 +22,8 @@ class Ledger:
         yield
         self._note("acknowledged", key, text)
 
-    def complain(self, what):
-        self._note("complaint", what, None)
+    def complain(self, what, *, stumbled=False):
+        self._note("stumble" if stumbled else "complaint", what, None)
 
     def _entries(self):
         lines = self._path.read_text().split("\n")[:-1] if self._path.exists() else []

@@ -50,12 +50,13 @@ class Play:
         with Scene(self._theatre, round.layout, round.journal, seed=round.seed) as self.scene:
             try:
                 self._set_scene(source)
-                self._meet_fault()
-                self._finish()
-                self._judge_what_is_left()
+                for act in (self._meet_fault, self._finish, self._judge_what_is_left):
+                    if not self.problems:  # otherwise the scene stays as it is, to be looked at
+                        act()
             except HarnessError as error:
                 self.problems.append(f"the round could not go on: {error}")
             self.acknowledged = sum(ledger.count("acknowledged") for ledger in self.scene.ledgers)
+            self.stumbles = sum(ledger.count("stumble") for ledger in self.scene.ledgers)
         if not self.problems:
             shutil.rmtree(self.scene.folder)
         return self

@@ -11,7 +11,7 @@ from maintd import files, visit
 from maintd.backups.rotation import Rotation
 from maintd.errors import BusyError
 from maintd.health.probe import Probe
-from maintd.jobs import backup, clock
+from maintd.jobs import backup, clock, prune
 from maintd.model import Finding, Harm
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.repair import ladder, on_copy
@@ -113,10 +113,7 @@ def no_raw_copy():
 
 @removal
 def no_archive():
-    SessionRetention.archive = lambda self, db: db.execute("DROP TABLE messages; CREATE VIEW messages AS " + _NO_ROWS)
-
-
-_NO_ROWS = "SELECT 0 AS id, 0 AS session_id, 0 AS content, 0 AS tool_calls, 0 AS timestamp WHERE 0"
+    prune._archive = lambda visit, retention, plain: plain
 
 
 @removal

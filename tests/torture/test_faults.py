@@ -1,0 +1,114 @@
+"""The short form of the harness: one round of each fault, and proof that it notices each missing safety rule."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import tools
+from tests.support.stores import NEWER
+from tests.torture import machine
+from tests.torture.faults import FAULTS
+from tests.torture.forks import PATIENCE_S, ROOT
+from tests.torture.play import Play, Round
+from tests.torture.removals import REMOVALS
+from tests.torture.scene import Theatre
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
+
+HERMES = "0.19.0"
+ROUNDS = [
+    Round("jobs", "kill-at-boundary", "publishing", HERMES, "delete"),
+    Round("jobs", "kill-at-boundary", "before a commit", NEWER, "delete"),
+    Round("jobs", "state-deleted", "swapping the index in"),
+    Round("mend", "state-damaged", "clearing old index tables", NEWER),
+    Round("salvage", "kill-at-boundary", "writing the store back"),
+    Round("salvage", "kill-at-random", 0, NEWER, "delete", seed=4, delay_s=0.05),
+    Round("restore", "kill-at-boundary", "after the write-back"),
+    Round("undo", "kill-at-boundary", "writing the store back", HERMES, "delete"),
+    Round("undo", "kill-at-boundary", "after the write-back"),
+    Round("jobs", "write-error", "copying the index in"),
+    Round("restore", "fsync-error", "writing the store back"),
+    Round("restore", "read-error", "checking the copy"),
+    Round("jobs", "app-restarts", "indexing", HERMES, "delete"),
+    Round("jobs", "app-migrates", "copying the index in", NEWER),
+    Round("jobs", "app-prunes", "pruning"),
+    Round("jobs", "app-vacuums", "swapping the index in", NEWER, "delete"),
+    Round("jobs", "clock-jumps-back", "publishing"),
+    Round("restore", "backup-damaged"),
+]
+# Each of these rounds passes as it stands, and must fail with the given words once the rule is removed.
+WITHOUT = {
+    "no_catching_up": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 1"),
+    "no_second_look_before_deleting": (Round("jobs", "app-revives-sessions", "pruning", pause_s=PATIENCE_S), "rule 1"),
+    "trusting_the_clock": (Round("jobs", "clock-jumps-ahead", "publishing"), "rule 1"),
+    "waiting_for_readers": (Round("jobs", "reader-pins-wal", pause_s=PATIENCE_S), "rule 2"),
+    "renaming_over_the_database": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 3"),
+    "checkpointing_on_close": (Round("check", "app-crashes"), "rule 4"),
+    "never_closing": (Round("check", "app-crashes"), "rule 4"),
+    "opening_the_file_raw": (Round("jobs", "second-maintd", "publishing"), "rule 5"),
+    "ignoring_holders": (Round("check", "holder-loses-locks"), "rule 6"),
+    "calling_busy_damage": (Round("check", "app-keeps-the-lock", pause_s=PATIENCE_S), "rule 7"),
+    "rotating_everything_away": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
+    "no_archive": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
+    "no_raw_copy": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 8"),
+    "logging_text": (Round("check", "app-crashes"), "rule 10"),
+    "readable_files": (Round("check", "app-crashes"), "rule 10"),
+    "no_run_lock": (Round("jobs", "second-maintd", "publishing"), "a second maintd"),
+    "no_sweeping": (Round("check", "app-crashes"), "objects of maintd's"),
+}
+ROUNDS += dict.fromkeys(round for round, _ in WITHOUT.values())
+FULL_DISKS = [name for name, fault in FAULTS.items() if fault.needs == "mount"]
+
+
+@pytest.fixture(scope="module")
+def theatre(tmp_path_factory):
+    with Theatre(tmp_path_factory.mktemp("torture")) as theatre:
+        yield theatre
+
+
+def require(need):
+    if need and not machine.allows(need):
+        tools.unavailable(machine.REASONS[need])
+
+
+def long_form(*options):
+    """Full disks need the mount namespace that the command makes for itself."""
+    require("mount")
+    command = [sys.executable, "-m", "tests.torture", "--rounds=1", *options]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_no_fault_or_removal_is_left_out():
+    assert {*(round.fault for round in ROUNDS), *FULL_DISKS, "nothing"} == set(FAULTS)
+    assert {*WITHOUT, "no_look_at_free_space"} == set(REMOVALS)
+
+
+@pytest.mark.parametrize("round", ROUNDS, ids=lambda round: f"{round.work}, {round.fault}, {round.at}")
+def test_a_fault_does_no_harm(theatre, round):
+    require(FAULTS[round.fault].needs)
+    play = Play(theatre, round).run()
+    assert play.problems == []
+    assert play.acknowledged
+    assert play.met or round.fault == "kill-at-random"  # a quick machine may finish first
+
+
+def test_a_full_disk_does_no_harm(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    done = long_form("--work=jobs", *(f"--scenario={name}" for name in FULL_DISKS))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("removal", WITHOUT)
+def test_a_missing_rule_is_caught(theatre, removal):
+    round, words = WITHOUT[removal]
+    # The application's real patience is 16 s, too long to wait out.
+    patience = {"patience_s": 1} if removal == "waiting_for_readers" else {}
+    problems = Play(theatre, Round(**vars(round) | patience | {"removal": removal})).run().problems
+    assert any(words in problem for problem in problems), problems
+
+
+def test_filling_the_disk_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    done = long_form("--work=jobs", "--scenario=backup-disk-nearly-full", "--remove=no_look_at_free_space")
+    assert (done.returncode, "rule 9" in done.stdout) == (1, True), done.stdout + done.stderr
