@@ -32,6 +32,7 @@ class _Salvage:
         self._rejects = case.visit.scratch("rejected.jsonl")
         self._backup = functools.cache(self._unpack_backup)
         self._consented = case.options.allow_loss
+        self._late_rows = 0
 
     def run(self) -> str | None:
         case, visit = self._case, self._visit
@@ -44,15 +45,22 @@ class _Salvage:
         if report.survivors == 0 and any(finding.rows_affected for finding in case.diagnosis.findings):
             case.nothing_survived = True
             return None
-        if not report.lossless and not (consented := case.consents(f"{report.summary()} Go ahead?")):
-            raise self._needs_consent(report)
-        self._consented |= not report.lossless and consented
+        if not report.lossless:
+            self._consented = not self._backup_is_better(report) and case.consents(f"{report.summary()} Go ahead?")
+            if not self._consented:
+                raise self._needs_consent(report)
         self._report = report
         origins.make_whole(visit, self._new, Schema(report.schema))
         too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
+        if too_long and not visit.target.service:
+            # Applications write in bursts. With luck nothing comes after this pass, and the lock is brief.
+            self._take_late_writes(None)
         with service.stopped(visit) if too_long else nullcontext():
             write_back(
-                visit, self._new, self._catch_up, wal_mode=bool(visit.record.wal if report.wal is None else report.wal)
+                visit,
+                self._new,
+                self._under_lock,
+                wal_mode=bool(visit.record.wal if report.wal is None else report.wal),
             )
         case.written_back = True
         case.remarks.append(self._report.summary())
@@ -78,19 +86,31 @@ class _Salvage:
         origin = origins.newest(self._visit, self._visit.scratch("backup.db"), also_the_applications=True)
         return origin.plain if origin else None
 
-    def _catch_up(self, true_header: bytes | None) -> None:
-        """Nothing can be written now. If anything was since our copy, salvage again and take the difference."""
+    def _backup_is_better(self, report: SalvageReport) -> bool:
+        """Whether a few recent rows or many older ones are worth more is for a person to say."""
+        backup = catalog.newest_good(self._visit.target)
+        saved = sum(backup.manifest.rows.values()) if backup and backup.manifest else 0
+        return self._case.options.unattended and report.survivors < saved / 2
+
+    def _take_late_writes(self, true_header: bytes | None) -> None:
+        """If anything was written since our copy, salvage again and take the difference."""
         visit, path = self._visit, self._visit.target.path
         visit.control.step("catching up")
-        if not raw.same(path, self._copy, skip=0 if true_header is None else raw.HEADER_BYTES):
-            raw.copy(path, self._copy, visit.control)
-            if true_header is not None:
-                overwrite.put_header(self._copy, true_header)
-            late = visit.scratch("late.db")
-            self._report = self._salvage(late)
-            if not (self._report.lossless or self._consented):
-                raise self._needs_consent(self._report)
-            self._case.figures["late_rows"] = catch_up(self._new, late, visit.record.cuts_at_nul)
+        if raw.same(path, self._copy, skip=0 if true_header is None else raw.HEADER_BYTES):
+            return
+        raw.copy(path, self._copy, visit.control)
+        if true_header is not None:
+            overwrite.put_header(self._copy, true_header)
+        late = visit.scratch("late.db")
+        self._report = self._salvage(late)
+        if not (self._report.lossless or self._consented):
+            raise self._needs_consent(self._report)
+        self._late_rows += catch_up(self._new, late, visit.record.cuts_at_nul)
+        self._case.figures["late_rows"] = self._late_rows
+
+    def _under_lock(self, true_header: bytes | None) -> None:
+        visit, path = self._visit, self._visit.target.path
+        self._take_late_writes(true_header)
         earlier = visit.record.undo
         kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
         if not (kept_already or self._case.options.no_backup):

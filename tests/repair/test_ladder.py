@@ -8,7 +8,7 @@ from freezegun import freeze_time
 
 from maintd import runner, state
 from maintd.backups import catalog
-from maintd.config.settings import RepairSettings
+from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
 from maintd.model import now
 from maintd.repair import evidence
@@ -82,6 +82,16 @@ def test_the_daemon_tries_three_times_with_back_off_and_one_raw_copy(store, make
     assert state.load(target).incident is None
 
 
+def test_when_little_survives_a_person_chooses_between_salvage_and_the_backup(store, make_target):
+    target = make_target(store, repair=RepairSettings("all"))
+    managed.run(target, "backup")
+    damaged = store.read_bytes()
+    damaged = damaged[: len(damaged) // 8]
+    store.write_bytes(damaged)
+    assert "maintd restore" in runner.auto_repair(target, Control()).jobs[0].summary
+    assert store.read_bytes() == damaged
+
+
 def test_raw_copies_are_capped(store, make_target):
     for _ in range(5):
         app.sql(store, "DELETE FROM messages_fts_config")
@@ -149,7 +159,8 @@ def test_a_new_store_goes_in_beside_a_live_hermes(store, make_target, journal, k
 
 
 @pytest.mark.parametrize("layout", ["0.19.0", stores.NEWER])
-def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_target, layout):
+@pytest.mark.parametrize("max_stall_s", [60, 0.001], ids=["under the lock", "beforehand"])
+def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_target, layout, max_stall_s):
     store = make_store(layout)
     stores.damage(store, "index-page-zeroed", seed=1)
     with App(store) as hermes:
@@ -159,7 +170,7 @@ def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_tar
             hermes.sql("UPDATE messages SET content = 'edited twice' WHERE id IN (1, 1202)")
             hermes.sql("DELETE FROM messages WHERE id = 1203")
 
-        managed.repair(make_target(store), control=At("indexing", late))
+        managed.repair(make_target(store, vacuum=VacuumSettings(max_stall_s)), control=At("indexing", late))
         changed = hermes.sql("SELECT id, content FROM messages WHERE id = 1 OR id BETWEEN 1201 AND 1203")
         assert changed == [(1, "edited twice"), (1201, "stays"), (1202, "edited twice")]
         assert add_message(hermes, "zz late", "next") == 1205
