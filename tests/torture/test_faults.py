@@ -17,12 +17,14 @@ from tests.torture.scene import Theatre
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
 
 HERMES = "0.19.0"
+LATE_WRITES = Round("salvage", "app-writes", "indexing", seed=4, pause_s=PATIENCE_S)
+"""This seed picks damage that the application can write past."""
 ROUNDS = [
     Round("jobs", "kill-at-boundary", "publishing", HERMES, "delete"),
     Round("jobs", "kill-at-boundary", "before a commit", NEWER, "delete"),
     Round("jobs", "state-deleted", "swapping the index in"),
     Round("mend", "state-damaged", "clearing old index tables", NEWER),
-    Round("salvage", "kill-at-boundary", "writing the store back"),
+    Round("salvage", "kill-at-boundary", "writing the store back", seed=4),
     Round("salvage", "kill-at-random", 0, NEWER, "delete", seed=4, delay_s=0.05),
     Round("restore", "kill-at-boundary", "after the write-back"),
     Round("undo", "kill-at-boundary", "writing the store back", HERMES, "delete"),
@@ -39,11 +41,11 @@ ROUNDS = [
 ]
 # Each of these rounds passes as it stands, and must fail with the given words once the rule is removed.
 WITHOUT = {
-    "no_catching_up": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 1"),
+    "no_catching_up": (LATE_WRITES, "rule 1"),
     "no_second_look_before_deleting": (Round("jobs", "app-revives-sessions", "pruning", pause_s=PATIENCE_S), "rule 1"),
     "trusting_the_clock": (Round("jobs", "clock-jumps-ahead", "publishing"), "rule 1"),
     "waiting_for_readers": (Round("jobs", "reader-pins-wal", pause_s=PATIENCE_S), "rule 2"),
-    "renaming_over_the_database": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 3"),
+    "renaming_over_the_database": (LATE_WRITES, "rule 3"),
     "checkpointing_on_close": (Round("check", "app-crashes"), "rule 4"),
     "never_closing": (Round("check", "app-crashes"), "rule 4"),
     "opening_the_file_raw": (Round("jobs", "second-maintd", "publishing"), "rule 5"),
@@ -51,7 +53,7 @@ WITHOUT = {
     "calling_busy_damage": (Round("check", "app-keeps-the-lock", pause_s=PATIENCE_S), "rule 7"),
     "rotating_everything_away": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
     "no_archive": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
-    "no_raw_copy": (Round("salvage", "app-writes", "indexing", pause_s=PATIENCE_S), "rule 8"),
+    "no_raw_copy": (LATE_WRITES, "rule 8"),
     "logging_text": (Round("check", "app-crashes"), "rule 10"),
     "readable_files": (Round("check", "app-crashes"), "rule 10"),
     "no_run_lock": (Round("jobs", "second-maintd", "publishing"), "a second maintd"),
