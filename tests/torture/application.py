@@ -117,7 +117,7 @@ def write(store, ledger, seed, patience_s, drop_locks=False):
     """Append, search, edit and delete until SIGTERM."""
     stop, rng, book, session = threading.Event(), random.Random(seed), Ledger(ledger), ledger.stem
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    db, rows, count = None, {}, 0
+    db, rows, count, failures = None, {}, 0, 0
     while not stop.wait(rng.uniform(0.04, 0.25) if count else 0):
         count += 1
         key = f"{session}x{count}q"
@@ -138,7 +138,11 @@ def write(store, ledger, seed, patience_s, drop_locks=False):
                     book.complain("a search missed an acknowledged message", stumbled=stumbled)
                 _churn(db, book, rows, rng)
         except sqlite3.Error as error:
-            book.complain(f"a write failed: {error}", stumbled=old_sqlite.explains(error))
+            failures += 1  # damage can fail with the flaw's words, but it does so every time
+            stumbled = failures <= old_sqlite.MOST_IN_A_ROW and old_sqlite.explains(error)
+            book.complain(f"a write failed: {error}", stumbled=stumbled)
+        else:
+            failures = 0
     if db:
         db.close()
 

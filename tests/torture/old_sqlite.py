@@ -11,6 +11,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+MOST_IN_A_ROW = 4
+"""A rebuild changes the schema in this many commits."""
 _SCHEMA = Path(__file__).parents[1] / "support" / "hermes_newer.sql"
 _SYMPTOM = re.compile(r"no such table: (main\.)?messages$|vtable constructor failed")
 
