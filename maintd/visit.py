@@ -20,6 +20,9 @@ from maintd.profiles.layout import Layout
 from maintd.sqlite.database import Database
 from maintd.state import Record
 
+_unsaved: set[Path] = set()
+"""A full disk is logged once, not at every probe."""
+
 
 class Visit:
     def __init__(self, target: Target, control: Control, record: Record, *, dry_run: bool = False) -> None:
@@ -101,7 +104,11 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
                 if msgspec.json.encode(visit.record) != loaded:
                     visit.save()
             except OSError as error:
-                structlog.get_logger().warning("state.unsaved", reason=error.strerror)
+                if target.path not in _unsaved:
+                    structlog.get_logger().warning("state.unsaved", reason=error.strerror)
+                _unsaved.add(target.path)
+            else:
+                _unsaved.discard(target.path)
 
 
 @contextmanager
