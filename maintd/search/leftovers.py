@@ -5,12 +5,14 @@ from contextlib import closing, suppress
 
 from maintd.control import Control
 from maintd.errors import MaintdError
-from maintd.sqlite.connection import Connection, column, quote, rows
+from maintd.sqlite.connection import Connection, column, quote, rows, transaction, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import OURS, Shape, name_list
 
 ROWS_PER_STEP = 100
+LONGEST_FREE_LIST = 80_000
+"""In pages. An incremental vacuum searches the list for every page that it cuts off, so a long one takes for ever."""
 
 
 def find(connection: Connection) -> list[tuple[str, str]]:
@@ -41,17 +43,23 @@ def steps(writer: Connection) -> Iterator[None]:
             while column(writer, f"SELECT 1 FROM {quote(name)} LIMIT 1"):
                 writer.execute(f"DELETE FROM {quote(name)} WHERE ({key}) IN ({first})")
                 yield
+                # This does nothing unless the database is in incremental mode.
+                if (excess := value(writer, "PRAGMA freelist_count") - LONGEST_FREE_LIST) > 0:
+                    rows(writer, f"PRAGMA incremental_vacuum({min(excess, 2 * ROWS_PER_STEP)})")
+                    yield
     for kind, name in find(writer):
         writer.execute(f"DROP {kind} IF EXISTS {quote(name)}")
 
 
 def drop_triggers(db: Database) -> None:
-    """The least that an interrupted rebuild owes the application. It ignores a stop request, and never fails."""
+    """The least that an interrupted rebuild owes the application. Neither a stop request nor low disk holds it back."""
     with (
         suppress(SqliteError, MaintdError),
         closing(Database(db.path, Control(), db.max_stall_s)) as hurried,
-        hurried.slice(patience_s=1) as writer,
+        hurried.writer() as writer,
     ):
-        for kind, name in find(writer):
-            if kind == "trigger":
-                writer.execute(f"DROP TRIGGER {quote(name)}")
+        hurried.lock(writer, patience_s=1)
+        with transaction(writer, begin=None):
+            for kind, name in find(writer):
+                if kind == "trigger":
+                    writer.execute(f"DROP TRIGGER {quote(name)}")

@@ -80,6 +80,9 @@ class _Rebuild:
                         f"CREATE TRIGGER {OURS}{number}_{event.lower()} AFTER {event} ON {quote(table)} "
                         f"BEGIN INSERT INTO {LOG} (id) VALUES {logged}; END"
                     )
+            # In the same commit: under an older SQLite, each change of schema can fail a write of the application's.
+            for staging in self.stagings:
+                staging.create(writer)
             self._schema = Schema.read(writer)
             self._trackers = self._our_triggers(writer)
             self._held = self._holds(writer)
@@ -185,9 +188,10 @@ class _Rebuild:
                 staging.scratch.compact()
         everything = [staging.scratch.ids() for staging in self.stagings]
         self._control.step("copying the index in", sum(map(len, everything)))
-        with self._db.slice() as writer:
-            for staging in self.stagings:
-                staging.create(writer)
+        if again:
+            with self._db.slice() as writer:
+                for staging in self.stagings:
+                    staging.create(writer)
         self._db.drain(lambda writer: map(self._control.advance, self._push(writer, everything)), self._schema)
 
     def _push(self, writer: Connection, ids: list[list[int]]) -> Iterator[int]:

@@ -101,3 +101,11 @@ def test_litestream_keeps_its_checkpoints(store, make_target):
         results = managed.run(make_target(store))
         assert [results[job].status for job in ("prune", "checkpoint", "truncate")] == ["ok", "skipped", "skipped"]
         assert store.read_bytes() == before
+
+
+def test_the_rebuild_keeps_the_free_list_short(store, make_target, monkeypatch):
+    monkeypatch.setattr("maintd.search.leftovers.LONGEST_FREE_LIST", 50)
+    managed.run(make_target(store), "vacuum")
+    managed.run(make_target(store), "fts")
+    assert 0 < free_pages(store) < 100
+    stores.assert_sound(store)
