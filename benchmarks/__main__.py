@@ -111,6 +111,16 @@ def recovery():
     compare("Salvage to a checked, searchable store", maintd(path, "repair", live=False).seconds, once, 1 / 1.2)
 
 
+def live_salvage():
+    path = fresh()
+    stores.damage(path, "messages-rowid-order")
+    trial = maintd(path, "repair")
+    row(
+        "Salvage beside the writer",
+        f"{trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} failed",
+    )
+
+
 def idle(probes=10_000):
     """The real daemon on a small store, probing as fast as it is allowed to. Each probe rewrites the record."""
     path = fresh()
@@ -162,7 +172,7 @@ def large():
 
 
 def main():
-    parts = {part.__name__: part for part in (weekly, backup, probe, recovery, idle, large)}
+    parts = {part.__name__: part for part in (weekly, backup, probe, recovery, live_salvage, idle, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
     chosen = [parts[name] for name in parser.parse_args().parts or parts]

@@ -67,7 +67,8 @@ class _Complaints:
 
     def _read(self, line: str) -> None:
         if tree := re.match(r"Tree (\d+) ", line):
-            self.add(self._roots.get(int(tree[1]), "sqlite_master"), line.removeprefix(tree[0]))
+            detail = re.sub(r": btreeInitPage.*", " is unreadable", line.removeprefix(tree[0]))
+            self.add(self._roots.get(int(tree[1]), "sqlite_master"), detail)
         elif index := re.search(
             r"(?:missing from|non-unique entry in) index (.+)|of index (.+?) for row|^index (.+?) stores", line
         ):
