@@ -25,7 +25,7 @@ def test_a_backup_waits_for_a_commit_in_rollback_journal_mode(store, make_target
         assert managed.run(make_target(store), "backup", control=managed.At("copying", commit_slowly))
 
 
-def test_a_rebuild_changes_the_schema_in_four_commits(make_store, make_target, monkeypatch):
+def test_a_rebuild_changes_the_schema_in_three_commits(make_store, make_target, monkeypatch):
     """Each change can fail one statement of an application on an older SQLite."""
     store = make_store(sessions=16, messages=64)
     cookies, lock = set(), Database.lock
@@ -38,7 +38,7 @@ def test_a_rebuild_changes_the_schema_in_four_commits(make_store, make_target, m
     monkeypatch.setattr(pacer, "WORK_S", 0)
     monkeypatch.setattr(pacer, "pause_after", lambda held_s: 0)
     managed.run(make_target(store), "fts")
-    assert len(cookies | {app.value(store, "PRAGMA schema_version")}) - 1 == 4
+    assert len(cookies | {app.value(store, "PRAGMA schema_version")}) - 1 == 3
 
 
 def test_a_lossy_salvage_can_be_undone_to_the_file_that_it_replaced(store, make_target):
