@@ -126,7 +126,7 @@ def idle(probes=10_000):
     path = fresh()
     path.unlink()
     stores.build(path)
-    (config := path.with_name("config.toml")).write_text('[schedule]\nprobe = "0.02s"\n')
+    (config := path.with_name("config.toml")).write_text('[schedule]\nprobe = "100ms"\n')
     record = load(config, [path]).targets[0].state_dir / "record.json"
     with subprocess.Popen([*MAINTD, "daemon", "--config", config], stderr=subprocess.DEVNULL) as daemon:
         process, seen, last, samples = psutil.Process(daemon.pid), 0, None, []
@@ -136,7 +136,7 @@ def idle(probes=10_000):
                 if record.exists() and last != (last := record.stat().st_mtime_ns):
                     seen += 1
                     samples.append((process.memory_info().rss / 1e6, process.num_fds()))
-                time.sleep(0.004)
+                time.sleep(0.02)
         finally:
             daemon.terminate()
     early, late = ([min(column) for column in zip(*part, strict=True)] for part in (samples[900:1000], samples[-100:]))
