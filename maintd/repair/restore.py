@@ -72,6 +72,10 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
 
 def undo(visit: Visit, *, yes: bool) -> JobResult:
     last, path = visit.record.undo, visit.target.path
+    if last and last.command == "undo":
+        # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".
+        summary = f"That was already taken back at {when(last.at)}. `maintd restore {last.raw_copy}` would redo it."
+        return JobResult(status=Status.SKIPPED, summary=summary, figures={"replaced_copy": last.raw_copy})
     if last is None or not Path(last.raw_copy).exists():
         reason = f"its raw copy, {last.raw_copy}, is gone" if last else "no repair or restore is on record"
         raise MaintdError(

@@ -49,6 +49,12 @@ def test_restore_says_what_is_lost_asks_and_can_be_undone(store, backed_up):
     stores.assert_sound(store)
     maintd("run-now", "backup")
 
+    undone = stores.contents(store)
+    again = maintd("undo", "--yes", "--json").jobs["undo"]
+    assert (again["status"], stores.contents(store)) == ("skipped", undone)
+    maintd("restore", again["figures"]["replaced_copy"], "--yes")
+    assert app.value(store, "SELECT count(*) FROM sessions WHERE id IN ('after the restore')") == 1
+
 
 def test_restore_refuses_while_a_process_holds_the_file(store, backed_up):
     with App(store) as hermes:
