@@ -190,3 +190,16 @@ def test_list_search_and_export(hermes, target):
 
     catalog.backups(target, "archive")[0].path.write_bytes(b"rotten")
     assert maintd("archive", "list", "--json", expect=1).json["unreadable"]
+
+
+def test_a_session_comes_back_before_the_rebuild_has_cleared_its_entries(make_store, make_target):
+    store = make_store(sessions=0, messages=0)
+    with App(store) as hermes:
+        add_session(hermes, "old", 99, texts=["the wombat", PICTURE])
+    before, target = app.sql(store, MESSAGES), make_target(store)
+    stopping = managed.At("removing pruned files", lambda: stopping.stop.set())
+    managed.run(target, control=stopping, expect=75)
+    assert (app.sql(store, MESSAGES), app.value(store, "SELECT count(*) FROM messages_fts")) == ([], 2)
+    restore(target)
+    assert app.sql(store, MESSAGES) == before
+    stores.assert_sound(store)

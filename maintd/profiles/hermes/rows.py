@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from maintd.profiles.hermes.rules import ROUTED
 from maintd.sqlite import nul
-from maintd.sqlite.connection import Connection, among, listed, quote
+from maintd.sqlite.connection import Connection, among, column, listed, quote
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.relations import Selection, references
 from maintd.sqlite.schema import Schema, Shape, name_list
@@ -90,8 +90,20 @@ def copy_messages(
         batch.append(id)
         batch_bytes += size
         if batch_bytes >= step_bytes or position == len(sizes):
+            _clear_stale_entries(writer, indexes, batch)
             added = [row for (row,) in writer.execute(f"{copy} RETURNING id", (listed(batch),))]
             for index in indexes:
                 nul.after_insert(writer, index, added, cuts_at_nul)
             yield len(added)
             batch, batch_bytes = [], 0
+
+
+def _clear_stale_entries(writer: Connection, indexes: list[SearchIndex], ids: list[int]) -> None:
+    """Between a prune and the rebuild, an inline index still lists what was deleted, and would refuse it again."""
+    absent = column(
+        writer, "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM main.messages)", listed(ids)
+    )
+    for index in indexes:
+        if index.inline and index.derived and not index.off_limits:
+            nul.before_delete(writer, index.with_source(index.own_copy()), absent)
+            writer.execute(f"DELETE FROM {quote(index.name)} WHERE rowid {CHOSEN}", (listed(absent),))
