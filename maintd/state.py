@@ -35,8 +35,6 @@ class Undo(Struct, frozen=True):
     command: str
     at: datetime
     raw_copy: str
-    unfinished: bool = False
-    """The command was cut off, perhaps after its commit, so whoever ran it will run it again."""
 
 
 class Record(Struct):

@@ -5,8 +5,6 @@ from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from maintd import files, profiles
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, surroundings
@@ -54,17 +52,16 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})
     if visit.record.cuts_at_nul is None:
         visit.record.cuts_at_nul = origin.cuts_at_nul
-    # A restore that repeats one cut off after its commit replaces nothing. Undo must still reach what the first did.
+    # A restore that repeats the last, perhaps one cut off after its commit, takes away no row.
+    # Undo must still reach what the first replaced.
     last, lost = visit.record.undo, figures.get("lost")
-    repeated = last if last and last.unfinished and lost is not None and not any(lost.values()) else None
+    repeated = last if last and last.command == "restore" and lost is not None and not any(lost.values()) else None
     kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
     kept = Path(repeated.raw_copy) if repeated and kept else kept
     visit.record.schema = []
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
-    if visit.record.undo:
-        visit.record.undo = replace(visit.record.undo, unfinished=False)
     summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes."
     summary += f" What it replaced is in {kept}: `maintd undo` brings that back." if kept else ""
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
@@ -145,7 +142,7 @@ def replace_store(
             kept = evidence.keep(visit, "replaced")
             if true_header is not None:
                 overwrite.put_header(kept, true_header)
-            visit.record.undo = pending or Undo(command, now(), str(kept), unfinished=command == "restore")
+            visit.record.undo = pending or Undo(command, now(), str(kept))
             visit.save()
 
     with service.stopped(visit):

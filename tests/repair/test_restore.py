@@ -34,7 +34,8 @@ def test_restore_says_what_is_lost_asks_and_can_be_undone(store, backed_up):
     assert "--yes" in refused
     assert maintd("restore", "--dry-run", "--json").jobs["restore"]["figures"]["lost"] == {"sessions": 1, "messages": 5}
 
-    maintd("restore", "--yes")
+    for _ in range(2):  # a repeat must not make undo forget what the first replaced
+        maintd("restore", "--yes")
     assert stores.contents(store) == backed_up
     assert (store.stat().st_ino, stat.S_IMODE(store.stat().st_mode)) == (inode, 0o640)
     stores.assert_sound(store)
