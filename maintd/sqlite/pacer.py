@@ -26,7 +26,6 @@ class Pacer:
         self._control = control
         self._began = 0.0
         self._rest_until = 0.0
-        self.longest_hold_s = 0.0
 
     def rest(self) -> None:
         self._control.sleep(self._rest_until - time.monotonic())
@@ -40,6 +39,5 @@ class Pacer:
 
     def unlocked(self) -> None:
         ended = time.monotonic()
-        self.longest_hold_s = max(self.longest_hold_s, ended - self._began)
         if self._gentle:
             self._rest_until = ended + pause_after(ended - self._began)
