@@ -3,7 +3,8 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +17,7 @@ RESERVE_BYTES = 32_000_000
 FLUSH_BYTES = 4_000_000
 """One large fsync stalls the application's own for most of a second, so big files are flushed in pieces."""
 PARTIAL = ".partial"
+LOCK_POLL_S = 0.02
 
 
 def nearest(path: Path) -> Path:
@@ -130,3 +132,13 @@ def try_lock(path: Path, like: Path | None = None) -> int | None:
         except FileNotFoundError:
             pass
         os.close(descriptor)
+
+
+def wait_for_lock(
+    path: Path, patience_s: float, like: Path | None = None, sleep: Callable[[float], None] = time.sleep
+) -> int | None:
+    """As `try_lock`, again and again. None once the patience has run out."""
+    deadline = time.monotonic() + patience_s
+    while (descriptor := try_lock(path, like)) is None and time.monotonic() < deadline:
+        sleep(LOCK_POLL_S)
+    return descriptor

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TypeVar
@@ -15,7 +16,7 @@ from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError
 from maintd.health import continuity, surroundings
-from maintd.health.diagnose import diagnose, verdict
+from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
 from maintd.model import JOBS, Diagnosis, Harm, JobResult, Run, Status
 from maintd.repair import incident, service
@@ -74,7 +75,7 @@ def _run_locally(
             if full_check:
                 _attempt(run, "check", lambda: _check(visit, quick=False))
             for name in names:
-                result = _attempt(run, name, lambda name=name: _job(visit, name))  # type: ignore[misc]
+                result = _attempt(run, name, partial(_job, visit, name))
                 no_backup = name == "backup" and result.status is Status.FAILED
                 stopped = control.stop.is_set() and result.exit_code is Exit.BUSY
                 if no_backup or stopped or result.exit_code in (Exit.ATTENTION, Exit.USAGE):
@@ -128,8 +129,8 @@ def _job(visit: Visit, name: str) -> JobResult:
     """Holders come and go during a run, so each job looks again."""
     visit.control.check()
     findings = surroundings.look(visit)
-    if findings and not (name == "backup" and findings[0].harm is Harm.HOLDER and not visit.dry_run):
-        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    from_raw_copies = name == "backup" and not visit.dry_run
+    refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
     if missing := visit.record.history_missing:
         raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", continuity.NEXT_STEP)
     job: Job = resolve_name(_JOBS[name])

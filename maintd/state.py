@@ -1,6 +1,7 @@
 """What we remember about a database, outside it. Losing this file loses no data."""
 
 from datetime import datetime
+from pathlib import Path
 
 import msgspec
 import structlog
@@ -62,6 +63,11 @@ class Record(Struct):
     clock_jumped: bool = False
     restored_sessions: dict[str, float] = {}
     """When each was brought back, which counts as activity."""
+
+    @property
+    def wanted_copies(self) -> set[Path]:
+        """The folders of the raw copies that the open incident and `undo` rest on."""
+        return {Path(user.raw_copy).parent for user in (self.incident, self.undo) if user and user.raw_copy}
 
 
 class _Versioned(Struct):

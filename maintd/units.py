@@ -1,4 +1,6 @@
-"""Sizes, spans and counts, written for people."""
+"""Sizes, times and counts, written for people."""
+
+from datetime import datetime
 
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 
@@ -15,6 +17,10 @@ def span(seconds: float) -> str:
         if seconds >= 2 * scale:
             return f"{seconds / scale:.0f} {unit}"
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def count(number: int, noun: str) -> str:

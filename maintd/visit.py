@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -115,14 +114,11 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
 def _run_lock(target: Target, control: Control, wait_s: float) -> Iterator[None]:
     """It lies beside the database, where root and the owner both find it, and only while it is held."""
     if os.access(target.path.parent, os.W_OK):
-        lock = target.path.with_name(f".{target.path.name}.maintd-lock")
+        lock, owner = target.path.with_name(f".{target.path.name}.maintd-lock"), target.path
     else:
-        lock = files.make_folder(target.state_dir) / "lock"
-    deadline = time.monotonic() + wait_s
-    while (descriptor := files.try_lock(lock, like=target.path if lock.parent == target.path.parent else None)) is None:
-        if time.monotonic() >= deadline:
-            raise BusyError(f"Another maintd is at work on {target.path}.", "Try again when it has finished.")
-        control.sleep(0.05)
+        lock, owner = files.make_folder(target.state_dir) / "lock", None
+    if (descriptor := files.wait_for_lock(lock, wait_s, owner, control.sleep)) is None:
+        raise BusyError(f"Another maintd is at work on {target.path}.", "Try again when it has finished.")
     try:
         yield
     finally:

@@ -17,7 +17,6 @@ from maintd.errors import BadCopyError, UsageError
 from maintd.model import JobResult
 from maintd.repair import sessions
 from maintd.repair.archives import Archives
-from maintd.repair.restore import when
 from maintd.visit import Visit
 
 Rows = list[dict[str, Any]]
@@ -58,7 +57,7 @@ def list_entries(invocation: Invocation, offsite: bool) -> None:
     def render(console: Console) -> None:
         table = output.table("Database", "Session or table", "Last active", "Source", "Rows", "Title")
         for entry in entries:
-            last = when(datetime.fromtimestamp(entry["last_active_s"], UTC)) if entry["last_active_s"] else ""
+            last = units.when(datetime.fromtimestamp(entry["last_active_s"], UTC)) if entry["last_active_s"] else ""
             table.add_row(entry["database"], entry["id"], last, entry["source"], f"{entry['rows']:,}", entry["title"])
         console.print(table if entries else "Nothing has been archived.")
 

@@ -11,7 +11,6 @@ from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
-from maintd.repair.restore import when
 
 
 @click.group()
@@ -41,7 +40,9 @@ def list_backups(invocation: Invocation, local: bool) -> None:
             for copy in copies:
                 state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
                 where = ", ".join(["local"] * bool(copy["file"]) + ["off-site"] * copy["offsite"])
-                table.add_row(copy["name"], when(copy["created_at"]), units.size(copy["size_bytes"]), state, where)
+                table.add_row(
+                    copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state, where
+                )
             console.print(table if copies else "Take one with `maintd run-now backup`.")
 
     invocation.emit({"backups": [copy for _, copies in found for copy in copies]}, render)

@@ -81,11 +81,11 @@ class Invocation:
     def exit(self, code: Exit) -> NoReturn:
         raise click.exceptions.Exit(code)
 
-    def finish(self, runs: list[Run]) -> NoReturn:
+    def finish(self, runs: list[Run], render_run: Callable[[Console, Run], None] = output.render_run) -> NoReturn:
         def render(console: Console) -> None:
             for number, run in enumerate(runs):
                 console.line(min(number, 1))
-                output.render_run(console, run)
+                render_run(console, run)
 
         code = worst_exit([run.exit_code for run in runs])
         self.emit({"runs": runs, "exit_code": code}, render)

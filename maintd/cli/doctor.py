@@ -9,7 +9,6 @@ from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.doctor.examine import examine
 from maintd.doctor.size import Size, measure
-from maintd.errors import worst_exit
 from maintd.model import Run
 from maintd.repair import ladder
 
@@ -31,24 +30,20 @@ def doctor(invocation: Invocation, fix: bool, dry_run: bool) -> None:
                 runner.attend(target, control, "repair", lambda v: ladder.climb(v, ladder.Options()), dry_run=dry_run)
             )
         runs.append(runner.attend(target, control, "doctor", examine, dry_run=dry_run))
+    invocation.finish(runs, _render_advice)
 
-    def render(console: Console) -> None:
-        for number, run in enumerate(runs):
-            console.line(min(number, 1))
-            if not (advice := run.jobs[0].figures.get("advice")):
-                output.render_run(console, run)
-                continue
-            console.print(Text.assemble((run.database, "bold"), f"  {run.path}"), soft_wrap=True)
-            table = output.table("", "", "", indent=2)
-            for item in advice:
-                text = f"{item['finding']}\n{item['remedy']}".strip()
-                table.add_row(item["check"].replace("_", " "), Text(item["level"], STYLES[item["level"]]), text)
-            console.print(table)
-            console.print(f"  {run.jobs[0].summary}")
 
-    code = worst_exit([run.exit_code for run in runs])
-    invocation.emit({"runs": runs, "exit_code": code}, render)
-    invocation.exit(code)
+def _render_advice(console: Console, run: Run) -> None:
+    if not (advice := run.jobs[0].figures.get("advice")):
+        output.render_run(console, run)
+        return
+    console.print(Text.assemble((run.database, "bold"), f"  {run.path}"), soft_wrap=True)
+    table = output.table("", "", "", indent=2)
+    for item in advice:
+        text = f"{item['finding']}\n{item['remedy']}".strip()
+        table.add_row(item["check"].replace("_", " "), Text(item["level"], STYLES[item["level"]]), text)
+    console.print(table)
+    console.print(f"  {run.jobs[0].summary}")
 
 
 @click.command()

@@ -55,7 +55,10 @@ def demo(as_json: bool) -> None:
 
     def tell(news: story.News) -> None:
         def render(console: Console) -> None:
-            output.render_run(console, news) if not isinstance(news, str) else console.print(news)
+            if isinstance(news, str):
+                console.print(news)
+            else:
+                output.render_run(console, news)
             console.line()
 
         if not as_json:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -29,19 +30,8 @@ def repair(
     invocation: Invocation, check_only: bool, no_backup: bool, allow_loss: bool, schema_from: Path | None, dry_run: bool
 ) -> None:
     """Heal a damaged database by the mildest means that works. The application may keep running."""
-    options = ladder.Options(check_only, no_backup, allow_loss, schema_from)
-    invocation.finish(
-        [
-            runner.attend(
-                target,
-                invocation.control,
-                "repair",
-                lambda visit: ladder.climb(visit, options),
-                dry_run=dry_run or check_only,
-            )
-            for target in invocation.targets
-        ]
-    )
+    work = partial(ladder.climb, options=ladder.Options(check_only, no_backup, allow_loss, schema_from))
+    _attend(invocation, invocation.targets, "repair", work, dry_run=dry_run or check_only)
 
 
 @click.command()
@@ -69,17 +59,9 @@ def restore(
         if to:
             raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
         work = partial(sessions.restore_session, session=session, backup=file)
-        invocation.finish([runner.attend(target, invocation.control, "restore-session", work, dry_run=dry_run)])
-    destination = to.expanduser().absolute() if to else None
-    run = runner.attend(
-        target,
-        invocation.control,
-        "restore-to" if to else "restore",
-        lambda visit: restoring.restore(visit, file, destination, yes=yes),
-        dry_run=dry_run,
-        must_exist=False,
-    )
-    invocation.finish([run])
+        _attend(invocation, [target], "restore-session", work, dry_run=dry_run)
+    work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes)
+    _attend(invocation, [target], "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
 
 
 def _target_of(invocation: Invocation, backup: Path) -> Target:
@@ -107,10 +89,7 @@ def _target_of(invocation: Invocation, backup: Path) -> Target:
 @common_options
 def undo(invocation: Invocation, yes: bool, dry_run: bool) -> None:
     """Take back the last repair or restore. It says first what that would cost."""
-    target, control = invocation.one_target(), invocation.control
-    invocation.finish(
-        [runner.attend(target, control, "undo", lambda visit: restoring.undo(visit, yes=yes), dry_run=dry_run)]
-    )
+    _attend(invocation, [invocation.one_target()], "undo", partial(restoring.undo, yes=yes), dry_run=dry_run)
 
 
 @click.command()
@@ -119,11 +98,8 @@ def undo(invocation: Invocation, yes: bool, dry_run: bool) -> None:
 @common_options
 def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
     """Say that a reset of the database was intended, so that backups resume."""
-    invocation.finish(
-        [
-            runner.attend(
-                target, invocation.control, "accept", lambda visit: restoring.accept(visit, yes=yes), dry_run=dry_run
-            )
-            for target in invocation.targets
-        ]
-    )
+    _attend(invocation, invocation.targets, "accept", partial(restoring.accept, yes=yes), dry_run=dry_run)
+
+
+def _attend(invocation: Invocation, targets: list[Target], command: str, work: runner.Job, **options: bool) -> NoReturn:
+    invocation.finish([runner.attend(target, invocation.control, command, work, **options) for target in targets])

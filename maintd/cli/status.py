@@ -133,7 +133,7 @@ def history(invocation: Invocation, run_id: str | None, limit: int) -> None:
 def _render_list(console: Console, runs: list[Run]) -> None:
     rows = output.table("run", "started", "database", "command", "took", "result")
     for run in runs:
-        started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}"
+        started = units.when(run.started_at)
         result = Text(run.diagnosis.health.replace("_", " ")) if run.command == "probe" and run.diagnosis else None
         rows.add_row(run.run_id, started, run.database, run.command, units.span(run.duration_s), result or _result(run))
     console.print(rows if runs else "No runs yet. `maintd run-now` starts one.")

@@ -1,7 +1,6 @@
 """Whether a daemon is running. Its lock says that it lives; its note, left behind, says that it died."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -43,11 +42,7 @@ def look(state_home: Path) -> Presence:
 def claimed(state_home: Path) -> Iterator[None]:
     """One daemon to a state folder."""
     # `look` takes the lock for an instant.
-    for _ in range(20):
-        if (descriptor := files.try_lock(files.make_folder(state_home) / "daemon.lock")) is not None:
-            break
-        time.sleep(0.05)
-    else:
+    if (descriptor := files.wait_for_lock(files.make_folder(state_home) / "daemon.lock", patience_s=1)) is None:
         raise BusyError(
             f"A maintd daemon is already running here, as process {look(state_home).pid}.",
             "Stop it first, or send it SIGHUP to make it read the configuration again.",

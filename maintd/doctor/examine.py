@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 
 import msgspec
 
@@ -105,18 +104,13 @@ def _retention(visit: Visit) -> Iterator[Advice]:
 
 
 def _debris(visit: Visit) -> Iterator[Advice]:
-    path, record = visit.target.path, visit.record
-    needed = [
-        Path(f).parent
-        for f in (record.incident and record.incident.raw_copy, record.undo and record.undo.raw_copy)
-        if f
-    ]
+    path = visit.target.path
     found = [
         file
         for file in sorted(path.parent.iterdir())
         if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in DEBRIS)
     ]
-    found += [copy for copy in evidence.copies(visit.target) if copy not in needed]
+    found += [copy for copy in evidence.copies(visit.target) if copy not in visit.record.wanted_copies]
     if found:
         size = 0
         for place in found:

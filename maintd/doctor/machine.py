@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from maintd import files, units
 from maintd.config.settings import Target
+from maintd.report.problems import SPARE_BYTES
 from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import LIBRARY_VERSION
 
@@ -20,7 +21,6 @@ HUGE_WAL_BYTES = 64_000_000
 PIN_LOOK_S = 1.0
 MANY_DESCRIPTORS = 60
 NEAR_LIMIT = 0.8
-SPARE_BYTES = 256_000_000
 SHARED_FILESYSTEMS = re.compile(
     r"nfs\d?|cifs|smb\w*|9p|virtiofs|vboxsf|vmhgfs|prl_fs|drvfs|ceph|afs|lustre|fuse(\..*)?"
 )

@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from maintd import files
 from maintd.backups import catalog
-from maintd.errors import AttentionError
 from maintd.health import surroundings
-from maintd.health.diagnose import verdict
-from maintd.model import Diagnosis
+from maintd.health.diagnose import refuse_on
 from maintd.profiles.contents import Entry
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
@@ -51,8 +49,7 @@ class Size(Struct, kw_only=True):
 
 def measure(visit: Visit, top: int) -> Size:
     """Each long read is a snapshot of its own, so that in rollback-journal mode the application gets in between."""
-    if findings := surroundings.look(visit):
-        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    refuse_on(surroundings.look(visit))
     target, db, layout = visit.target, visit.db, visit.layout()
     parts = _parts(visit, layout)
     with db.read() as reader, db.long_read(reader, "measuring the sessions"):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from maintd.errors import BusyError, DeferredError, NoSpaceError
+from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
 from maintd.health import agreement, continuity, pages, surroundings
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health, now
@@ -112,3 +112,9 @@ def verdict(diagnosis: Diagnosis) -> str:
         return f"Damaged: {diagnosis.summary()}. {reach} {NEXT_STEPS[diagnosis.health]}"
     opening = "History went missing" if diagnosis.health is Health.HISTORY_MISSING else "Unsafe holder"
     return f"{opening}: {diagnosis.summary()}. {NEXT_STEPS[diagnosis.health]}"
+
+
+def refuse_on(findings: list[Finding]) -> None:
+    """End the work if a look at the surroundings has found anything."""
+    if findings:
+        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))

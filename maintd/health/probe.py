@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from maintd.errors import BusyError
 from maintd.health import audit, continuity, definitions
@@ -46,7 +47,7 @@ class Probe:
             if index.hold:
                 self.notes.append(f"{index.name} is not compared with its source: {index.hold}.")
             if not index.off_limits and index.definition not in layout.lost:
-                self._attempt(index.name, Harm.SEARCH, lambda reader, i=index: self._audit(reader, layout, i))  # type: ignore[misc]
+                self._attempt(index.name, Harm.SEARCH, partial(self._audit, layout=layout, index=index))
 
     def _read_marks(self, reader: Connection, layout: Layout) -> None:
         self.marks = continuity.read_marks(reader, layout, self._visit.target.path)
@@ -106,7 +107,7 @@ class Probe:
         self.figures["write_probe"] = "failed" if failure else "passed"
         if failure or not known:
             for index in usable:
-                if error := self._rolled_back(lambda writer, i=index: _insert_into(writer, i)):  # type: ignore[misc]
+                if error := self._rolled_back(partial(_insert_into, index=index)):
                     self._blame([index], error)
         if failure is None or self.findings:
             return

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.sqlite.pacer import ROW_OVERHEAD_BYTES
 from maintd.sqlite.relations import Reference, Selection, references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
 Row = tuple[str, tuple[Any, ...]]
 """A table, and the row's key in it."""
 KEYS_AT_ONCE = 500
-ROW_OVERHEAD_BYTES = 200
 FOLLOWING = ("CASCADE", "NO ACTION")
 
 

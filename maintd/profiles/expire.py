@@ -7,19 +7,16 @@ from maintd.errors import UsageError
 from maintd.model import Figures
 from maintd.profiles.closure import Closure, Row, Tables
 from maintd.profiles.expire_rules import UNCHANGED, condition
-from maintd.profiles.retention import BACKUP, Retention
+from maintd.profiles.retention import BACKUP, CHANGED, Retention
 from maintd.sqlite import nul, sqltext
 from maintd.sqlite.connection import Connection, column, quote, rows, value
 from maintd.sqlite.constraints import all_or_nothing
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.pacer import STEP_BYTES
+from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS, in_steps
 from maintd.sqlite.schema import name_list
 
-WHOLE_STEPS = 8
-"""A row with up to this many steps of dependants goes in one transaction, so nobody ever sees part of it."""
 SCANNED_ROW_BYTES = 4
 """Reading past a row counts as deleting this many bytes, so that steps shrink where a foreign key has no index."""
-CHANGED = "changed_since_backup"
 
 
 class ExpireRetention(Retention):
@@ -52,7 +49,7 @@ class ExpireRetention(Retention):
         self._bytes = {row: closure.size_bytes[row] + scans[row[0]] for row in self._doomed}
         self._require_search_triggers()
         indexed = any(self._indexes(table) for table in tables)
-        self._step_bytes = STEP_BYTES // 10 if indexed else STEP_BYTES
+        self._step_bytes = TRIGGER_STEP_BYTES if indexed else STEP_BYTES
 
     def _require_search_triggers(self) -> None:
         touched = {table.lower() for table in +self.planned}
@@ -132,7 +129,7 @@ class ExpireRetention(Retention):
         *dependants, root = group
         removed: list[list[Row]] = []
         reason = CHANGED
-        for piece in [*self._pieces(dependants), [root]]:
+        for piece in [*in_steps(((row, self._bytes[row]) for row in dependants), self._step_bytes), [root]]:
             going, held = self._cleared(writer, piece)
             if held or self._differs(writer, [root]) or not self._still_expired(writer, root):
                 break
@@ -163,17 +160,6 @@ class ExpireRetention(Retention):
         selection, args = next(self._tables.select([root]))
         query = f"SELECT {self._tables.expired[root[0]]} FROM main.{quote(root[0])} WHERE {selection.where}"
         return bool(value(writer, query, *args))
-
-    def _pieces(self, chosen: list[Row]) -> list[list[Row]]:
-        pieces: list[list[Row]] = []
-        room = 0
-        for row in chosen:
-            if room <= 0:
-                pieces.append([])
-                room = self._step_bytes
-            pieces[-1].append(row)
-            room -= self._bytes[row]
-        return pieces
 
 
 class Both(Retention):

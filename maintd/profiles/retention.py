@@ -14,6 +14,7 @@ from maintd.state import Record
 
 BACKUP = "backup"
 """The name under which the verified backup is attached while we archive and delete."""
+CHANGED = "changed_since_backup"
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,7 @@ def keep(visit: Visit, reason: Reason, source: Path | None = None) -> Path:
 
 
 def _cap(visit: Visit, newest: Path) -> None:
-    record = visit.record
-    wanted = (record.incident and record.incident.raw_copy, record.undo and record.undo.raw_copy)
-    needed = {newest, *(Path(file).parent for file in wanted if file)}
+    needed = {newest, *visit.record.wanted_copies}
     present = copies(visit.target)
     for old in [copy for copy in present if copy not in needed][: max(len(present) - MAX_COPIES, 0)]:
         shutil.rmtree(old)

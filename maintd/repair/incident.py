@@ -12,9 +12,9 @@ BACK_OFF_S = (0, 5 * MINUTE, HOUR)
 def is_due(settings: RepairSettings, diagnosis: Diagnosis, incident: Incident | None) -> bool:
     if settings.auto == "off" or diagnosis.health is not Health.DAMAGED:
         return False
-    if incident is None or incident.last_attempt_at is None:
-        return incident is None or incident.attempts < len(BACK_OFF_S)
-    if incident.attempts >= len(BACK_OFF_S):
+    if incident and incident.attempts >= len(BACK_OFF_S):
         return False
+    if incident is None or incident.last_attempt_at is None:
+        return True
     # abs(): a clock that was set back must not put the next attempt off for years.
     return abs((now() - incident.last_attempt_at).total_seconds()) >= max(BACK_OFF_S[incident.attempts], MINUTE)

@@ -13,7 +13,7 @@ from maintd.model import Figures, Health, JobResult, Status, now
 from maintd.profiles import Profile
 from maintd.repair import evidence, in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
-from maintd.repair.restore import row_counts
+from maintd.repair.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
 from maintd.sqlite.faults import SqliteError, describe, is_passing

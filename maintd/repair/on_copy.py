@@ -15,12 +15,12 @@ from maintd.model import Harm, now
 from maintd.repair import evidence, origins, service
 from maintd.repair.case import Case, Rung
 from maintd.repair.catchup import catch_up
-from maintd.repair.restore import replace_store, when
 from maintd.repair.salvage import SalvageReport, salvage
-from maintd.repair.writeback import write_back
+from maintd.repair.writeback import replace_store, write_back
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.schema import Schema
 from maintd.state import Undo
+from maintd.units import when
 
 WRITE_BYTES_PER_S = 100e6
 

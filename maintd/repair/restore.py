@@ -1,27 +1,22 @@
 """Restore, undo and accept: the commands that decide where a database's history stands."""
 
 import os
-from contextlib import closing, suppress
-from datetime import datetime
+from contextlib import closing
 from pathlib import Path
 
-from maintd import files, profiles
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
-from maintd.health import continuity, surroundings
+from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status, now
 from maintd.repair import evidence, fetch, incident, origins, service
-from maintd.repair.writeback import held_error, require_alone, write_back
-from maintd.sqlite import holders, overwrite, raw
-from maintd.sqlite.connection import attached, open_scratch, quote, value
+from maintd.repair.counts import row_counts, what_is_lost
+from maintd.repair.writeback import create, replace_store, require_alone
+from maintd.sqlite import overwrite, raw
+from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import SqliteError, is_passing
-from maintd.sqlite.schema import Schema, Shape, name_list
 from maintd.state import Undo
+from maintd.units import when
 from maintd.visit import Visit
-
-
-def when(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) -> JobResult:
@@ -40,7 +35,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
     figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
     plan = f"the backup of {when(origin.created_at)} to {to or path}."
     if to is None and path.exists():
-        cost, figures["lost"] = _cost(visit, plain, origin.created_at)
+        cost, figures["lost"] = what_is_lost(visit, plain, origin.created_at)
         plan += f" {cost}"
         _confirm(visit, f"This restores {plan}", yes)
     if visit.dry_run:
@@ -48,7 +43,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
 
     origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul)
     if to is not None:
-        _create(visit, plain, to, origin.wal)
+        create(visit, plain, to, origin.wal)
         return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})
     if visit.record.cuts_at_nul is None:
         visit.record.cuts_at_nul = origin.cuts_at_nul
@@ -83,7 +78,7 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     earlier = visit.scratch("earlier.db")
     raw.copy(Path(last.raw_copy), earlier, visit.control)
     opens = _fold_logs_in(earlier)
-    cost, lost = _cost(visit, earlier if opens else None, last.at)
+    cost, lost = what_is_lost(visit, earlier if opens else None, last.at)
     plan = f"the {last.command} of {when(last.at)}. {cost}" + (
         " The damage comes back." if last.command == "repair" else ""
     )
@@ -125,44 +120,6 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
     return JobResult(summary=f"Accepted that {plan}")
 
 
-def replace_store(
-    visit: Visit, new: Path, command: str, *, wal_mode: bool, keep: bool = True, pending: Undo | None = None
-) -> Path | None:
-    """Put `new` in the place of a database that nobody holds. Returns the raw copy of what was there.
-
-    That copy becomes what `undo` returns to, unless a `pending` one is to stay on record.
-    """
-    path, kept = visit.target.path, None
-
-    def under_lock(true_header: bytes | None) -> None:
-        nonlocal kept
-        if holders.find(path):
-            raise held_error(visit)
-        if keep:
-            kept = evidence.keep(visit, "replaced")
-            if true_header is not None:
-                overwrite.put_header(kept, true_header)
-            visit.record.undo = pending or Undo(command, now(), str(kept))
-            visit.save()
-
-    with service.stopped(visit):
-        require_alone(visit)
-        if path.exists():
-            write_back(visit, new, under_lock, wal_mode=wal_mode)
-        else:
-            files.make_folder(path.parent)
-            _create(visit, new, path, wal_mode)
-            visit.record.undo = None
-            continuity.start_afresh(visit)
-    return kept
-
-
-def row_counts(visit: Visit) -> dict[str, int]:
-    counted = visit.layout().profile.counted
-    with visit.db.read() as reader:
-        return {table: value(reader, f"SELECT count(*) FROM {quote(table)}") for table in counted}
-
-
 def _refuse_if_held(visit: Visit) -> None:
     if not visit.target.service:
         require_alone(visit)
@@ -171,34 +128,6 @@ def _refuse_if_held(visit: Visit) -> None:
 def _confirm(visit: Visit, statement: str, yes: bool) -> None:
     if not (yes or visit.dry_run or visit.control.confirm(f"{statement} Go ahead?")):
         raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")
-
-
-def _cost(visit: Visit, other: Path | None, since: datetime) -> tuple[str, dict[str, int] | None]:
-    try:
-        lost = _rows_lacking(visit, other) if other and not surroundings.look(visit) else None
-    except (SqliteError, UsageError):
-        lost = None
-    if lost is None:
-        return f"All that was written since {when(since)} would be lost; the file cannot tell how much that is.", None
-    counts = " and ".join(f"{count:,} {table}" for table, count in lost.items() if count)
-    if counts:
-        return f"{counts} written since {when(since)} would be lost, and any edits.", lost
-    return f"No row would be lost, only edits made since {when(since)}.", lost
-
-
-def _rows_lacking(visit: Visit, other: Path) -> dict[str, int]:
-    """How many of the database's rows `other` lacks, by table."""
-    lost = {}
-    with closing(open_scratch(other)) as copy, attached(copy, visit.target.path, "live", frozen=False):
-        theirs, ours = Schema.read(copy), Schema.read(copy, "live")
-        profile = profiles.detect(ours)
-        shadows = {shadow for index in profile.indexes(ours) for shadow in index.shadows}
-        for table in profile.counted or [table.name for table in ours.tables if table.name not in shadows]:
-            shape = Shape.of(copy, table, "live")
-            key = name_list(shape.primary_key or shape.key)
-            absent = f"WHERE ({key}) NOT IN (SELECT {key} FROM main.{quote(table)})" if table in theirs else ""
-            lost[table] = value(copy, f"SELECT count(*) FROM live.{quote(table)} {absent}")
-    return lost
 
 
 def _fold_logs_in(copy: Path) -> bool:
@@ -213,27 +142,3 @@ def _fold_logs_in(copy: Path) -> bool:
             raise
         return False
     return True
-
-
-def _create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
-    """The one place that creates a database. A link, unlike a rename, cannot replace a file that just appeared."""
-    if wal_mode:
-        with closing(open_scratch(new)) as db:
-            value(db, "PRAGMA journal_mode=WAL")
-    partial = path.with_name(f".{path.name}{files.PARTIAL}")
-    visit.control.step("writing the store")
-    try:
-        raw.copy(new, partial, visit.control, durable=True)
-        files.hand_over(partial, path.parent)
-        if path.exists():
-            raise UsageError(f"{path} has appeared meanwhile.", "Try again.")
-        for suffix in raw.SIDECARS:  # SQLite would take them for the new file's, but they may hold the last writes
-            with suppress(FileNotFoundError):
-                raw.sidecar(path, suffix).rename(raw.sidecar(path, f"{suffix}.orphaned-{now():%Y%m%dT%H%M%SZ}"))
-        try:
-            path.hardlink_to(partial)
-        except PermissionError:  # a filesystem without links
-            partial.rename(path)
-        files.sync(path.parent)
-    finally:
-        raw.remove(partial)

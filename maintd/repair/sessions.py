@@ -10,8 +10,8 @@ from maintd.backups import container
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, UsageError
 from maintd.health import pages, surroundings
-from maintd.health.diagnose import verdict
-from maintd.model import Diagnosis, JobResult, Status
+from maintd.health.diagnose import refuse_on
+from maintd.model import JobResult, Status
 from maintd.profiles.hermes import archived, importing
 from maintd.profiles.hermes.profile import HermesProfile
 from maintd.profiles.hermes.reinstating import Reinstatement
@@ -133,8 +133,7 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
 
 
 def _open(visit: Visit) -> tuple[Layout, Circumstances]:
-    if findings := surroundings.look(visit):
-        raise AttentionError(verdict(Diagnosis.of(findings, quick=True)))
+    refuse_on(surroundings.look(visit))
     layout = visit.layout()
     if not isinstance(layout.profile, HermesProfile):
         raise UsageError(

@@ -1,16 +1,19 @@
-"""The one function that writes a store back. Salvage, restore and undo all end here."""
+"""Putting a finished store in the database's place. Salvage, restore and undo all end in `write_back`."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from maintd import files
-from maintd.errors import AttentionError, BusyError
+from maintd.errors import BusyError, UsageError
 from maintd.health import continuity, surroundings
-from maintd.health.diagnose import verdict
-from maintd.model import Diagnosis
+from maintd.health.diagnose import refuse_on
+from maintd.model import now
+from maintd.repair import evidence, service
 from maintd.sqlite import holders, overwrite, raw, wal
+from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import SqliteError
+from maintd.state import Undo
 from maintd.visit import Visit
 
 
@@ -38,9 +41,64 @@ def write_back(visit: Visit, new: Path, under_lock: Callable[[bytes | None], Non
     visit.reopen()
 
 
+def replace_store(
+    visit: Visit, new: Path, command: str, *, wal_mode: bool, keep: bool = True, pending: Undo | None = None
+) -> Path | None:
+    """Put `new` in the place of a database that nobody holds. Returns the raw copy of what was there.
+
+    That copy becomes what `undo` returns to, unless a `pending` one is to stay on record.
+    """
+    path, kept = visit.target.path, None
+
+    def under_lock(true_header: bytes | None) -> None:
+        nonlocal kept
+        if holders.find(path):
+            raise held_error(visit)
+        if keep:
+            kept = evidence.keep(visit, "replaced")
+            if true_header is not None:
+                overwrite.put_header(kept, true_header)
+            visit.record.undo = pending or Undo(command, now(), str(kept))
+            visit.save()
+
+    with service.stopped(visit):
+        require_alone(visit)
+        if path.exists():
+            write_back(visit, new, under_lock, wal_mode=wal_mode)
+        else:
+            files.make_folder(path.parent)
+            create(visit, new, path, wal_mode)
+            visit.record.undo = None
+            continuity.start_afresh(visit)
+    return kept
+
+
+def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
+    """The one place that creates a database. A link, unlike a rename, cannot replace a file that just appeared."""
+    if wal_mode:
+        with closing(open_scratch(new)) as db:
+            value(db, "PRAGMA journal_mode=WAL")
+    partial = path.with_name(f".{path.name}{files.PARTIAL}")
+    visit.control.step("writing the store")
+    try:
+        raw.copy(new, partial, visit.control, durable=True)
+        files.hand_over(partial, path.parent)
+        if path.exists():
+            raise UsageError(f"{path} has appeared meanwhile.", "Try again.")
+        for suffix in raw.SIDECARS:  # SQLite would take them for the new file's, but they may hold the last writes
+            with suppress(FileNotFoundError):
+                raw.sidecar(path, suffix).rename(raw.sidecar(path, f"{suffix}.orphaned-{now():%Y%m%dT%H%M%SZ}"))
+        try:
+            path.hardlink_to(partial)
+        except PermissionError:  # a filesystem without links
+            partial.rename(path)
+        files.sync(path.parent)
+    finally:
+        raw.remove(partial)
+
+
 def require_safe(visit: Visit) -> None:
-    if unsafe := surroundings.unsafe_holders(visit.target):
-        raise AttentionError(verdict(Diagnosis.of(unsafe, quick=True)))
+    refuse_on(surroundings.unsafe_holders(visit.target))
 
 
 def require_alone(visit: Visit) -> None:

@@ -1,7 +1,6 @@
 """Past runs and each database's standing, in a bounded SQLite file that can be lost without harm."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -43,11 +42,7 @@ def file_in(state_home: Path) -> Path:
 @contextmanager
 def locked(state_home: Path) -> Iterator[None]:
     """SQLite's own locks would not cover setting the file aside."""
-    for _ in range(LOCK_WAIT_S * 100):
-        if (descriptor := files.try_lock(files.make_folder(state_home) / "history.lock")) is not None:
-            break
-        time.sleep(0.01)
-    else:
+    if (descriptor := files.wait_for_lock(files.make_folder(state_home) / "history.lock", LOCK_WAIT_S)) is None:
         raise BusyError(f"Another maintd keeps {file_in(state_home)} locked.", "Try again later.")
     try:
         yield

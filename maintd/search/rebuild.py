@@ -8,6 +8,7 @@ index is in use, untouched. A crash at any point leaves only objects named `_mai
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 
 from maintd import files
 from maintd.errors import DeferredError
@@ -112,7 +113,7 @@ class _Rebuild:
                 self._stage(again=room > 0)
                 room = self._segments() + LATE_SEGMENTS * len(self.stagings)
                 continue
-            self._db.drain(lambda writer, changed=changed: self._push(writer, changed), self._schema)  # type: ignore[misc]
+            self._db.drain(partial(self._push, ids=changed), self._schema)
             self._control.step("swapping the index in")
             with self._db.slice() as writer:
                 if len(backlog := self._backlog(writer)) <= SWAP_BACKLOG:

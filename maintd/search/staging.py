@@ -6,7 +6,7 @@ from maintd.model import Definition
 from maintd.search.scratch import ScratchIndex
 from maintd.sqlite.connection import Connection, among, listed, quote, rows, value
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.pacer import STEP_BYTES
+from maintd.sqlite.pacer import STEP_BYTES, in_steps
 from maintd.sqlite.schema import OURS, Schema, define, name_list, surgery
 from maintd.sqlite.segments import AVERAGES_ID, SEGMENT_SHIFT, STRUCTURE_ID
 
@@ -76,15 +76,10 @@ class Staging:
         """Straight from the source, whole and uncut. A row that changed meanwhile is in the log, and comes again."""
         size = " + ".join(f"ifnull(octet_length({name}), 0)" for name in self.index.values)
         sizes = rows(self.scratch.db, f"SELECT id, {size} FROM _maintd_text WHERE id {among()}", listed(ids))
-        batch, batch_bytes = [], 0
-        for position, (row, row_bytes) in enumerate(sizes, 1):
-            batch.append(row)
-            batch_bytes += row_bytes
-            if batch_bytes >= STEP_BYTES or position == len(sizes):
-                copy = f"REPLACE INTO {self._names['content']} SELECT * FROM {self.index.rows} WHERE id {among()}"
-                writer.execute(copy, (listed(batch),))
-                yield 0
-                batch, batch_bytes = [], 0
+        copy = f"REPLACE INTO {self._names['content']} SELECT * FROM {self.index.rows} WHERE id {among()}"
+        for batch in in_steps(sizes, STEP_BYTES):
+            writer.execute(copy, (listed(batch),))
+            yield 0
 
     def swap(self, writer: Connection) -> None:
         """Exchange the tables' root pages. No definition or trigger changes, and the old index is never opened."""

@@ -1,6 +1,8 @@
 """Keeps our writes short, and far enough apart that a waiting application gets in between."""
 
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from maintd.control import Control
 
@@ -9,6 +11,26 @@ WORK_S = 0.020
 PRIVATE_WORK_S = 1.0
 STEP_BYTES = 256_000
 """Rows moved between two looks at the clock."""
+TRIGGER_STEP_BYTES = STEP_BYTES // 10
+"""Where search triggers fire: a trigram index costs about ten times as much as the rest of writing a row."""
+WHOLE_STEPS = 8
+"""What belongs together goes in one transaction if it takes no more steps than this, so nobody sees part of it."""
+ROW_OVERHEAD_BYTES = 200
+
+T = TypeVar("T")
+
+
+def in_steps(sized: Iterable[tuple[T, int]], step_bytes: int) -> Iterator[list[T]]:
+    """Items, each given with its size, in runs that just reach `step_bytes`. Reads no further than it must."""
+    step, room = [], step_bytes
+    for item, size in sized:
+        step.append(item)
+        room -= size
+        if room <= 0:
+            yield step
+            step, room = [], step_bytes
+    if step:
+        yield step
 
 
 def pause_after(held_s: float) -> float:

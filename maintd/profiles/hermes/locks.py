@@ -23,12 +23,9 @@ def holding(path: Path, work: Work, control: Control) -> Iterator[None]:
     with ExitStack() as stack:
         for suffix in NEEDED[work]:
             lock = path.with_name(path.name + suffix)
-            deadline = time.monotonic() + PATIENCE_S
-            while (descriptor := files.try_lock(lock, like=path)) is None:
-                if time.monotonic() > deadline:
-                    error = BusyError if work == "repair" else DeferredError
-                    raise error(f"Hermes is doing upkeep of its own: it holds {lock.name}.", "Try again later.")
-                control.sleep(0.1)
+            if (descriptor := files.wait_for_lock(lock, PATIENCE_S, path, control.sleep)) is None:
+                error = BusyError if work == "repair" else DeferredError
+                raise error(f"Hermes is doing upkeep of its own: it holds {lock.name}.", "Try again later.")
             stack.callback(os.close, descriptor)
             if suffix != UPKEEP:
                 # Hermes breaks the lock if the pid in the file is dead, so a stale one must not stay there.

@@ -9,22 +9,17 @@ from maintd.model import Figures
 from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.rows import CHOSEN, SessionRows, copy_messages, take, weight
 from maintd.profiles.hermes.rules import RECENT, Rules, children_first
-from maintd.profiles.retention import BACKUP, Retention
+from maintd.profiles.retention import BACKUP, CHANGED, Retention
 from maintd.sqlite import nul, sqltext
 from maintd.sqlite.connection import Connection, column, listed, rows, value, without_triggers
 from maintd.sqlite.faults import Fault, SqliteError, classify
-from maintd.sqlite.pacer import STEP_BYTES
+from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS
 from maintd.sqlite.relations import Selection
 
 FILES = "maintd_transcripts"
 """The archive's table of transcript files."""
-TRIGGER_STEP_BYTES = STEP_BYTES // 10
-"""Taking a row out of a trigram index costs about ten times as much as the rest of deleting it."""
-WHOLE_STEPS = 8
-"""A session of up to this many steps goes in one transaction, so that nobody ever sees part of it."""
 REBUILD_SHARE = 0.02
 """Fewer messages than this are cheaper to take out of the indexes one by one."""
-CHANGED = "changed_since_backup"
 
 
 class SessionRetention(Retention):

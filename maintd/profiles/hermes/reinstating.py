@@ -12,12 +12,13 @@ from pathlib import Path
 from maintd import files
 from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.archived import CHILDREN
-from maintd.profiles.hermes.pruning import FILES, TRIGGER_STEP_BYTES
+from maintd.profiles.hermes.pruning import FILES
 from maintd.profiles.hermes.rows import SessionRows, copy_messages
 from maintd.profiles.retention import Circumstances
 from maintd.sqlite.connection import Connection, among, attached, column, listed, open_scratch, quote, rows, value
 from maintd.sqlite.constraints import all_or_nothing
 from maintd.sqlite.database import Database
+from maintd.sqlite.pacer import TRIGGER_STEP_BYTES
 from maintd.sqlite.schema import Schema, Shape, name_list
 
 SOURCE = "gathered"

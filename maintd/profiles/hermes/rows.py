@@ -1,11 +1,13 @@
 """Which rows make up a session, and putting them back from a copy."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from maintd.profiles.hermes.rules import ROUTED
 from maintd.sqlite import nul
-from maintd.sqlite.connection import Connection, among, column, listed, quote
+from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
 from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.pacer import ROW_OVERHEAD_BYTES, in_steps
 from maintd.sqlite.relations import Selection, references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
@@ -13,7 +15,6 @@ CHOSEN = among("?1")
 UNDECLARED = {"compression_locks": "session_id", "session_turn_leases": "conversation_id", "gateway_routing": ROUTED}
 """Tables that name a session without a foreign key and are of no use once it is gone."""
 PROMPT_POINTERS = ("system_prompt_hash", "tool_names")
-ROW_OVERHEAD_BYTES = 200
 
 
 class SessionRows:
@@ -58,14 +59,8 @@ def weight(columns: list[str]) -> str:
 
 def take(connection: Connection, query: str, args: tuple[object, ...], limit_bytes: int) -> list[int]:
     """The first ids from a query of (id, size) that reach the limit: always at least one, if there is one."""
-    ids, cursor = [], connection.execute(query, args)
-    for id, size in cursor:
-        ids.append(id)
-        limit_bytes -= size
-        if limit_bytes <= 0:
-            break
-    cursor.close()
-    return ids
+    with closing(connection.execute(query, args)) as sizes:
+        return next(in_steps(sizes, limit_bytes), [])
 
 
 def copy_messages(
@@ -79,23 +74,14 @@ def copy_messages(
     """Insert the messages that `database` has and the store lacks, under their own ids. Yields each step's count."""
     live = Shape.of(writer, "messages")
     columns = [name for name in Shape.of(writer, "messages", database).columns if name in live.columns]
-    sizes = list(
-        writer.execute(
-            f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id", (session,)
-        )
-    )
+    sizes = f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id"
     copy = Selection("messages", live, f"id {CHOSEN}").copy(database, columns)
-    batch, batch_bytes = [], 0
-    for position, (id, size) in enumerate(sizes, 1):
-        batch.append(id)
-        batch_bytes += size
-        if batch_bytes >= step_bytes or position == len(sizes):
-            _clear_stale_entries(writer, indexes, batch)
-            added = [row for (row,) in writer.execute(f"{copy} RETURNING id", (listed(batch),))]
-            for index in indexes:
-                nul.after_insert(writer, index, added, cuts_at_nul)
-            yield len(added)
-            batch, batch_bytes = [], 0
+    for batch in in_steps(rows(writer, sizes, session), step_bytes):
+        _clear_stale_entries(writer, indexes, batch)
+        added = column(writer, f"{copy} RETURNING id", listed(batch))
+        for index in indexes:
+            nul.after_insert(writer, index, added, cuts_at_nul)
+        yield len(added)
 
 
 def _clear_stale_entries(writer: Connection, indexes: list[SearchIndex], ids: list[int]) -> None:
