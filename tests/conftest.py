@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -6,6 +7,14 @@ pytest.register_assert_rewrite("tests.support")
 
 from maintd.config.settings import Target  # noqa: E402
 from tests.support import stores  # noqa: E402
+from tests.support.app import App  # noqa: E402
+
+
+def pytest_make_parametrize_id(val):
+    """Parallel workers must collect the same ids, and may do so in different seconds."""
+    if isinstance(val, str | int | float) and (masked := re.subn(r"\d{10,}(\.\d+)?", "N", str(val)))[1]:
+        return ascii(masked[0])[1:-1]
+    return None
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +53,18 @@ def make_store(home, store_cache):
 @pytest.fixture
 def store(make_store):
     return make_store()
+
+
+@pytest.fixture
+def empty(make_store):
+    return make_store(stores.NEWER, sessions=0, messages=0)
+
+
+@pytest.fixture
+def hermes(empty):
+    """Another process, which holds the empty store."""
+    with App(empty) as holder:
+        yield holder
 
 
 @pytest.fixture
