@@ -92,10 +92,14 @@ def write_gently(file: BinaryIO, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 @contextmanager
 def publishing(path: Path, like: Path | None = None) -> Iterator[Path]:
     """Yield a new empty file that becomes `path` if the block ends well. A crash leaves only `.NAME.partial`."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = partial_of(path)
     partial.unlink(missing_ok=True)
     create(partial, like).close()
     try:

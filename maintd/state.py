@@ -38,6 +38,13 @@ class Undo(Struct, frozen=True):
     raw_copy: str
 
 
+class DoomedFile(Struct, frozen=True):
+    """A file that goes once its session has, unless it has changed since it was archived."""
+
+    session: str
+    stamp: tuple[int, int] | None
+
+
 class Record(Struct):
     """Written only under the database's run lock; anybody may read it."""
 
@@ -63,6 +70,8 @@ class Record(Struct):
     clock_jumped: bool = False
     restored_sessions: dict[str, float] = {}
     """When each was brought back, which counts as activity."""
+    doomed_files: dict[str, DoomedFile] = {}
+    """By name, from before a prune's first deletion until it has tidied up."""
 
     @property
     def wanted_copies(self) -> set[Path]:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -82,6 +82,8 @@ class Visit:
     def clear_work(self) -> None:
         for folder in (self._work, *([] if self.private else [self.target.state_dir / "work"])):
             shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):  # from a restore that was creating the database
+            files.partial_of(self.target.path).unlink()
 
     def close(self) -> None:
         self.db.close()

@@ -36,6 +36,7 @@ def recall(visit: Visit) -> None:
         manifest = backup.manifest
         record.marks, record.schema = manifest.marks, manifest.schema
         record.wal, record.cuts_at_nul = manifest.wal, manifest.cuts_at_nul
+        record.index_debt = True  # a prune may have followed that backup, and been cut off before its rebuild
 
 
 def look(visit: Visit) -> list[Finding]:

@@ -50,7 +50,7 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
         retention.plan(copy)
     figures: Figures = {"archives_expired": _expire_archives(visit)}
     if not retention.planned.total():
-        return _result("Pruned", retention.deleted, retention, figures)
+        return _result("Pruned", retention.deleted, retention, figures | retention.finish())
     if blocked := [index for index in layout.indexes if index.triggers and not index.can_tokenize]:
         raise DeferredError(
             f"Rows cannot be deleted from {blocked[0].name}: {blocked[0].hold}.", "Prune with the application."
@@ -65,8 +65,9 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
 
     leftovers.sweep(visit.db)
     bypass = "fts" in visit.jobs and retention.can_bypass()
-    if bypass:
-        visit.record.index_debt = True
+    visit.record.index_debt |= bypass
+    retention.begin()
+    if bypass or visit.record.doomed_files:
         visit.save()
     visit.control.step("pruning", retention.planned.total())
     with (

@@ -186,5 +186,8 @@ class Both(Retention):
     def can_bypass(self) -> bool:
         return self._parts[0].can_bypass()
 
+    def begin(self) -> None:
+        self._parts[0].begin()
+
     def finish(self) -> Figures:
         return self._parts[0].finish()

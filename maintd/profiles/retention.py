@@ -53,6 +53,9 @@ class Retention(ABC):
         """Whether rows may go without their search triggers firing, given that a rebuild follows."""
         return False
 
+    def begin(self) -> None:  # noqa: B027  (most have nothing outside the database)
+        """Note in the record what `finish` will have to do, so that the next run can make up for a kill."""
+
     def finish(self) -> Figures:
         """Tidy up outside the database, once every deletion is committed."""
         return {}

@@ -78,7 +78,7 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
     if wal_mode:
         with closing(open_scratch(new)) as db:
             value(db, "PRAGMA journal_mode=WAL")
-    partial = path.with_name(f".{path.name}{files.PARTIAL}")
+    partial = files.partial_of(path)
     visit.control.step("writing the store")
     try:
         raw.copy(new, partial, visit.control, durable=True)

@@ -1,9 +1,11 @@
 import json
+import shutil
 import time
 
 import pytest
 from freezegun import freeze_time
 
+from maintd import state
 from maintd.backups import catalog, container
 from maintd.config.settings import BackupSettings, PruneSettings
 from maintd.control import Control
@@ -12,17 +14,6 @@ from maintd.state import ClockReading
 from tests.support import app, managed, stores
 from tests.support.app import App
 from tests.support.managed import DAY, At, add_message, add_session, session_ids
-
-
-@pytest.fixture
-def empty(make_store):
-    return make_store(stores.NEWER, sessions=0, messages=0)
-
-
-@pytest.fixture
-def hermes(empty):
-    with App(empty) as holder:
-        yield holder
 
 
 @pytest.mark.parametrize("layout", stores.LAYOUTS)
@@ -157,6 +148,38 @@ def test_transcripts_go_into_the_archive_and_an_id_is_never_a_path(empty, hermes
     assert [
         name for (name,) in app.sql(tmp_path / "archive.db", "SELECT name FROM maintd_transcripts ORDER BY 1")
     ] == going
+
+
+def cut_off(target, step):
+    control = At(step, lambda: control.stop.set())
+    managed.run(target, control=control, expect=75)
+
+
+def test_the_next_run_removes_the_transcripts_that_a_stopped_one_left(empty, hermes, make_target):
+    folder, target = empty.parent / "sessions", make_target(empty)
+    folder.mkdir()
+    for id in ("old", "written again", "back again"):
+        add_session(hermes, id, 99)
+        (folder / f"{id}.json").write_text("{}")
+    cut_off(target, "removing pruned files")
+    assert (session_ids(hermes), len(list(folder.iterdir()))) == (set(), 3)
+
+    (folder / "written again.json").write_text('{"more": 1}')
+    add_session(hermes, "back again", 1)
+    assert managed.run(target, "prune")["prune"].figures["transcript_files_deleted"] == 1
+    assert sorted(file.stem for file in folder.iterdir()) == ["back again", "written again"]
+    assert state.load(target).doomed_files == {}
+
+
+def test_losing_the_record_between_prune_and_rebuild_is_no_damage(store, make_target):
+    target = make_target(store)
+    cut_off(target, "removing pruned files")
+    surplus = "SELECT (SELECT count(*) FROM messages_fts) - count(*) FROM messages"
+    assert app.value(store, surplus) > 0
+    shutil.rmtree(target.state_home)
+    assert managed.check(target).healthy
+    managed.run(target)
+    assert (app.value(store, surplus), state.load(target).index_debt) == (0, False)
 
 
 @pytest.mark.parametrize(

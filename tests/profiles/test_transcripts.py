@@ -15,14 +15,8 @@ TEXTS = "SELECT content FROM messages WHERE session_id = 'chat' ORDER BY id"
 
 
 @pytest.fixture
-def store(make_store):
-    return make_store(stores.NEWER, sessions=0, messages=0)
-
-
-@pytest.fixture
-def hermes(store):
-    with App(store) as holder:
-        yield holder
+def store(empty):
+    return empty
 
 
 @pytest.fixture

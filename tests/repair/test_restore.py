@@ -168,3 +168,10 @@ def test_a_long_vacuum_uses_the_same_window_only_on_request(store, service, make
         target = make_target(store, service="hermes-gateway", vacuum=VacuumSettings(0.0001, stop_service=opted_in))
         assert managed.run(target, "vacuum")["vacuum"].status == status
     assert service.verbs == ["is-active", "stop", "start"]
+
+
+def test_the_next_visit_removes_what_a_restore_left_of_the_file_it_was_creating(store, make_target):
+    partial = store.with_name(".state.db.partial")
+    partial.hardlink_to(store)
+    assert managed.check(make_target(store), quick=True).healthy
+    assert (partial.exists(), store.stat().st_nlink) == (False, 1)

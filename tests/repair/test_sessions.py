@@ -18,14 +18,8 @@ MESSAGES = "SELECT id, role, content, timestamp FROM messages WHERE session_id =
 
 
 @pytest.fixture
-def store(make_store):
-    return make_store(stores.NEWER, sessions=0, messages=0)
-
-
-@pytest.fixture
-def hermes(store):
-    with App(store) as holder:
-        yield holder
+def store(empty):
+    return empty
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from maintd.sqlite.connection import Connection, column, listed, rows, value, wi
 from maintd.sqlite.faults import Fault, SqliteError, classify
 from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS
 from maintd.sqlite.relations import Selection
+from maintd.state import DoomedFile
 
 FILES = "maintd_transcripts"
 """The archive's table of transcript files."""
@@ -40,7 +41,11 @@ class SessionRetention(Retention):
         verdicts = self._rules.verdicts(sessions, self._kept)
         self.spared.update(verdict for verdict in verdicts.values() if verdict and verdict != RECENT)
         self._doomed = children_first([id for id in old if not verdicts[id]], sessions)
-        self._gone: list[str] = []
+        left = self.given.record.doomed_files
+        self._doomed_files = {name: file for name, file in left.items() if file.session not in sessions}
+        self._gone = {file.session for file in self._doomed_files.values()}
+        for id in self._doomed:
+            self._doomed_files |= {file.name: DoomedFile(id, self._stamps[file]) for file in self._files.get(id, ())}
 
         self._weight = weight(self._rows.messages.shape.columns)
         totals = f"SELECT session_id, count(*), sum({self._weight}) FROM messages WHERE session_id {CHOSEN} GROUP BY 1"
@@ -94,12 +99,18 @@ class SessionRetention(Retention):
                 self.deleted["prompts"] += writer.changes()
                 yield
 
+    def begin(self) -> None:
+        # JSON cannot hold a name that is not valid UTF-8.
+        self.given.record.doomed_files = {name: file for name, file in self._doomed_files.items() if name.isprintable()}
+
     def finish(self) -> Figures:
-        removed = 0
-        for file in (file for id in self._gone for file in self._files.get(id, ())):
-            if _stamp(file) == self._stamps[file]:  # otherwise it holds something that the archive does not
-                file.unlink(missing_ok=True)
+        folder, removed = transcripts.folder_of(self.given.target.path), 0
+        for name, file in self._doomed_files.items():
+            # With another stamp, it holds something that the archive does not.
+            if file.session in self._gone and file.stamp and _stamp(folder / name) == file.stamp:
+                (folder / name).unlink(missing_ok=True)
                 removed += 1
+        self.given.record.doomed_files = {}
         return {"transcript_files_deleted": removed}
 
     def _is_huge(self, id: str) -> bool:
@@ -143,7 +154,7 @@ class SessionRetention(Retention):
                 self._delete_sessions(writer, self._cleared(writer, [id], []))
             return False
         self.deleted.update(sessions=len(ids), messages=messages)
-        self._gone += ids
+        self._gone.update(ids)
         return True
 
     def _delete_messages(self, writer: Connection, selection: Selection, chosen: str) -> int:
