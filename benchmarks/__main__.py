@@ -106,9 +106,10 @@ def recovery():
     compare(
         "Restore to a checked, searchable store", maintd(path, "restore", "--yes", live=False).seconds, once, 1 / 1.2
     )
-    path = fresh()
-    stores.damage(path, "messages-root-zeroed")
-    compare("Salvage to a checked, searchable store", maintd(path, "repair", live=False).seconds, once, 1 / 1.2)
+    for name, kind in (("a lost root page", "messages-root-zeroed"), ("a lost leaf", "messages-leaf-zeroed")):
+        path = fresh()
+        stores.damage(path, kind)
+        compare(f"Salvage of {name}", maintd(path, "repair", "--allow-loss", live=False).seconds, once, 1 / 1.2)
 
 
 def live_salvage():

@@ -50,7 +50,7 @@ class _Salvage:
             if not self._consented:
                 raise self._needs_consent(report)
         self._report = report
-        origins.make_whole(visit, self._new, Schema(report.schema))
+        origins.make_whole(visit, self._new, Schema(report.schema), donor=self._copy)
         too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
         if too_long and not visit.target.service:
             # Applications write in bursts. With luck nothing comes after this pass, and the lock is brief.

@@ -92,14 +92,16 @@ def _unpack_foreign(visit: Visit, path: Path, plain: Path) -> Origin:
     return Origin(path, plain, _modified(path), schema, wal)
 
 
-def make_whole(visit: Visit, plain: Path, schema: Schema, cuts_at_nul: bool | None = None) -> None:
+def make_whole(
+    visit: Visit, plain: Path, schema: Schema, cuts_at_nul: bool | None = None, *, donor: Path | None = None
+) -> None:
     """Give a private copy its search indexes, views and triggers, and put it through the full check."""
     with visit.to_copy(plain) as copy:
         if copy.record.cuts_at_nul is None:
             copy.record.cuts_at_nul = cuts_at_nul
-        complete(copy, schema)
+        complete(copy, schema, donor)
         diagnosis = diagnose(copy, quick=False)
-        if diagnosis.harms == {Harm.SEARCH}:  # it came with indexes, and they were already bad
+        if diagnosis.harms == {Harm.SEARCH}:  # the indexes that it came with, or was given, are bad
             layout = copy.layout()
             rebuild(copy, layout, [i for i in layout.indexes if i.rebuildable and not i.off_limits], compact=False)
             diagnosis = diagnose(copy, quick=False)

@@ -1,16 +1,24 @@
 """Making a whole store of a private file that has only the tables: a slim backup, or what salvage kept."""
 
-from dataclasses import replace
+from pathlib import Path
 
+from maintd import files
 from maintd.profiles.layout import Layout
-from maintd.search.rebuild import rebuild
-from maintd.search.staging import shadow_table
+from maintd.search import halves
+from maintd.search.staging import FORMAT_VERSION, shadow_table
+from maintd.search.transplant import transplant
+from maintd.sqlite import nul
+from maintd.sqlite.connection import column, value
+from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import CREATION_ORDER, Schema, define
 from maintd.visit import Visit
 
 
-def complete(copy: Visit, schema: Schema) -> None:
-    """Add what `schema` has and the copy lacks, and fill the search indexes among that."""
+def complete(copy: Visit, schema: Schema, donor: Path | None = None) -> None:
+    """Add what `schema` has and the copy lacks, and fill the search indexes among that.
+
+    An index that can be read from `donor`, a file with much the same rows, is taken from there. Check it afterwards.
+    """
     with copy.db.slice() as writer:
         stored = Schema.read(writer)
         layout = Layout(writer, [], wanted=schema)
@@ -23,5 +31,30 @@ def complete(copy: Visit, schema: Schema) -> None:
             for part, name in zip(index.parts, index.shadows, strict=True):
                 if name not in present:
                     define(writer, shadow_table(index, part, name))
+    for index in empty:
+        if not (donor and index.derived and not index.hold and transplant(copy, index, donor)):
+            _fill(copy, index)
     if empty:
-        rebuild(copy, copy.layout(), [replace(index, hold=None) for index in empty], compact=False)
+        with copy.db.slice() as writer:
+            layout.profile.end_backfill(writer)
+
+
+def _fill(copy: Visit, index: SearchIndex) -> None:
+    """Nobody else uses the file, so unlike the online rebuild this has nothing to track, stage or swap."""
+    size = " + ".join(f"total(octet_length({name}))" for name in index.values)
+    with copy.db.read() as reader:
+        ids = column(reader, f"SELECT id FROM {index.rows} ORDER BY id")
+        text_bytes = value(reader, f"SELECT {size} FROM {index.rows}")
+    files.need_space(copy.db.path.parent, halves.room_for(index, text_bytes), "building the search index")
+    copy.control.step("indexing", len(ids))
+    with copy.db.slice() as writer:
+        for part in {"idx", "docsize"}.intersection(index.parts):
+            writer.execute(f"DELETE FROM {index.shadow(part)}")
+        writer.execute(f"REPLACE INTO {index.shadow('config')} VALUES ('version', ?)", (FORMAT_VERSION,))
+        if "content" in index.parts and index.source != index.own_copy():
+            content = index.shadow("content")
+            with copy.db.stalling(writer, "copying the text", None):
+                writer.execute(f"DELETE FROM {content}; INSERT INTO {content} SELECT * FROM {index.rows}")
+    cutting = copy.record.cuts_at_nul and nul.affects(index)
+    texts = ", ".join(nul.cut(name) if cutting else name for name in index.values)
+    halves.fill(copy.db.path, index.name, index, f"(SELECT id, {texts} FROM {index.rows})", ids, copy.control)

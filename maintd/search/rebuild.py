@@ -6,14 +6,13 @@ index is in use, untouched. A crash at any point leaves only objects named `_mai
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 
 from maintd import files
 from maintd.errors import DeferredError
 from maintd.profiles.layout import Layout
-from maintd.search import leftovers
+from maintd.search import halves, leftovers
 from maintd.search.scratch import ScratchIndex
 from maintd.search.staging import Staging
 from maintd.sqlite import nul
@@ -29,8 +28,6 @@ SWAP_BACKLOG = 50
 LATE_SEGMENTS = 14
 """With more small segments than this, the application's next write would have to merge them all."""
 ROUNDS = 40
-BYTES_PER_TEXT_BYTE = {True: 2.5, False: 0.5}
-"""The size of an index, with and without the trigram tokenizer."""
 SMALLEST_ID = -(2**63)
 
 
@@ -95,14 +92,8 @@ class _Rebuild:
         self._need_space()
         scratches = [staging.scratch for staging in self.stagings]
         self._control.step("indexing", sum(len(scratch.ids()) for scratch in scratches))
-        with ThreadPoolExecutor(max_workers=2) as threads:
-            try:
-                for future in [threads.submit(scratch.build, compact=compact) for scratch in scratches]:
-                    future.result()
-            except BaseException:
-                for scratch in scratches:
-                    scratch.abandoned.set()
-                raise
+        for scratch in scratches:
+            scratch.build(compact=compact)
 
     def install(self) -> None:
         room = 0
@@ -143,11 +134,10 @@ class _Rebuild:
                 self._follow_nul_rule(reader, scratch, with_nul)
 
     def _need_space(self) -> None:
-        needed = 0.0
-        for number, staging in enumerate(self.stagings):
-            text = files.size_of(self._visit.scratch(f"index{number}.db"))
-            # Twice in the scratch file while it is compacted, and once in the database.
-            needed += text * (3 * BYTES_PER_TEXT_BYTE[staging.index.trigram] + staging.index.inline)
+        needed = sum(
+            halves.room_for(staging.index, files.size_of(self._visit.scratch(f"index{number}.db")))
+            for number, staging in enumerate(self.stagings)
+        )
         files.need_space(self._db.path.parent, needed, "rebuilding the search index")
 
     def _follow_nul_rule(self, live: Connection, scratch: ScratchIndex, ids: list[int]) -> None:

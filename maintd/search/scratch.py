@@ -4,43 +4,31 @@ Whatever the layout of the real index, this one is contentless, with its text in
 The shadow tables come out the same, and the text tells us what to take out again when a row changes.
 """
 
-import os
-import sys
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from maintd.control import Control
+from maintd.search import halves
 from maintd.sqlite import nul
-from maintd.sqlite.connection import Connection, among, column, listed, literal, open_scratch, transaction, value
+from maintd.sqlite.connection import Connection, among, column, listed, literal, open_scratch, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import name_list
 from maintd.sqlite.segments import MAX_SEGMENTS, STRUCTURE_ID, parse_structure
-
-ROWS_PER_STEP = 2_000
-BACKGROUND_NICENESS = 10
 
 
 class ScratchIndex:
     def __init__(self, path: Path, index: SearchIndex, encoding: str, control: Control) -> None:
         self.index = index
-        self._control = control
+        self._path, self._control = path, control
         self.db = open_scratch(path, f"PRAGMA encoding={literal(encoding)}")
         self._columns = name_list(index.columns)
         self._slots = ", ".join("CAST(? AS TEXT)" for _ in index.values)
         self._as_bytes = ", ".join(f"CAST({name} AS BLOB)" for name in index.values)
-        arguments = [*index.column_specs, "content=''", *index.token_options]
-        # The default hashsize matters: a larger one leaves one huge segment on a low level, which the
-        # application would soon have to merge in the middle of a write.
-        self.db.execute(f"""
-            PRAGMA journal_mode=OFF;
-            CREATE TABLE _maintd_text (id INTEGER PRIMARY KEY, {", ".join(index.values)});
-            CREATE VIRTUAL TABLE _maintd_fts USING fts5({", ".join(arguments)});
-        """).fetchall()
-        self.abandoned = threading.Event()
-        self.db.set_progress_handler(lambda: control.stop.is_set() or self.abandoned.is_set(), 10_000)
+        value(self.db, "PRAGMA journal_mode=OFF")
+        self.db.execute(f"CREATE TABLE _maintd_text (id INTEGER PRIMARY KEY, {', '.join(index.values)})")
+        halves.create_like(self.db, index)
+        self.db.set_progress_handler(control.stop.is_set, 10_000)
 
     def close(self) -> None:
         self.db.close(force=True)
@@ -64,22 +52,12 @@ class ScratchIndex:
         return column(self.db, "SELECT id FROM _maintd_text ORDER BY id")
 
     def build(self, *, compact: bool) -> None:
-        """Index all that was loaded. Give it a thread of its own, which then yields to the application."""
-        if sys.platform == "linux":  # elsewhere this would slow the whole process, even while it holds a lock
-            with suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), BACKGROUND_NICENESS)
-        ids = self.ids()
-        with transaction(self.db):
-            if compact:  # merging along the way is wasted when all is merged at the end
-                self._command("automerge", 0)
-            for start in range(0, len(ids), ROWS_PER_STEP):
-                self.add(ids[start : start + ROWS_PER_STEP])
-                self._control.advance(len(ids[start : start + ROWS_PER_STEP]))
+        """Index all that was loaded, as one segment if `compact` and otherwise as two."""
+        halves.fill(self._path, halves.FTS, self.index, "_maintd_text", self.ids(), self._control)
         if compact:
             self.compact()
         # From here on a change only adds segments, so what has been copied out stays valid.
-        self._command("automerge", 0)
-        self._command("crisismerge", MAX_SEGMENTS - 1)
+        self.db.execute("INSERT INTO _maintd_fts (_maintd_fts, rank) VALUES ('crisismerge', ?)", (MAX_SEGMENTS - 1,))
 
     def compact(self) -> None:
         self.db.execute("INSERT INTO _maintd_fts (_maintd_fts) VALUES ('optimize')")
@@ -122,6 +100,3 @@ class ScratchIndex:
                 batch = []
         if batch:
             yield batch
-
-    def _command(self, name: str, setting: int) -> None:
-        self.db.execute("INSERT INTO _maintd_fts (_maintd_fts, rank) VALUES (?, ?)", (name, setting))

@@ -109,7 +109,7 @@ class Database:
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
         """Begin a transaction that holds every lock its commit will need."""
         # In WAL mode a commit that a power cut takes back is harmless, and the checkpoint syncs outside the lock.
-        synchronous = "NORMAL" if self.wal else "FULL"
+        synchronous = "OFF" if self.private else "NORMAL" if self.wal else "FULL"
         # Wiping freed pages would send each of them through the journal. The vacuum job cuts them off instead.
         settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; PRAGMA secure_delete=OFF"
         deadline = time.monotonic() + patience_s

@@ -1,11 +1,13 @@
-"""The two FTS5 records that we read directly: the list of segments, and the token counts."""
+"""The two FTS5 records that we handle directly: the list of segments, and the token counts."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 
 AVERAGES_ID, STRUCTURE_ID = 1, 10
 SEGMENT_SHIFT = 37
 """A row of `_data` has the id (segment << 37) + flags + page number."""
 MAX_SEGMENTS = 2_000
+COOKIE_BYTES = 4
 _VERSION_2 = b"\xff\x00\x00\x01"
 
 
@@ -33,6 +35,25 @@ def varints(data: bytes) -> list[int]:
     if length:
         raise ValueError("cut varint")
     return numbers
+
+
+def pack_varints(numbers: Iterable[int]) -> bytes:
+    """Of numbers below 2**56, which never need the ninth byte."""
+    packed = bytearray()
+    for number in numbers:
+        packed += bytes(number >> shift & 0x7F | 0x80 for shift in range((number.bit_length() - 1) // 7 * 7, 0, -7))
+        packed.append(number & 0x7F)
+    return bytes(packed)
+
+
+def pack_structure(segments: list[Segment]) -> bytes:
+    """All on the level where merging by fours would have left that many pages.
+
+    On a lower one, the application's small segments would soon join them, and one of its writes would merge the lot.
+    """
+    level = (sum(len(segment.leaf_ids) for segment in segments).bit_length() + 1) // 2
+    fields = [field for segment in segments for field in astuple(segment)]
+    return bytes(COOKIE_BYTES) + pack_varints([level + 1, len(segments), 0, *(0, 0) * level, 0, len(segments), *fields])
 
 
 def parse_structure(record: object) -> list[Segment]:
