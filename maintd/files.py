@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ FLUSH_BYTES = 4_000_000
 """One large fsync stalls the application's own for most of a second, so big files are flushed in pieces."""
 PARTIAL = ".partial"
 LOCK_POLL_S = 0.02
+TRICKLE_S = 0.025
 
 
 def nearest(path: Path) -> Path:
@@ -75,7 +77,7 @@ def create(path: Path, like: Path | None = None) -> BinaryIO:
 
 
 def sync(path: Path) -> None:
-    """Flush a folder, or a file that this process has no connection to."""
+    """Flush a folder, or a file on which this process holds no lock that matters: closing it drops them."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -90,6 +92,30 @@ def write_gently(file: BinaryIO, data: bytes) -> None:
     if before // FLUSH_BYTES != file.tell() // FLUSH_BYTES:
         file.flush()
         os.fsync(file.fileno())
+
+
+@contextmanager
+def trickling(folder: Path) -> Iterator[None]:
+    """Keep flushing the files under a folder that is ours alone.
+
+    Left to itself the kernel writes hundreds of megabytes at once, and the application's fsync queues behind them.
+    """
+    done = threading.Event()
+
+    def flush() -> None:
+        while not done.wait(TRICKLE_S):
+            for parent, _, names in os.walk(folder):
+                for name in names:
+                    with suppress(OSError):  # files come and go, and none of them has to be durable
+                        sync(Path(parent, name))
+
+    thread = threading.Thread(target=flush, name="trickle", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def partial_of(path: Path) -> Path:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from maintd.control import Control
 from maintd.errors import BusyError
 from maintd.model import Finding
 from maintd.profiles.layout import Layout
+from maintd.sqlite import holders
 from maintd.sqlite.database import Database
 from maintd.state import Record
 
@@ -39,6 +40,7 @@ class Visit:
         self.page_findings: list[Finding] | None = None
         """What this run's check of the b-trees found, once there has been one."""
         self._work = target.path.with_name(f".{target.path.name}.maintd-work")
+        self._working: ExitStack | None = None
 
     def layout(self) -> Layout:
         with self.db.read() as reader:
@@ -61,6 +63,10 @@ class Visit:
         """A path for a file that ends with the visit. It lies beside the database: /tmp is often small, or memory."""
         if not os.access(self._work.parent, os.W_OK):
             self._work = self.target.state_dir / "work"
+        if self._working is None:
+            self._working = ExitStack()
+            if not self.private and holders.find(self.target.path):
+                self._working.enter_context(files.trickling(self._work))
         return files.make_folder(self._work, like=self.target.path) / name
 
     @contextmanager
@@ -87,6 +93,8 @@ class Visit:
 
     def close(self) -> None:
         self.db.close()
+        if self._working:
+            self._working.close()
         self.clear_work()
 
 

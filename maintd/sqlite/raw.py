@@ -148,7 +148,10 @@ def copy(path: Path, destination: Path, control: Control, *, durable: bool = Fal
         before = _version(path)
         with files.create(destination, like=path) as file:
             for chunk in chunks(path):
-                file.write(chunk)
+                if durable:
+                    files.write_gently(file, chunk)
+                else:
+                    file.write(chunk)
                 control.check()
         for suffix in LOGS:
             with (
