@@ -56,7 +56,7 @@ def find(path: Path) -> list[Holder]:
     """One look. Other users' processes show only while they hold a lock, and other containers' not at all."""
     if not (PROC / "self" / "fd").is_dir():
         return _find_without_proc(path)
-    locks = _parse_locks(_read(PROC / "locks"))
+    locks = _parse_locks(_read("locks"))
     holders = {
         pid: holder
         for pid in (int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit())
@@ -87,7 +87,7 @@ def _inspect(pid: int, path: Path, all_locks: list[_Lock]) -> Holder | None:
     holder = Holder(pid, "")
     held: dict[str, list[_Lock]] = defaultdict(list)
     try:
-        entries = list(os.scandir(PROC / str(pid) / "fd"))
+        entries = list(os.scandir(f"{PROC}/{pid}/fd"))
     except OSError:
         return None
     for entry in entries:
@@ -104,7 +104,7 @@ def _inspect(pid: int, path: Path, all_locks: list[_Lock]) -> Holder | None:
                 continue
             holder.descriptors += 1
             # /proc/locks can skip a line while it changes; a descriptor's own list cannot, but old kernels lack it.
-            held[suffix] += _parse_locks(_read(PROC / str(pid) / "fdinfo" / entry.name))
+            held[suffix] += _parse_locks(_read(f"{pid}/fdinfo/{entry.name}"))
             held[suffix] += [lock for lock in all_locks if lock.inode == status.st_ino and lock.pid in (pid, OFD_PID)]
     if not holder.descriptors:
         return None
@@ -131,16 +131,18 @@ def _parse_locks(text: str) -> list[_Lock]:
     return locks
 
 
-def _read(path: Path) -> str:
+def _read(name: str) -> str:
+    """Process ids stay out of Paths, which intern their parts. Python 3.12 would keep each one for ever."""
     try:
-        return path.read_text(errors="replace")
+        with open(f"{PROC}/{name}", errors="replace") as file:  # noqa: PTH123
+            return file.read()
     except OSError:
         return ""
 
 
 def _name(pid: int) -> str:
     """The program's name alone: its arguments can hold prompts and credentials."""
-    return _read(PROC / str(pid) / "comm").strip() or "unknown"
+    return _read(f"{pid}/comm").strip() or "unknown"
 
 
 def _find_without_proc(path: Path) -> list[Holder]:
