@@ -20,6 +20,7 @@ FLUSH_BYTES = 4_000_000
 PARTIAL = ".partial"
 LOCK_POLL_S = 0.02
 TRICKLE_S = 0.025
+DISCARD_BYTES = 64_000_000
 
 
 def nearest(path: Path) -> Path:
@@ -116,6 +117,17 @@ def trickling(folder: Path) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def discard(path: Path) -> None:
+    """Delete a work file that is no longer open. Freeing gigabytes at once stalls every fsync on the filesystem."""
+    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:  # noqa: PTH123
+        status = os.fstat(file.fileno())
+        # Under another name it may be somebody's data.
+        for size in range(status.st_size - DISCARD_BYTES, 0, -DISCARD_BYTES) if status.st_nlink == 1 else ():
+            file.truncate(size)
+            os.fsync(file.fileno())
+    path.unlink(missing_ok=True)
 
 
 def partial_of(path: Path) -> Path:

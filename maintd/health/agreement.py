@@ -6,6 +6,7 @@ the index at exactly the text that it should hold, which makes one check serve e
 
 from contextlib import closing
 
+from maintd import files
 from maintd.backups import snapshot
 from maintd.health import audit
 from maintd.model import Finding, Harm
@@ -46,6 +47,7 @@ def check(visit: Visit, spare: set[str]) -> list[Finding]:
                 findings += [Finding(Harm.SEARCH, index.name, complaint)] if complaint else []
     finally:
         if not visit.private:
+            files.discard(path)
             raw.remove(path)
     return findings
 

@@ -15,7 +15,6 @@ from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import BACKUP, Circumstances, Retention
 from maintd.search import leftovers
-from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
 from maintd.sqlite.faults import Fault, SqliteError, classify
 from maintd.sqlite.schema import Schema, define
@@ -114,7 +113,7 @@ def _archive(visit: Visit, retention: Retention, backup: Path) -> Path:
         raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
     path, manifest = catalog.next_copy(target, "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
     container.pack(plain, path, manifest, visit.control, like=target.path)
-    raw.remove(plain)
+    files.discard(plain)
     return path
 
 

@@ -84,7 +84,7 @@ def fill(path: Path, name: str, index: SearchIndex, source: str, ids: list[int],
             _join(db, name, index, list(halves))
     finally:
         for half in halves:
-            half.unlink(missing_ok=True)
+            files.discard(half)
 
 
 def _join(db: Connection, name: str, index: SearchIndex, halves: list[Path]) -> None:
@@ -105,6 +105,6 @@ def _join(db: Connection, name: str, index: SearchIndex, halves: list[Path]) -> 
                 db.execute(f"INSERT INTO {docsize} SELECT * FROM half.{FTS}_docsize")
             its_totals = segments.varints(value(db, record, AVERAGES_ID))
             totals = [sum(pair) for pair in zip_longest(totals, its_totals, fillvalue=0)]
-        half.unlink()
+        files.discard(half)
     records = [(AVERAGES_ID, segments.pack_varints(totals)), (STRUCTURE_ID, segments.pack_structure(joined))]
     db.executemany(f"REPLACE INTO {data} VALUES (?, ?)", records)

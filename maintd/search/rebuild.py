@@ -57,7 +57,7 @@ class _Rebuild:
         for number, index in enumerate(indexes):
             path = visit.scratch(f"index{number}.db")
             path.unlink(missing_ok=True)
-            stack.callback(path.unlink, missing_ok=True)
+            stack.callback(files.discard, path)
             scratch = stack.enter_context(closing(ScratchIndex(path, index, encoding, self._control)))
             self.stagings.append(Staging(scratch, number))
         self._logged = 0

@@ -24,6 +24,7 @@ LOCK_TRY_MS = 100
 """In rollback-journal mode a waiting writer shuts out new readers, so we wait in short tries."""
 HOLDER_LOOK_S = 0.25
 PROGRESS_OPS = 2_000
+CHECKPOINT_TRIES = 4
 
 
 class Database:
@@ -89,8 +90,7 @@ class Database:
             finally:
                 self.pacer.unlocked()
             if checkpoint:
-                with suppress(apsw.BusyError):
-                    writer.wal_checkpoint("main")
+                _empty_wal(writer)
 
     def drain(self, steps: Callable[[Connection], Iterator[object]], expecting: Schema | None = None) -> None:
         """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit.
@@ -182,6 +182,19 @@ class Database:
             reader.close(force=True)
             raise
         return reader
+
+
+def _empty_wal(writer: Connection) -> None:
+    """Checkpoint until nothing new has come, so that the next write starts the WAL afresh.
+
+    The write that waited for our slice lands during the first try. SQLite then neither syncs the database nor reuses
+    the WAL, and slice upon slice would pile up for one great flush.
+    """
+    with suppress(apsw.BusyError):
+        before = None
+        for _ in range(CHECKPOINT_TRIES):
+            if before == (before := writer.wal_checkpoint("main")):
+                return
 
 
 class Stall:

@@ -1,8 +1,10 @@
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from maintd.control import Control
+from maintd.sqlite import database
 from maintd.sqlite.database import Database
 from tests.support import app
 from tests.support.app import App, AppError
@@ -19,6 +21,31 @@ def test_a_slice_is_one_transaction_that_holds_the_write_lock(store, journal):
             writer.execute("DELETE FROM messages")
             raise ZeroDivisionError
         assert other.value("SELECT count(*) FROM messages") == 1200
+
+
+def test_the_wal_starts_afresh_although_a_write_lands_during_each_checkpoint(store, monkeypatch):
+    empty_wal = database._empty_wal
+
+    def overtaken(writer):
+        other.script("BEGIN; INSERT INTO filler VALUES (1)")
+        waiting = ["COMMIT"]
+
+        def wal_checkpoint(name):
+            result = writer.wal_checkpoint(name)
+            while waiting:
+                other.sql(waiting.pop())
+            return result
+
+        empty_wal(SimpleNamespace(wal_checkpoint=wal_checkpoint))
+
+    monkeypatch.setattr(database, "_empty_wal", overtaken)
+    with closing(Database(store, Control(), 5)) as db, App(store) as other:
+        other.sql("PRAGMA wal_autocheckpoint=0")
+        other.sql("CREATE TABLE filler (data)")
+        for _ in range(10):
+            with db.slice() as writer:
+                writer.execute("INSERT INTO filler VALUES (zeroblob(1000000))")
+        assert store.with_name("state.db-wal").stat().st_size < 2_000_000
 
 
 def test_closing_never_checkpoints(store):
