@@ -5,7 +5,7 @@ from contextlib import closing
 from maintd.errors import AttentionError
 from maintd.model import Finding
 from maintd.profiles.layout import Layout
-from maintd.sqlite import integrity
+from maintd.sqlite import integrity, raw
 from maintd.sqlite.connection import open_reader
 from maintd.visit import Visit
 
@@ -14,6 +14,8 @@ def findings(visit: Visit, layout: Layout) -> list[Finding]:
     """Done once a run, however many jobs ask."""
     if visit.page_findings is None:
         visit.control.step("checking pages")
+        if not visit.private:
+            raw.warm(visit.target.path, visit.control)
         with closing(open_reader(visit.target.path)) as reader, visit.db.long_read(reader, "checking the database"):
             visit.page_findings = integrity.check(reader, layout.derived_tables)
     return visit.page_findings

@@ -57,4 +57,5 @@ def _fill(copy: Visit, index: SearchIndex) -> None:
                 writer.execute(f"DELETE FROM {content}; INSERT INTO {content} SELECT * FROM {index.rows}")
     cutting = copy.record.cuts_at_nul and nul.affects(index)
     texts = ", ".join(nul.cut(name) if cutting else name for name in index.values)
-    halves.fill(copy.db.path, index.name, index, f"(SELECT id, {texts} FROM {index.rows})", ids, copy.control)
+    source = f"(SELECT id, {texts} FROM {index.rows})"
+    halves.fill(copy.db.path, index.name, index, source, ids, copy.control, merge=True)

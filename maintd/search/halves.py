@@ -47,10 +47,13 @@ def give_way() -> None:
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), BACKGROUND_NICENESS)
 
 
-def fill(path: Path, name: str, index: SearchIndex, source: str, ids: list[int], control: Control) -> None:
+def fill(
+    path: Path, name: str, index: SearchIndex, source: str, ids: list[int], control: Control, *, merge: bool
+) -> None:
     """Index these rows of `source` into the empty shadow tables of `name`, all in one private file.
 
     `source` yields an id and the index's columns. No other connection may be in a transaction on that file.
+    With `merge` each half becomes one segment; without it, the caller must merge them all.
     """
     size = min(ROWS_PER_STEP, len(ids) // 2 + 1)
     steps = [ids[start : start + size] for start in range(0, len(ids), size)]
@@ -70,7 +73,8 @@ def fill(path: Path, name: str, index: SearchIndex, source: str, ids: list[int],
                 for step in halves[half]:
                     db.execute(f"{add} WHERE id {among()} ORDER BY id", (listed(step),))
                     control.advance(len(step))
-                db.execute(f"INSERT INTO half.{FTS} ({FTS}) VALUES ('optimize')")
+                if merge:
+                    db.execute(f"INSERT INTO half.{FTS} ({FTS}) VALUES ('optimize')")
 
     try:
         with ThreadPoolExecutor(max_workers=2, initializer=give_way) as threads:

@@ -53,7 +53,7 @@ class ScratchIndex:
 
     def build(self, *, compact: bool) -> None:
         """Index all that was loaded, as one segment if `compact` and otherwise as two."""
-        halves.fill(self._path, halves.FTS, self.index, "_maintd_text", self.ids(), self._control)
+        halves.fill(self._path, halves.FTS, self.index, "_maintd_text", self.ids(), self._control, merge=not compact)
         if compact:
             self.compact()
         # From here on a change only adds segments, so what has been copied out stays valid.

@@ -6,6 +6,7 @@ The `-wal` and `-journal` files carry no locks. The `-shm` file does; it holds n
 """
 
 import filecmp
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -57,6 +58,13 @@ def chunks(path: Path) -> Iterator[bytes]:
         while (left := file.xFileSize() - offset) > 0:
             yield file.xRead(min(left, CHUNK_BYTES), offset)
             offset += CHUNK_BYTES
+
+
+def warm(path: Path, control: Control) -> None:
+    """Pull the file into the system's cache, in order and under no lock, before its pages are read in any order."""
+    if files.size_of(path) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+        for _ in chunks(path):
+            control.check()
 
 
 @contextmanager
