@@ -150,7 +150,8 @@ def large():
     small = maintd(fresh(incremental=True), "run-now")
     path = fresh(10, incremental=True)
     size = path.stat().st_size
-    big = maintd(path, "run-now")
+    alone = bench.measure(path, lambda: bench.Trial(time.sleep(240)), live=True)
+    big = maintd(path := fresh(10, incremental=True), "run-now")
     ratio = big.seconds / small.seconds
     row(
         f"{size / 1e9:.1f} GB store, time",
@@ -161,7 +162,14 @@ def large():
         ratio <= 12,
     )
     row("Its peak memory", f"{big.peak_bytes / 1e6:.0f} MB", "", "", "400 MB", big.peak_bytes < 400e6)
-    row("Its worst write", f"{big.worst_write_s:.3g} s", "", "", "0.5 s", big.worst_write_s < 0.5)
+    row(
+        "Its worst write",
+        f"{big.worst_write_s:.3g} s",
+        f"{alone.worst_write_s:.3g} s in four minutes alone",
+        "",
+        "0.5 s",
+        big.worst_write_s < 0.5,
+    )
     row(
         "Its writes failed or missing and searches missed",
         big.lost + big.search_misses,

@@ -104,6 +104,8 @@ def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup)
     # A table that vanished along with its definition would have left two pages unexplained: its own and the schema's.
     if not master.intact and leftovers.unexplained > master.reassembled:
         site.doubt("part of the schema is destroyed, and whole tables may have gone with it")
+        if site.survey.image.header is None and any(loader.refilled for loader in loaders):
+            site.doubt("the free list may be lost too, so rows that had been deleted may be back")
     if site.survey.image.log.stranded:
         site.doubt("the WAL is damaged, and the commits behind the damage cannot be read")
 

@@ -46,3 +46,13 @@ def test_any_bytes_end_in_a_sound_store_within_bounded_memory(data):
         assert tracemalloc.get_traced_memory()[1] < 20_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_the_report_warns_when_freed_pages_cannot_be_told_from_orphans(tmp_path):
+    path = tmp_path / "app.db"
+    mayhem.build(path, 1992)
+    truth, known = bench.rows(path), bench.schema(path)
+    assert [kind for kind, _ in mayhem.hurt(path, 1992, 2)] == ["first", "truncate"]
+    result = bench.rescue(path, known)
+    assert result.rows["loose"] - truth["loose"]
+    assert "rows that had been deleted may be back" in result.report.summary()
