@@ -1,5 +1,6 @@
 """The daemon's main loop: the scheduler, signals, reloading and stopping."""
 
+import ctypes
 import functools
 import logging
 import os
@@ -32,8 +33,15 @@ RUNS_AT_ONCE = 2
 TICK_S = 2.0
 CLOCK_JUMP_S = 5.0
 STOP_S = signals.GRACE_S + 0.3
+M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 131_072
 
 log = structlog.get_logger()
+
+
+def _give_large_blocks_back() -> None:
+    """glibc starts keeping them once one has been freed, as Python's table of interned strings now and then is."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
 
 
 class Daemon:
@@ -56,6 +64,7 @@ class Daemon:
     def run(self) -> None:
         signals.handle({signal.SIGHUP: self._ask_to_reload} | dict.fromkeys(signals.STOP_SIGNALS, self._ask_to_stop))
         self._vet(self.config)
+        _give_large_blocks_back()
         with presence.claimed(self.config.state_home):
             self.start()
             try:
