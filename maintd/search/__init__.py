@@ -1,1 +1,1 @@
-"""The online rebuild of search indexes, shared by the weekly job and the ladder."""
+"""Making search indexes: online for the weekly job and the ladder, and directly in a private copy."""
