@@ -5,7 +5,7 @@ from pathlib import Path
 from maintd import files
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, among, attached, column, listed, quote, roll_back, value
-from maintd.sqlite.faults import SqliteError
+from maintd.sqlite.faults import REFUSALS
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import name_list
 from maintd.visit import Visit
@@ -28,7 +28,7 @@ def transplant(copy: Visit, index: SearchIndex, donor: Path) -> bool:
                 fits = _mend(writer, index, copy.record.cuts_at_nul)
             if not fits:
                 roll_back(writer)
-    except (SqliteError, UnicodeDecodeError):  # trouble around the file will show again when the index is built
+    except REFUSALS:  # trouble around the file will show again when the index is built
         return False
     return fits
 

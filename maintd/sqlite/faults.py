@@ -9,6 +9,8 @@ import apsw
 from maintd.errors import AttentionError, BusyError, MaintdError, NoSpaceError, StoppedError
 
 SqliteError = apsw.Error
+REFUSALS = (SqliteError, UnicodeDecodeError)
+"""What a statement on damaged data can raise: SQLite's complaint may quote bytes that are not text."""
 RAISED_BY_TRIGGER = apsw.SQLITE_CONSTRAINT_TRIGGER
 
 

@@ -10,7 +10,7 @@ from maintd.repair.salvage.report import TableReport
 from maintd.repair.salvage.site import Site
 from maintd.repair.salvage.witness import Witnesses
 from maintd.sqlite.connection import literal, quote, rows, transaction, value
-from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.faults import REFUSALS, is_passing
 from maintd.sqlite.pages.btree import Cell, Page
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole, Tree
@@ -61,11 +61,9 @@ class Loader:
                 f"INSERT OR ABORT INTO {self.name} ({columns}) "
                 f"SELECT {name_list(table.shape.everything, 't')} FROM damaged.{quote(table.name)} AS t NOT INDEXED"
             )
-        except SqliteError as error:
+        except REFUSALS as error:
             if is_passing(error):
                 raise
-            return False
-        except UnicodeDecodeError:  # in a complaint
             return False
         self.report.kept = store.changes()
         self.copied = True
@@ -128,11 +126,9 @@ class Loader:
             bindings.append(rowid)
         try:
             self.site.store.execute(sql, bindings)
-        except SqliteError as error:
+        except REFUSALS as error:
             if is_passing(error):
                 raise
-            return False
-        except UnicodeDecodeError:  # in a complaint
             return False
         return True
 
