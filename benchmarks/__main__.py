@@ -75,10 +75,10 @@ def weekly():
 
 def backup():
     path = fresh()
-    plain, ours = baseline("copy_and_gzip", path), maintd(path, "run-now", "backup")
+    plain, gzip_bytes = baseline("copy_and_gzip", path), path.with_name("state.db.gz").stat().st_size
+    ours = maintd(fresh(), "run-now", "backup")
     compare("Verified backup, time", ours.seconds, plain.seconds, 6)
-    sizes = ours.jobs["backup"]["figures"]["size_bytes"], path.with_name("state.db.gz").stat().st_size
-    compare("Verified backup, size", sizes[0] / 1e6, sizes[1] / 1e6, 8, "MB")
+    compare("Verified backup, size", ours.jobs["backup"]["figures"]["size_bytes"] / 1e6, gzip_bytes / 1e6, 8, "MB")
 
 
 def probe():
@@ -102,7 +102,7 @@ def probe():
 def recovery():
     path = fresh()
     once = baseline("index_once", path, live=False).seconds
-    maintd(path, "run-now", "backup", live=False)
+    maintd(path := fresh(), "run-now", "backup", live=False)
     compare(
         "Restore to a checked, searchable store", maintd(path, "restore", "--yes", live=False).seconds, once, 1 / 1.2
     )

@@ -22,6 +22,8 @@ LOCK_POLL_S = 0.02
 TRICKLE_S = 0.025
 DISCARD_BYTES = 64_000_000
 
+_trickled: set[Path] = set()
+
 
 def nearest(path: Path) -> Path:
     """The path itself if it exists, else its closest ancestor that does."""
@@ -97,7 +99,7 @@ def write_gently(file: BinaryIO, data: bytes) -> None:
 
 @contextmanager
 def trickling(folder: Path) -> Iterator[None]:
-    """Keep flushing the files under a folder that is ours alone.
+    """Keep flushing the files under a work folder, and at the end discard them.
 
     Left to itself the kernel writes hundreds of megabytes at once, and the application's fsync queues behind them.
     """
@@ -105,28 +107,36 @@ def trickling(folder: Path) -> Iterator[None]:
 
     def flush() -> None:
         while not done.wait(TRICKLE_S):
-            for parent, _, names in os.walk(folder):
-                for name in names:
-                    with suppress(OSError):  # files come and go, and none of them has to be durable
-                        sync(Path(parent, name))
+            _each_file(folder, sync)
 
     thread = threading.Thread(target=flush, name="trickle", daemon=True)
     thread.start()
+    _trickled.add(folder)
     try:
         yield
     finally:
         done.set()
         thread.join()
+        _each_file(folder, discard)
+        _trickled.discard(folder)
+
+
+def _each_file(folder: Path, action: Callable[[Path], None]) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # files come and go, and none of them has to be durable
+                action(Path(parent, name))
 
 
 def discard(path: Path) -> None:
-    """Delete a work file that is no longer open. Freeing gigabytes at once stalls every fsync on the filesystem."""
-    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:  # noqa: PTH123
-        status = os.fstat(file.fileno())
-        # Under another name it may be somebody's data.
-        for size in range(status.st_size - DISCARD_BYTES, 0, -DISCARD_BYTES) if status.st_nlink == 1 else ():
-            file.truncate(size)
-            os.fsync(file.fileno())
+    """Delete a work file that is no longer open: under `trickling` in steps, as freeing gigabytes stalls fsync too."""
+    if _trickled.intersection(path.parents):
+        with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+            status = os.fstat(file.fileno())
+            # Under another name it may be somebody's data.
+            for size in range(status.st_size - DISCARD_BYTES, 0, -DISCARD_BYTES) if status.st_nlink == 1 else ():
+                file.truncate(size)
+                os.fsync(file.fileno())
     path.unlink(missing_ok=True)
 
 

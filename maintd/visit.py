@@ -95,9 +95,6 @@ class Visit:
         self.db.close()
         if self._working:
             self._working.close()
-            with suppress(OSError):
-                for file in filter(Path.is_file, self._work.iterdir()):
-                    files.discard(file)
         self.clear_work()
 
 

@@ -8,13 +8,16 @@ def test_discarding_shrinks_a_file_in_steps_but_never_one_that_has_another_name(
     monkeypatch.setattr(files, "DISCARD_BYTES", 10)
     sizes = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
-    for name in ("work", "precious", "pointed at"):
+    monkeypatch.setattr(files, "TRICKLE_S", 60)
+    folder = tmp_path / "folder"
+    folder.mkdir()
+    for name in ("folder/work", "precious", "pointed at"):
         (tmp_path / name).write_bytes(bytes(35))
-    (tmp_path / "hard").hardlink_to(tmp_path / "precious")
-    (tmp_path / "soft").symlink_to(tmp_path / "pointed at")
-    for name in ("work", "hard", "soft", "absent"):
-        files.discard(tmp_path / name)
-    assert sizes == [25, 15, 5]
+    (folder / "hard").hardlink_to(tmp_path / "precious")
+    (folder / "soft").symlink_to(tmp_path / "pointed at")
+    with files.trickling(folder):
+        files.discard(folder / "absent")
+    assert (sizes, list(folder.iterdir())) == ([25, 15, 5], [])
     left = {file.name: file.stat().st_size for file in tmp_path.iterdir() if not file.is_dir()}
     assert left == {"precious": 35, "pointed at": 35}
 
@@ -26,9 +29,10 @@ def test_trickling_flushes_files_that_appear_later_and_ends_with_its_block(tmp_p
     with files.trickling(tmp_path / "work"):
         file.parent.mkdir(parents=True)
         file.touch()
+        inode = file.stat().st_ino
         deadline = time.monotonic() + 30
         while not flushed and time.monotonic() < deadline:
             time.sleep(0.01)
     count = len(flushed)
     time.sleep(4 * files.TRICKLE_S)
-    assert flushed == [file.stat().st_ino] * count != []
+    assert flushed == [inode] * count != []

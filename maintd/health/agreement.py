@@ -4,15 +4,18 @@ FTS's own check takes the write lock for seconds, so it runs on a snapshot. Ther
 the index at exactly the text that it should hold, which makes one check serve every layout.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 from maintd import files
 from maintd.backups import snapshot
 from maintd.health import audit
 from maintd.model import Finding, Harm
 from maintd.profiles.layout import Layout
-from maintd.sqlite import nul, raw
-from maintd.sqlite.connection import Connection, literal, open_scratch, quote, roll_back
+from maintd.search.halves import give_way
+from maintd.sqlite import nul
+from maintd.sqlite.connection import Connection, literal, open_frozen, open_throwaway, quote
 from maintd.sqlite.faults import Fault, SqliteError, classify, describe, is_passing
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, name_list, surgery
@@ -24,32 +27,32 @@ EXPECTED = f"{OURS}expected"
 def check(visit: Visit, spare: set[str]) -> list[Finding]:
     """Indexes named in `spare` are known to be damaged already."""
     path = visit.target.path if visit.private else visit.scratch("snapshot.db")
-    findings = []
     try:
         if not visit.private:
             snapshot.copy_pages(visit.db, path)
-        with closing(open_scratch(path)) as copy, visit.db.stalling(copy, "checking", None):
-            for index in Layout(copy, visit.record.schema).indexes:
-                if index.name in spare or index.off_limits:
-                    continue
+        with closing(open_frozen(path)) as copy:
+            indexes = [i for i in Layout(copy, visit.record.schema).indexes if not (i.name in spare or i.off_limits)]
+        with ThreadPoolExecutor(max_workers=2, initializer=give_way) as threads:
+            complaints = {}
+            for index in indexes:
                 visit.control.step(f"checking {index.name}")
-                try:
-                    copy.execute("BEGIN")
-                    complaint = _compare(copy, index, visit.record.index_debt)
-                except SqliteError as error:
-                    if is_passing(error):
-                        raise
-                    unsupported = classify(error) is Fault.UNSUPPORTED
-                    complaint = None if unsupported else f"it does not match its source rows ({describe(error)})"
-                finally:
-                    roll_back(copy)
-                    copy.execute("PRAGMA writable_schema=RESET")
-                findings += [Finding(Harm.SEARCH, index.name, complaint)] if complaint else []
+                complaints[index.name] = threads.submit(_complaint, visit, path, index)
+        return [Finding(Harm.SEARCH, name, said) for name, check in complaints.items() if (said := check.result())]
     finally:
         if not visit.private:
             files.discard(path)
-            raw.remove(path)
-    return findings
+
+
+def _complaint(visit: Visit, path: Path, index: SearchIndex) -> str | None:
+    with closing(open_throwaway(path)) as copy, visit.db.stalling(copy, "checking", None):
+        try:
+            copy.execute("BEGIN")
+            return _compare(copy, index, visit.record.index_debt)
+        except SqliteError as error:
+            if is_passing(error):
+                raise
+            unsupported = classify(error) is Fault.UNSUPPORTED
+            return None if unsupported else f"it does not match its source rows ({describe(error)})"
 
 
 def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:

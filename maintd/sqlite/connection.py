@@ -58,6 +58,15 @@ def open_frozen(path: Path) -> Connection:
     return Connection(_uri(path, frozen=True), flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
 
 
+def open_throwaway(path: Path) -> Connection:
+    """Change a copy in memory only, so that several connections can at once. Never commit: it takes no locks."""
+    flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
+    connection = Connection(f"{path.absolute().as_uri()}?nolock=1", flags=flags)
+    rows(connection, "PRAGMA journal_mode=MEMORY; PRAGMA cache_spill=OFF; PRAGMA cache_size=-32000")
+    connection.set_commit_hook(lambda: True)
+    return connection
+
+
 def _uri(path: Path, *, frozen: bool) -> str:
     return f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}"
 

@@ -5,7 +5,9 @@ import pytest
 
 from maintd.control import Control
 from maintd.sqlite import database
+from maintd.sqlite.connection import open_throwaway, value
 from maintd.sqlite.database import Database
+from maintd.sqlite.faults import SqliteError
 from tests.support import app
 from tests.support.app import App, AppError
 
@@ -54,3 +56,15 @@ def test_closing_never_checkpoints(store):
         writer.execute("DELETE FROM messages WHERE id = 1")
     assert store.read_bytes() == before
     assert app.value(store, "SELECT count(*) FROM messages") == 1199
+
+
+def test_throwaway_connections_change_a_copy_side_by_side_and_never_its_file(store):
+    app.sql(store, "PRAGMA journal_mode=DELETE")
+    before = store.read_bytes()
+    with closing(open_throwaway(store)) as one, closing(open_throwaway(store)) as other:
+        one.execute("BEGIN; DELETE FROM messages; CREATE TABLE big AS SELECT zeroblob(50000000)")
+        other.execute("BEGIN; DELETE FROM messages WHERE id > 1")
+        assert [value(db, "SELECT count(*) FROM messages") for db in (one, other)] == [0, 1]
+        with pytest.raises(SqliteError):
+            one.execute("COMMIT")
+    assert store.read_bytes() == before
