@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import sqlite3
-import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -115,10 +114,11 @@ def _open(store, patience_s=16):
 
 def write(store, ledger, seed, patience_s, drop_locks=False):
     """Append, search, edit and delete until SIGTERM."""
-    stop, rng, book, session = threading.Event(), random.Random(seed), Ledger(ledger), ledger.stem
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    rng, book, session = random.Random(seed), Ledger(ledger), ledger.stem
+    # No handler: one that set an Event would deadlock if it interrupted that Event's wait.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     db, rows, count, failures = None, {}, 0, 0
-    while not stop.wait(rng.uniform(0.04, 0.25) if count else 0):
+    while not signal.sigtimedwait({signal.SIGTERM}, rng.uniform(0.04, 0.25) if count else 0):
         count += 1
         key = f"{session}x{count}q"
         text = f"{key} {CANARY} " + " ".join(f"word{rng.randrange(5000)}" for _ in range(rng.randint(5, 60)))
