@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,10 +18,6 @@ FLUSH_BYTES = 4_000_000
 """One large fsync stalls the application's own for most of a second, so big files are flushed in pieces."""
 PARTIAL = ".partial"
 LOCK_POLL_S = 0.02
-TRICKLE_S = 0.025
-DISCARD_BYTES = 64_000_000
-
-_trickled: set[Path] = set()
 
 
 def nearest(path: Path) -> Path:
@@ -95,49 +90,6 @@ def write_gently(file: BinaryIO, data: bytes) -> None:
     if before // FLUSH_BYTES != file.tell() // FLUSH_BYTES:
         file.flush()
         os.fsync(file.fileno())
-
-
-@contextmanager
-def trickling(folder: Path) -> Iterator[None]:
-    """Keep flushing the files under a work folder, and at the end discard them.
-
-    Left to itself the kernel writes hundreds of megabytes at once, and the application's fsync queues behind them.
-    """
-    done = threading.Event()
-
-    def flush() -> None:
-        while not done.wait(TRICKLE_S):
-            _each_file(folder, sync)
-
-    thread = threading.Thread(target=flush, name="trickle", daemon=True)
-    thread.start()
-    _trickled.add(folder)
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        _each_file(folder, discard)
-        _trickled.discard(folder)
-
-
-def _each_file(folder: Path, action: Callable[[Path], None]) -> None:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):  # files come and go, and none of them has to be durable
-                action(Path(parent, name))
-
-
-def discard(path: Path) -> None:
-    """Delete a work file that is no longer open: under `trickling` in steps, as freeing gigabytes stalls fsync too."""
-    if _trickled.intersection(path.parents):
-        with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
-            status = os.fstat(file.fileno())
-            # Under another name it may be somebody's data.
-            for size in range(status.st_size - DISCARD_BYTES, 0, -DISCARD_BYTES) if status.st_nlink == 1 else ():
-                file.truncate(size)
-                os.fsync(file.fileno())
-    path.unlink(missing_ok=True)
 
 
 def partial_of(path: Path) -> Path:

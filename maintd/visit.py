@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from maintd import files, state
+from maintd import files, state, workfiles
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
@@ -66,7 +66,7 @@ class Visit:
         if self._working is None:
             self._working = ExitStack()
             if not self.private and holders.find(self.target.path):
-                self._working.enter_context(files.trickling(self._work))
+                self._working.enter_context(workfiles.trickling(self._work))
         return files.make_folder(self._work, like=self.target.path) / name
 
     @contextmanager

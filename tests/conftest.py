@@ -78,6 +78,11 @@ def make_target(home):
 
 
 @pytest.fixture
+def target(store, make_target):
+    return make_target(store)
+
+
+@pytest.fixture
 def configure(home):
     """Write the default configuration file."""
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from maintd import files
+from maintd import workfiles
 from maintd.backups import snapshot
 from maintd.health import audit
 from maintd.model import Finding, Harm
@@ -40,7 +40,7 @@ def check(visit: Visit, spare: set[str]) -> list[Finding]:
         return [Finding(Harm.SEARCH, name, said) for name, check in complaints.items() if (said := check.result())]
     finally:
         if not visit.private:
-            files.discard(path)
+            workfiles.discard(path)
 
 
 def _complaint(visit: Visit, path: Path, index: SearchIndex) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from maintd import files, units
+from maintd import files, units, workfiles
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.errors import DeferredError, MaintdError
 from maintd.health import pages
@@ -113,7 +113,7 @@ def _archive(visit: Visit, retention: Retention, backup: Path) -> Path:
         raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
     path, manifest = catalog.next_copy(target, "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
     container.pack(plain, path, manifest, visit.control, like=target.path)
-    files.discard(plain)
+    workfiles.discard(plain)
     return path
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from maintd import files
+from maintd import files, workfiles
 from maintd.control import Control
 from maintd.sqlite import segments
 from maintd.sqlite.connection import Connection, among, attached, listed, open_scratch, quote, transaction, value
@@ -88,7 +88,7 @@ def fill(
             _join(db, name, index, list(halves))
     finally:
         for half in halves:
-            files.discard(half)
+            workfiles.discard(half)
 
 
 def _join(db: Connection, name: str, index: SearchIndex, halves: list[Path]) -> None:
@@ -109,6 +109,6 @@ def _join(db: Connection, name: str, index: SearchIndex, halves: list[Path]) -> 
                 db.execute(f"INSERT INTO {docsize} SELECT * FROM half.{FTS}_docsize")
             its_totals = segments.varints(value(db, record, AVERAGES_ID))
             totals = [sum(pair) for pair in zip_longest(totals, its_totals, fillvalue=0)]
-        files.discard(half)
+        workfiles.discard(half)
     records = [(AVERAGES_ID, segments.pack_varints(totals)), (STRUCTURE_ID, segments.pack_structure(joined))]
     db.executemany(f"REPLACE INTO {data} VALUES (?, ?)", records)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
-from maintd import files
+from maintd import files, workfiles
 from maintd.errors import DeferredError
 from maintd.profiles.layout import Layout
 from maintd.search import halves, leftovers
@@ -57,7 +57,7 @@ class _Rebuild:
         for number, index in enumerate(indexes):
             path = visit.scratch(f"index{number}.db")
             path.unlink(missing_ok=True)
-            stack.callback(files.discard, path)
+            stack.callback(workfiles.discard, path)
             scratch = stack.enter_context(closing(ScratchIndex(path, index, encoding, self._control)))
             self.stagings.append(Staging(scratch, number))
         self._logged = 0

@@ -75,7 +75,8 @@ class Staging:
     def _copy_text(self, writer: Connection, ids: list[int]) -> Iterator[int]:
         """Straight from the source, whole and uncut. A row that changed meanwhile is in the log, and comes again."""
         size = " + ".join(f"ifnull(octet_length({name}), 0)" for name in self.index.values)
-        sizes = rows(self.scratch.db, f"SELECT id, {size} FROM _maintd_text WHERE id {among()}", listed(ids))
+        query = f"SELECT id, {size} FROM _maintd_text WHERE id {among()}"
+        sizes: list[tuple[int, int]] = rows(self.scratch.db, query, listed(ids))
         copy = f"REPLACE INTO {self._names['content']} SELECT * FROM {self.index.rows} WHERE id {among()}"
         for batch in in_steps(sizes, STEP_BYTES):
             writer.execute(copy, (listed(batch),))

@@ -118,7 +118,7 @@ def without_triggers(connection: Connection) -> Iterator[None]:
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
 
 
-def rows(connection: Connection, sql: str, *args: Any) -> list[Any]:
+def rows(connection: Connection, sql: str, *args: Any) -> list[tuple[Any, ...]]:
     return list(connection.execute(sql, args))
 
 

@@ -63,8 +63,9 @@ def chunks(path: Path) -> Iterator[bytes]:
 def warm(path: Path, control: Control) -> None:
     """Pull the file into the system's cache, in order and under no lock, before its pages are read in any order."""
     if files.size_of(path) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
-        for _ in chunks(path):
-            control.check()
+        with suppress(apsw.IOError):  # a bad sector may lie under a page that nobody needs
+            for _ in chunks(path):
+                control.check()
 
 
 @contextmanager

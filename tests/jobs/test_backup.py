@@ -2,6 +2,7 @@ import os
 import stat
 import subprocess
 
+import apsw
 import pytest
 
 from maintd.backups import catalog
@@ -179,3 +180,15 @@ def test_files_are_private_and_belong_to_the_databases_owner(store, make_target)
     assert {path.stat().st_uid for path in made} == {owner}
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in made if "backups" in path.parts}
     assert modes == {(True, 0o700), (False, 0o600)}
+
+
+def test_a_read_error_while_reading_ahead_does_not_cost_the_backup(store, make_target, monkeypatch):
+    tried = []
+
+    def bad_sector(path):
+        tried.append(path)
+        raise apsw.IOError("disk I/O error")
+
+    monkeypatch.setattr("maintd.sqlite.raw.chunks", bad_sector)
+    assert managed.run(make_target(store), "backup")["backup"].figures["messages"] == 1200
+    assert tried == [store]

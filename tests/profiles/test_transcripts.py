@@ -19,11 +19,6 @@ def store(empty):
     return empty
 
 
-@pytest.fixture
-def target(store, make_target):
-    return make_target(store)
-
-
 def write(store, *messages, session="chat"):
     file = store.parent / "sessions" / f"{session}.jsonl"
     file.parent.mkdir(exist_ok=True)

@@ -22,11 +22,6 @@ def store(empty):
     return empty
 
 
-@pytest.fixture
-def target(store, make_target):
-    return make_target(store)
-
-
 def restore(target, session="old", backup=None, **options):
     return managed.attend(target, lambda visit: sessions.restore_session(visit, session, backup), **options)
 

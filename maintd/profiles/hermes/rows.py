@@ -74,9 +74,10 @@ def copy_messages(
     """Insert the messages that `database` has and the store lacks, under their own ids. Yields each step's count."""
     live = Shape.of(writer, "messages")
     columns = [name for name in Shape.of(writer, "messages", database).columns if name in live.columns]
-    sizes = f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id"
+    query = f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id"
+    sizes: list[tuple[int, int]] = rows(writer, query, session)
     copy = Selection("messages", live, f"id {CHOSEN}").copy(database, columns)
-    for batch in in_steps(rows(writer, sizes, session), step_bytes):
+    for batch in in_steps(sizes, step_bytes):
         _clear_stale_entries(writer, indexes, batch)
         added = column(writer, f"{copy} RETURNING id", listed(batch))
         for index in indexes:

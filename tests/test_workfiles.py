@@ -1,22 +1,22 @@
 import os
 import time
 
-from maintd import files
+from maintd import workfiles
 
 
 def test_discarding_shrinks_a_file_in_steps_but_never_one_that_has_another_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "DISCARD_BYTES", 10)
+    monkeypatch.setattr(workfiles, "DISCARD_BYTES", 10)
     sizes = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: sizes.append(os.fstat(descriptor).st_size))
-    monkeypatch.setattr(files, "TRICKLE_S", 60)
+    monkeypatch.setattr(workfiles, "TRICKLE_S", 60)
     folder = tmp_path / "folder"
     folder.mkdir()
     for name in ("folder/work", "precious", "pointed at"):
         (tmp_path / name).write_bytes(bytes(35))
     (folder / "hard").hardlink_to(tmp_path / "precious")
     (folder / "soft").symlink_to(tmp_path / "pointed at")
-    with files.trickling(folder):
-        files.discard(folder / "absent")
+    with workfiles.trickling(folder):
+        workfiles.discard(folder / "absent")
     assert (sizes, list(folder.iterdir())) == ([25, 15, 5], [])
     left = {file.name: file.stat().st_size for file in tmp_path.iterdir() if not file.is_dir()}
     assert left == {"precious": 35, "pointed at": 35}
@@ -26,7 +26,7 @@ def test_trickling_flushes_files_that_appear_later_and_ends_with_its_block(tmp_p
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
     file = tmp_path / "work" / "inner" / "file"
-    with files.trickling(tmp_path / "work"):
+    with workfiles.trickling(tmp_path / "work"):
         file.parent.mkdir(parents=True)
         file.touch()
         inode = file.stat().st_ino
@@ -34,5 +34,5 @@ def test_trickling_flushes_files_that_appear_later_and_ends_with_its_block(tmp_p
         while not flushed and time.monotonic() < deadline:
             time.sleep(0.01)
     count = len(flushed)
-    time.sleep(4 * files.TRICKLE_S)
+    time.sleep(4 * workfiles.TRICKLE_S)
     assert flushed == [inode] * count != []
