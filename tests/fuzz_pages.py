@@ -10,7 +10,6 @@ import functools
 import struct
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 SCHEMA = """
@@ -41,7 +40,7 @@ def sample(settings):
 
 
 def check(data):
-    """Salvage must end in a sound store or in an expected error, whatever the bytes."""
+    """Salvage must end in a sound store that keeps most unhurt rows. Only a hurt schema excuses a refusal."""
     from maintd.errors import MaintdError
     from maintd.sqlite.pages import has_sqlite_page
     from tests.repair.salvage import bench
@@ -61,9 +60,18 @@ def check(data):
         path.write_bytes(hurt[: len(hurt) - (choice >> 3) * 100])
         backup.write_bytes(intact)
         has_sqlite_page(path)
-        with suppress(MaintdError):
-            return bench.rescue(path, known if choice & 2 else (), backup if choice & 4 else None)
-    return None
+        changed = bench.changed_pages(intact, path.read_bytes(), PAGE_SIZE)
+        schema_is_hurt = changed & bench.schema_pages(backup)
+        try:
+            result = bench.rescue(path, known if choice & 2 else (), backup if choice & 4 else None)
+        except MaintdError:
+            assert schema_is_hurt, "refused with a sound schema"
+            return None
+        with bench.frozen(backup) as db:
+            leaves = db.execute("SELECT pageno, ncell FROM dbstat WHERE name IN ('a', 'b', 'c') AND pagetype = 'leaf'")
+            unhurt = sum(cells for number, cells in leaves if number not in changed)
+        assert schema_is_hurt or result.report.survivors >= unhurt / 2
+        return result
 
 
 def main():

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 MAINTD = [sys.executable, "-m", "maintd"]
+CRASH_SIGNS = ("Traceback", '"job.crashed"', '"thread.crashed"', "met an unexpected")
 
 
 @dataclass
@@ -29,8 +30,8 @@ class Outcome:
 
 
 def maintd(*args, expect=0):
-    """`expect=None` accepts any exit code. A traceback is never accepted."""
+    """`expect=None` accepts any exit code. A crash is never accepted, though it exits 1 like any failure."""
     done = subprocess.run([*MAINTD, *map(str, args)], stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert "Traceback" not in done.stderr, done.stderr
+    assert not any(sign in done.stdout + done.stderr for sign in CRASH_SIGNS), done.stdout + done.stderr
     assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return Outcome(done.returncode, done.stdout, done.stderr)

@@ -25,10 +25,14 @@ class At(Control):
         super().step(name, total)
 
 
+def crashed(run):
+    return any("met an unexpected" in result.summary for result in run.jobs)
+
+
 def run(target, *jobs, control=None, expect=0, **options):
     """Returns the results by job."""
     done = runner.run_jobs(target, control or Control(), jobs or JOBS, **options)
-    assert done.exit_code == expect, done.jobs
+    assert done.exit_code == expect and not crashed(done), done.jobs
     assert getattr(control, "fired", True)
     return {result.job: result for result in done.jobs}
 
@@ -41,7 +45,7 @@ def check(target, quick=False):
 
 def attend(target, work, control=None, expect=0, **options):
     done = runner.attend(target, control or Control(), "repair", work, **options)
-    assert done.exit_code == expect, done.jobs
+    assert done.exit_code == expect and not crashed(done), done.jobs
     assert getattr(control, "fired", True)
     return done.jobs[0]
 

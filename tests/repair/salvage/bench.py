@@ -65,6 +65,14 @@ def pages(path, name, kind="leaf"):
         return [number for (number,) in connection.execute(query, (name, kind))]
 
 
+def schema_pages(path):
+    return {number for kind in ("leaf", "internal", "overflow") for number in pages(path, "sqlite_schema", kind)}
+
+
+def changed_pages(before, after, size):
+    return {at // size + 1 for at in range(0, len(before), size) if before[at : at + size] != after[at : at + size]}
+
+
 class File:
     def __init__(self, path):
         self.path = path

@@ -2,7 +2,6 @@
 
 import tempfile
 import tracemalloc
-from contextlib import suppress
 from pathlib import Path
 
 from hypothesis import HealthCheck, example, given, settings
@@ -22,18 +21,25 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_healt
 @example(seed=211, faults=3)
 @example(seed=3311, faults=3)
 def test_lossless_means_identical_and_no_deleted_row_returns(seed, faults):
-    with tempfile.TemporaryDirectory() as folder, suppress(AttentionError):
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "app.db")
         before_deletions = bench.rows(mayhem.build(path, seed))
         truth, known = bench.rows(path), bench.schema(path)
+        intact, size = path.read_bytes(), bench.File(path).page_size
+        schema_pages = bench.schema_pages(path)
         mayhem.hurt(path, seed, faults)
 
-        result = bench.rescue(path, known)
+        try:
+            result = bench.rescue(path, known)
+        except AttentionError:
+            assert schema_pages & bench.changed_pages(intact, path.read_bytes(), size), "refused with a sound schema"
+            return
 
+        assert result.report.survivors >= sum(map(len, truth.values())) / 3
         assert result.report.lossless or faults
         if result.report.lossless:
             assert result.rows == truth
-        elif result.report.survivors:
+        else:
             assert all(rows.isdisjoint(before_deletions[name] - truth[name]) for name, rows in result.rows.items())
 
 
