@@ -1,4 +1,4 @@
-"""`python -m maintd`, which is also how the daemon starts its long runs."""
+"""`python -m maintd`."""
 
 from maintd.cli import main
 

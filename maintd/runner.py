@@ -11,15 +11,14 @@ from typing import TypeVar
 
 import structlog
 
-from maintd import report, state
+from maintd import app_service, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError
-from maintd.health import continuity, surroundings
+from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
 from maintd.model import JOBS, Diagnosis, Harm, JobResult, Run, Status
-from maintd.repair import incident, service
 from maintd.report.log import crash_fields
 from maintd.sqlite import raw
 from maintd.sqlite.faults import SqliteError, explain
@@ -67,7 +66,7 @@ def _run_locally(
     run: Run, target: Target, control: Control, names: tuple[str, ...], full_check: bool, wait_s: float
 ) -> None:
     with _opening(run, names[0]):
-        surroundings.require_file(target)
+        preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
             visit.jobs = names
             if not run.dry_run:
@@ -110,7 +109,7 @@ def attend(
     """A run of one piece of work. It is for the work to look at the holders before it opens the database."""
     with _running(target, command, dry_run) as run, _opening(run, command):
         if must_exist:
-            surroundings.require_file(target)
+            preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
             _attempt(run, command, lambda: job(visit))
     return run
@@ -128,7 +127,7 @@ def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
 def _job(visit: Visit, name: str) -> JobResult:
     """Holders come and go during a run, so each job looks again."""
     visit.control.check()
-    findings = surroundings.look(visit)
+    findings = preflight.look(visit)
     from_raw_copies = name == "backup" and not visit.dry_run
     refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
     if missing := visit.record.history_missing:
@@ -182,7 +181,7 @@ def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterato
     with visiting(target, control, wait_s=wait_s, dry_run=run.dry_run) as visit:
         earlier = visit.record.diagnosis
         if not run.dry_run:
-            service.resume(visit)
+            app_service.resume(visit)
         yield visit
         if visit.record.diagnosis is not earlier:
             run.diagnosis = visit.record.diagnosis

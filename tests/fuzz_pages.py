@@ -3,7 +3,7 @@
     pip install atheris && python -m tests.fuzz_pages CORPUS_FOLDER -max_total_time=600
 
 An input picks a sample database and lists bytes to overwrite in it. Keep each finding in
-tests/repair/salvage/test_findings.py, which replays inputs through `check`.
+tests/salvage/test_findings.py, which replays inputs through `check`.
 """
 
 import functools
@@ -31,7 +31,7 @@ PAGE_SIZE = 512
 
 @functools.cache
 def sample(settings):
-    from tests.repair.salvage import bench
+    from tests.salvage import bench
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sample.db")
@@ -43,7 +43,7 @@ def check(data):
     """Salvage must end in a sound store that keeps most unhurt rows. Only a hurt schema excuses a refusal."""
     from maintd.errors import MaintdError
     from maintd.sqlite.pages import has_sqlite_page
-    from tests.repair.salvage import bench
+    from tests.salvage import bench
 
     choice, edits = data[0] if data else 0, data[1:]
     intact, known = sample(SETTINGS[choice & 1])
@@ -78,7 +78,7 @@ def main():
     import atheris
 
     with atheris.instrument_imports(include=["maintd"]):
-        import maintd.repair.salvage  # noqa: F401
+        import maintd.salvage  # noqa: F401
     atheris.Setup(sys.argv, check)
     atheris.Fuzz()
 

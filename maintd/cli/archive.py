@@ -11,12 +11,12 @@ import msgspec
 from rich.console import Console
 
 from maintd import runner, units
+from maintd.backups.archives import Archives
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.errors import BadCopyError, UsageError
 from maintd.model import JobResult
-from maintd.repair import sessions
-from maintd.repair.archives import Archives
+from maintd.restore import sessions
 from maintd.visit import Visit
 
 Rows = list[dict[str, Any]]

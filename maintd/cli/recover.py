@@ -12,8 +12,9 @@ from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
 from maintd.config.settings import Target
 from maintd.errors import BadCopyError, UsageError
-from maintd.repair import ladder, sessions
-from maintd.repair import restore as restoring
+from maintd.repair import ladder
+from maintd.restore import sessions
+from maintd.restore import store as restoring
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")

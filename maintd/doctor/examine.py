@@ -7,13 +7,13 @@ from datetime import timedelta
 import msgspec
 
 from maintd import files, units
+from maintd.backups import raw_copies
 from maintd.doctor import machine
 from maintd.doctor.machine import Advice
 from maintd.errors import Exit, MaintdError
-from maintd.health import surroundings
+from maintd.health import preflight
 from maintd.health.diagnose import NEXT_STEPS, diagnose
 from maintd.model import Health, JobResult, Status, now
-from maintd.repair import evidence
 from maintd.report import history
 from maintd.sqlite import holders, raw
 from maintd.sqlite.faults import SqliteError, explain
@@ -87,7 +87,7 @@ def _probe(visit: Visit) -> Iterator[Advice]:
 
 def _retention(visit: Visit) -> Iterator[Advice]:
     try:
-        if surroundings.look(visit):
+        if preflight.look(visit):
             return
         layout = visit.layout()
     except SqliteError:  # the probe has said so
@@ -110,7 +110,7 @@ def _debris(visit: Visit) -> Iterator[Advice]:
         for file in sorted(path.parent.iterdir())
         if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in DEBRIS)
     ]
-    found += [copy for copy in evidence.copies(visit.target) if copy not in visit.record.wanted_copies]
+    found += [copy for copy in raw_copies.copies(visit.target) if copy not in visit.record.wanted_copies]
     if found:
         size = 0
         for place in found:

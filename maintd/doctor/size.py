@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from maintd import files
 from maintd.backups import catalog
-from maintd.health import surroundings
+from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.profiles.contents import Entry
 from maintd.profiles.layout import Layout
@@ -49,7 +49,7 @@ class Size(Struct, kw_only=True):
 
 def measure(visit: Visit, top: int) -> Size:
     """Each long read is a snapshot of its own, so that in rollback-journal mode the application gets in between."""
-    refuse_on(surroundings.look(visit))
+    refuse_on(preflight.look(visit))
     target, db, layout = visit.target, visit.db, visit.layout()
     parts = _parts(visit, layout)
     with db.read() as reader, db.long_read(reader, "measuring the sessions"):

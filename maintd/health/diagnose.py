@@ -3,7 +3,7 @@
 from typing import Literal
 
 from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
-from maintd.health import agreement, continuity, pages, surroundings
+from maintd.health import continuity, fts_full, pages, preflight
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health, now
 from maintd.sqlite.faults import SqliteError, describe, is_passing
@@ -57,7 +57,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
 def _probe(visit: Visit) -> Probe:
     visit.reopen()
     probe = Probe(visit)
-    probe.findings += surroundings.look(visit)
+    probe.findings += preflight.look(visit)
     if not probe.findings:
         probe.read()
         probe.write()
@@ -78,7 +78,7 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
     found = [*found, *probe.findings]
     wanted = agreement_check == "always" or (agreement_check == "last" and not found)
     if wanted and any(not index.off_limits for index in probe.layout.indexes):
-        found += agreement.check(visit, {finding.name for finding in found})
+        found += fts_full.check(visit, {finding.name for finding in found})
     if not found and not visit.private:
         notes, figures = probe.layout.profile.unsaved_history(visit.db, visit.target)
         probe.notes[:0] = notes

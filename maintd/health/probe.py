@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from maintd.errors import BusyError
-from maintd.health import audit, continuity, definitions
+from maintd.health import continuity, definitions, fts_quick
 from maintd.model import Figures, Finding, Harm, Marks
 from maintd.profiles.layout import Layout
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
@@ -54,13 +54,13 @@ class Probe:
 
     @staticmethod
     def _audit(reader: Connection, layout: Layout, index: SearchIndex) -> str | None:
-        complaint = audit.parts(index, layout.stored)
+        complaint = fts_quick.parts(index, layout.stored)
         if index.module == "fts5":
-            complaint = complaint or audit.structure(reader, index)
+            complaint = complaint or fts_quick.structure(reader, index)
         if not complaint:
             value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
         if index.rebuildable and (index.derived or index.inline) and not index.hold:
-            complaint = complaint or audit.known_rows(reader, index)
+            complaint = complaint or fts_quick.known_rows(reader, index)
         return complaint
 
     def _attempt(self, name: str, harm: Harm, look: Callable[[Connection], str | None]) -> None:

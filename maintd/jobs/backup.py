@@ -7,7 +7,7 @@ from maintd import files, units
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.backups.rotation import rotate
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
-from maintd.health import continuity, pages, surroundings
+from maintd.health import continuity, pages, preflight
 from maintd.health.diagnose import NEXT_STEPS
 from maintd.model import Figures, Health, JobResult, Status
 from maintd.profiles.layout import Layout
@@ -24,7 +24,7 @@ def run(visit: Visit) -> JobResult:
         return _plan(visit)
     catalog.prepare(visit.target, "backup")
     try:
-        if surroundings.unsafe_holders(visit.target):
+        if preflight.unsafe_holders(visit.target):
             return _from_raw_copy(visit)
         return _back_up(visit, visit)
     except DeferredError as error:

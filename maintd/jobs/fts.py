@@ -1,7 +1,7 @@
 """Rebuild each search index from its source rows, online. One without a source of its own is merged instead."""
 
 from maintd import units
-from maintd.health import audit, pages
+from maintd.health import fts_quick, pages
 from maintd.model import JOBS, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.search import freshness, leftovers
@@ -59,11 +59,11 @@ def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
     record = visit.record
     if not (index.derived and record.rebuilt.get(index.name) and set(JOBS) <= set(visit.jobs)):
         return False
-    if record.index_debt or record.incident or layout.lost or audit.parts(index, layout.stored):
+    if record.index_debt or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
         return False
     try:
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
-            if audit.structure(reader, index) or audit.coverage(reader, index):
+            if fts_quick.structure(reader, index) or fts_quick.coverage(reader, index):
                 return False
             return freshness.fingerprint(reader, index) == record.rebuilt[index.name]
     except SqliteError as error:

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from maintd import files, units
+from maintd import app_service, files, units
 from maintd.config.settings import VacuumSettings
 from maintd.errors import DeferredError
 from maintd.health import pages
 from maintd.model import Figures, JobResult, Status
 from maintd.profiles.layout import Layout
-from maintd.repair import service
 from maintd.search import leftovers
 from maintd.sqlite import holders, wal
 from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
@@ -92,7 +91,7 @@ def run(visit: Visit) -> JobResult:
     if method is Method.INCREMENTAL:
         _in_slices(visit)
     else:
-        with service.stopped(visit) if window else nullcontext():
+        with app_service.stopped(visit) if window else nullcontext():
             figures["stall_s"] = round(_full(visit, layout, before), 3)
     after = Space.of(visit)
     freed = max(before.used_bytes + before.free_bytes - after.used_bytes - after.free_bytes, 0)

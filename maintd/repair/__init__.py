@@ -1,1 +1,1 @@
-"""The ladder, its rungs, salvage, restore, and the one function that writes a store back."""
+"""The ladder and its rungs."""

@@ -3,12 +3,12 @@
 from contextlib import closing
 
 from maintd import files, profiles
+from maintd.backups import raw_copies
 from maintd.health import definitions
 from maintd.model import Definition, Harm
 from maintd.profiles.layout import Layout
-from maintd.repair import evidence
 from maintd.repair.case import Case, Rung
-from maintd.repair.writeback import require_alone
+from maintd.restore.writeback import require_alone
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, integrity, raw
 from maintd.sqlite.connection import open_reader, quote
@@ -30,7 +30,7 @@ def _set_wal_aside(case: Case) -> None:
         if not wal_is_foreign(path):
             return
         if case.options.no_backup:  # a WAL is set aside, never just deleted
-            case.figures["raw_copy"] = str(evidence.keep(visit, "damaged"))
+            case.figures["raw_copy"] = str(raw_copies.keep(visit, "damaged"))
         for suffix in ("-shm", "-wal"):
             raw.sidecar(path, suffix).unlink(missing_ok=True)
         files.sync(path.parent)

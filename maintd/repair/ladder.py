@@ -6,14 +6,15 @@ from pathlib import Path
 import structlog
 
 from maintd import profiles
+from maintd.backups import raw_copies
 from maintd.errors import AttentionError, BadCopyError, BusyError, DeferredError, Exit, NoSpaceError, UsageError
 from maintd.health import continuity, definitions
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status, now
 from maintd.profiles import Profile
-from maintd.repair import evidence, in_place, on_copy
+from maintd.repair import in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
-from maintd.repair.counts import row_counts
+from maintd.restore.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
 from maintd.sqlite.faults import SqliteError, describe, is_passing
@@ -117,7 +118,7 @@ def _keep_raw_copy(case: Case) -> None:
         if case.options.no_backup:
             visit.record.undo = None
             return
-        incident.raw_copy = str(evidence.keep(visit, "damaged"))
+        incident.raw_copy = str(raw_copies.keep(visit, "damaged"))
     case.figures["raw_copy"] = incident.raw_copy
     visit.record.undo = Undo("repair", incident.opened_at, incident.raw_copy)
     visit.save()

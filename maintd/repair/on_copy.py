@@ -8,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
-from maintd import files
-from maintd.backups import catalog
+from maintd import app_service, files
+from maintd.backups import catalog, raw_copies
 from maintd.errors import AttentionError
 from maintd.model import Harm, now
-from maintd.repair import evidence, origins, service
 from maintd.repair.case import Case, Rung
 from maintd.repair.catchup import catch_up
-from maintd.repair.salvage import SalvageReport, salvage
-from maintd.repair.writeback import replace_store, write_back
+from maintd.restore import origins
+from maintd.restore.writeback import replace_store, write_back
+from maintd.salvage import SalvageReport, salvage
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.schema import Schema
 from maintd.state import Undo
@@ -55,7 +55,7 @@ class _Salvage:
         if too_long and not visit.target.service:
             # Applications write in bursts. With luck nothing comes after this pass, and the lock is brief.
             self._take_late_writes(None)
-        with service.stopped(visit) if too_long else nullcontext():
+        with app_service.stopped(visit) if too_long else nullcontext():
             write_back(
                 visit,
                 self._new,
@@ -115,10 +115,10 @@ class _Salvage:
         kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
         if not (kept_already or self._case.options.no_backup):
             # The incident's copy may be days old, and what we could not read of the rows since then is not in it.
-            visit.record.undo = Undo("repair", now(), str(evidence.keep(visit, "damaged", self._copy)))
+            visit.record.undo = Undo("repair", now(), str(raw_copies.keep(visit, "damaged", self._copy)))
             visit.save()
         if files.size_of(self._rejects):
-            folder = files.make_folder(evidence.folder(visit.target), like=path)
+            folder = files.make_folder(raw_copies.folder(visit.target), like=path)
             kept = folder / f"{visit.target.name}-{now().strftime(catalog.STAMP)}-rejected.jsonl"
             with files.publishing(kept, like=path) as partial:
                 shutil.copyfile(self._rejects, partial)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from maintd import files
 from maintd.profiles.layout import Layout
-from maintd.search import halves
+from maintd.search import parallel
 from maintd.search.staging import FORMAT_VERSION, shadow_table
 from maintd.search.transplant import transplant
 from maintd.sqlite import nul
@@ -45,7 +45,7 @@ def _fill(copy: Visit, index: SearchIndex) -> None:
     with copy.db.read() as reader:
         ids = column(reader, f"SELECT id FROM {index.rows} ORDER BY id")
         text_bytes = value(reader, f"SELECT {size} FROM {index.rows}")
-    files.need_space(copy.db.path.parent, halves.room_for(index, text_bytes), "building the search index")
+    files.need_space(copy.db.path.parent, parallel.room_for(index, text_bytes), "building the search index")
     copy.control.step("indexing", len(ids))
     with copy.db.slice() as writer:
         for part in {"idx", "docsize"}.intersection(index.parts):
@@ -58,4 +58,4 @@ def _fill(copy: Visit, index: SearchIndex) -> None:
     cutting = copy.record.cuts_at_nul and nul.affects(index)
     texts = ", ".join(nul.cut(name) if cutting else name for name in index.values)
     source = f"(SELECT id, {texts} FROM {index.rows})"
-    halves.fill(copy.db.path, index.name, index, source, ids, copy.control, merge=True)
+    parallel.fill(copy.db.path, index.name, index, source, ids, copy.control, merge=True)

@@ -12,7 +12,7 @@ from functools import partial
 from maintd import files, workfiles
 from maintd.errors import DeferredError
 from maintd.profiles.layout import Layout
-from maintd.search import halves, leftovers
+from maintd.search import leftovers, parallel
 from maintd.search.scratch import ScratchIndex
 from maintd.search.staging import Staging
 from maintd.sqlite import nul
@@ -135,7 +135,7 @@ class _Rebuild:
 
     def _need_space(self) -> None:
         needed = sum(
-            halves.room_for(staging.index, files.size_of(self._visit.scratch(f"index{number}.db")))
+            parallel.room_for(staging.index, files.size_of(self._visit.scratch(f"index{number}.db")))
             for number, staging in enumerate(self.stagings)
         )
         files.need_space(self._db.path.parent, needed, "rebuilding the search index")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from maintd.control import Control
-from maintd.search import halves
+from maintd.search import parallel
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, among, column, listed, literal, open_scratch, value
 from maintd.sqlite.fts import SearchIndex
@@ -27,7 +27,7 @@ class ScratchIndex:
         self._as_bytes = ", ".join(f"CAST({name} AS BLOB)" for name in index.values)
         value(self.db, "PRAGMA journal_mode=OFF")
         self.db.execute(f"CREATE TABLE _maintd_text (id INTEGER PRIMARY KEY, {', '.join(index.values)})")
-        halves.create_like(self.db, index)
+        parallel.create_like(self.db, index)
         self.db.set_progress_handler(control.stop.is_set, 10_000)
 
     def close(self) -> None:
@@ -53,7 +53,9 @@ class ScratchIndex:
 
     def build(self, *, compact: bool) -> None:
         """Index all that was loaded, as one segment if `compact` and otherwise as two."""
-        halves.fill(self._path, halves.FTS, self.index, "_maintd_text", self.ids(), self._control, merge=not compact)
+        parallel.fill(
+            self._path, parallel.FTS, self.index, "_maintd_text", self.ids(), self._control, merge=not compact
+        )
         if compact:
             self.compact()
         # From here on a change only adds segments, so what has been copied out stays valid.

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from maintd.profiles.hermes import importing
-from maintd.repair import sessions
+from maintd.restore import sessions
 from tests.support import managed, stores
 from tests.support.app import App
 from tests.support.cli import maintd

@@ -7,11 +7,10 @@ import pytest
 from freezegun import freeze_time
 
 from maintd import runner, state
-from maintd.backups import catalog
+from maintd.backups import catalog, raw_copies
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
 from maintd.model import now
-from maintd.repair import evidence
 from tests.support import app, managed, stores
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
@@ -22,7 +21,7 @@ def test_a_healthy_store_ends_at_once(store, make_target):
     before = store.read_bytes()
     assert managed.repair(make_target(store)).figures == {"rung": "already_healthy", "sessions": 150, "messages": 1200}
     assert store.read_bytes() == before
-    assert evidence.copies(make_target(store)) == []
+    assert raw_copies.copies(make_target(store)) == []
 
 
 @pytest.mark.parametrize(
@@ -44,16 +43,16 @@ def test_the_mildest_rung_that_fits(store, make_target, kind, rung):
     damaged = store.read_bytes()
     planned = managed.repair(target, check_only=True, expect=3).figures["rungs"]
     assert planned[0] == rung.replace("rebuild_store", "salvage")
-    assert (store.read_bytes(), evidence.copies(target)) == (damaged, [])
+    assert (store.read_bytes(), raw_copies.copies(target)) == (damaged, [])
     assert managed.repair(target).figures["rungs"] == [rung]
-    assert len(evidence.copies(target)) == 1
+    assert len(raw_copies.copies(target)) == 1
     assert catalog.backups(target) == []
 
 
 def test_no_backup_skips_the_raw_copy(store, make_target):
     stores.damage(store, "fts-leaves")
     assert "raw_copy" not in managed.repair(make_target(store), no_backup=True).figures
-    assert evidence.copies(make_target(store)) == []
+    assert raw_copies.copies(make_target(store)) == []
 
 
 def test_a_repair_that_loses_rows_needs_consent(store, make_target):
@@ -77,7 +76,7 @@ def test_the_daemon_tries_three_times_with_back_off_and_one_raw_copy(store, make
                 runner.auto_repair(target, Control())
                 tried.append(minutes)
     assert tried == [0, 6, 70]
-    assert len(evidence.copies(target)) == 1
+    assert len(raw_copies.copies(target)) == 1
     managed.repair(target, allow_loss=True)
     assert state.load(target).incident is None
 
@@ -96,7 +95,7 @@ def test_raw_copies_are_capped(store, make_target):
     for _ in range(5):
         app.sql(store, "DELETE FROM messages_fts_config")
         managed.repair(make_target(store))
-    assert [copy.name[-1] for copy in evidence.copies(make_target(store))] == ["3", "4", "5"]
+    assert [copy.name[-1] for copy in raw_copies.copies(make_target(store))] == ["3", "4", "5"]
 
 
 def test_a_genuine_wal_that_holds_the_damage_is_not_set_aside(store, make_target):

@@ -8,7 +8,7 @@ import pytest
 from maintd.control import Control
 from maintd.sqlite import raw
 from maintd.sqlite.pages import has_sqlite_page, wal_is_foreign
-from tests.repair.salvage import bench
+from tests.salvage import bench
 from tests.support import app, stores
 
 GROW = f"INSERT INTO t SELECT i, randomblob(300) FROM {bench.numbers(300)};"

@@ -12,7 +12,7 @@ from maintd.sqlite import raw
 from maintd.sqlite.pages import image, master, record
 from maintd.sqlite.pages.survey import Survey
 from maintd.sqlite.pages.tree import Tree
-from tests.repair.salvage import bench
+from tests.salvage import bench
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 INTEGERS = st.integers(-(2**63), 2**63 - 1)

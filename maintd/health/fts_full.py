@@ -10,10 +10,10 @@ from pathlib import Path
 
 from maintd import workfiles
 from maintd.backups import snapshot
-from maintd.health import audit
+from maintd.health import fts_quick
 from maintd.model import Finding, Harm
 from maintd.profiles.layout import Layout
-from maintd.search.halves import give_way
+from maintd.search.parallel import give_way
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, literal, open_frozen, open_throwaway, quote
 from maintd.sqlite.faults import Fault, SqliteError, classify, describe, is_passing
@@ -66,7 +66,7 @@ def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> st
     if not (index.rebuildable and (strict or index.inline)):
         copy.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('integrity-check', 0)")
         return None
-    if strict and (complaint := audit.coverage(copy, index, surplus_expected=surplus_expected and index.inline)):
+    if strict and (complaint := fts_quick.coverage(copy, index, surplus_expected=surplus_expected and index.inline)):
         return complaint
     indexed = index.with_source(index.own_copy()) if index.inline else index
     _expect(copy, indexed)

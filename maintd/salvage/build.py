@@ -8,15 +8,15 @@ from maintd import files
 from maintd.control import Control
 from maintd.errors import AttentionError
 from maintd.model import Definition
-from maintd.repair.salvage import gaps, plan, sequences
-from maintd.repair.salvage.backup import Backup
-from maintd.repair.salvage.catalog import LEND
-from maintd.repair.salvage.loader import Loader
-from maintd.repair.salvage.orphans import Orphanage
-from maintd.repair.salvage.plan import Plan
-from maintd.repair.salvage.rejects import Rejects
-from maintd.repair.salvage.report import SalvageReport, TableReport
-from maintd.repair.salvage.site import Site
+from maintd.salvage import gaps, plan, sequences
+from maintd.salvage.backup import Backup
+from maintd.salvage.catalog import LEND
+from maintd.salvage.loader import Loader
+from maintd.salvage.orphans import Orphanage
+from maintd.salvage.plan import Plan
+from maintd.salvage.rejects import Rejects
+from maintd.salvage.report import SalvageReport, TableReport
+from maintd.salvage.site import Site
 from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, open_scratch, transaction
 from maintd.sqlite.faults import SqliteError

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from maintd.errors import AttentionError
 from tests import fuzz_pages
-from tests.repair.salvage import bench, mayhem
+from tests.salvage import bench, mayhem
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 

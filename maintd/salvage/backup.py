@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from maintd.profiles.recovery import Row
-from maintd.repair.salvage.layout import ABSENT, Table, comparable
+from maintd.salvage.layout import ABSENT, Table, comparable
 from maintd.sqlite.connection import Connection, attached, open_memory, quote, rows, value
 from maintd.sqlite.pages.master import ENCODINGS
 from maintd.sqlite.pages.record import Record

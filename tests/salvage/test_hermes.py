@@ -7,7 +7,7 @@ import pytest
 from maintd.errors import AttentionError
 from maintd.profiles.hermes.recovery import REBUILT_MARK
 from maintd.sqlite import raw
-from tests.repair.salvage import bench
+from tests.salvage import bench
 from tests.support import app, stores
 
 LAYOUTS = ("0.19.0", stores.NEWER)

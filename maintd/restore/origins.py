@@ -3,15 +3,15 @@
 import shutil
 import zipfile
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
 
 from maintd import files, profiles
-from maintd.backups import catalog, verify
-from maintd.errors import BadCopyError
+from maintd.backups import catalog, offsite, verify
+from maintd.errors import BadCopyError, UsageError
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm
 from maintd.search.complete import complete
@@ -112,3 +112,24 @@ def make_whole(
 
 def _modified(path: Path) -> datetime:
     return datetime.fromtimestamp(path.stat().st_mtime, UTC)
+
+
+def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
+    """The backup asked for, or the newest good one. The remote is asked only for what this machine lacks."""
+    if wanted and wanted.is_absolute():
+        return unpack(visit, wanted, plain)
+    if not wanted and (local := newest(visit, plain, also_the_applications=False)):
+        return local
+    for copy in offsite.copies(visit.target, visit.control):
+        if wanted is None or copy.name == str(wanted):
+            try:
+                return replace(unpack(visit, offsite.fetch(visit, copy), plain), path=Path(copy.name))
+            except BadCopyError as error:
+                if wanted:
+                    raise
+                structlog.get_logger().warning("backup.unusable", file=copy.name, reason=error.cause)
+            finally:
+                visit.scratch(copy.name).unlink(missing_ok=True)
+    if wanted:
+        raise UsageError(f"There is no backup {wanted}.", "`maintd backups list` shows them.")
+    return None

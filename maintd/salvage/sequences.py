@@ -1,9 +1,9 @@
 """`sqlite_sequence`: a counter that fell back would hand out the ids of deleted rows again."""
 
-from maintd.repair.salvage.backup import Backup
-from maintd.repair.salvage.layout import Table
-from maintd.repair.salvage.loader import Loader
-from maintd.repair.salvage.site import Site
+from maintd.salvage.backup import Backup
+from maintd.salvage.layout import Table
+from maintd.salvage.loader import Loader
+from maintd.salvage.site import Site
 from maintd.sqlite.connection import rows
 from maintd.sqlite.pages.record import INTEGER, TEXT, Record
 from maintd.sqlite.pages.tree import Tree

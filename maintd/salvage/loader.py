@@ -5,10 +5,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from maintd.profiles.recovery import Row
-from maintd.repair.salvage.layout import ABSENT, Index, Table, mark
-from maintd.repair.salvage.report import TableReport
-from maintd.repair.salvage.site import Site
-from maintd.repair.salvage.witness import Witnesses
+from maintd.salvage.layout import ABSENT, Index, Table, mark
+from maintd.salvage.report import TableReport
+from maintd.salvage.site import Site
+from maintd.salvage.witness import Witnesses
 from maintd.sqlite.connection import literal, quote, rows, transaction, value
 from maintd.sqlite.faults import REFUSALS, is_passing
 from maintd.sqlite.pages.btree import Cell, Page

@@ -9,7 +9,7 @@ from pathlib import Path
 import apsw
 
 from maintd.control import Control
-from maintd.repair.salvage import SalvageReport, salvage
+from maintd.salvage import SalvageReport, salvage
 from maintd.sqlite.connection import quote
 from maintd.sqlite.schema import Schema, Shape
 

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.repair.salvage import bench
+from tests.salvage import bench
 
 TABLES = {
     "notes": "(id INTEGER PRIMARY KEY AUTOINCREMENT, owner TEXT NOT NULL, body TEXT, at REAL NOT NULL)",

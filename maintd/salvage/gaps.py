@@ -4,10 +4,10 @@ A backup also holds the rows that were deleted after it was made, so being in it
 """
 
 from maintd.profiles.recovery import Row
-from maintd.repair.salvage.backup import Backup
-from maintd.repair.salvage.layout import ABSENT
-from maintd.repair.salvage.loader import Loader
-from maintd.repair.salvage.orphans import Leftovers
+from maintd.salvage.backup import Backup
+from maintd.salvage.layout import ABSENT
+from maintd.salvage.loader import Loader
+from maintd.salvage.orphans import Leftovers
 from maintd.sqlite.connection import column, quote, rows, value
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole

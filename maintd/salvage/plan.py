@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from maintd.control import Control
-from maintd.repair.salvage import catalog, sequences
-from maintd.repair.salvage.catalog import Catalog, Lenders
-from maintd.repair.salvage.layout import Index, Table
+from maintd.salvage import catalog, sequences
+from maintd.salvage.catalog import Catalog, Lenders
+from maintd.salvage.layout import Index, Table
 from maintd.sqlite.pages import master
 from maintd.sqlite.pages.image import Image
 from maintd.sqlite.pages.master import Master

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from maintd import files
+from maintd import app_service, files
+from maintd.backups import raw_copies
 from maintd.errors import BusyError, UsageError
-from maintd.health import continuity, surroundings
+from maintd.health import continuity, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import now
-from maintd.repair import evidence, service
 from maintd.sqlite import holders, overwrite, raw, wal
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import SqliteError
@@ -55,13 +55,13 @@ def replace_store(
         if holders.find(path):
             raise held_error(visit)
         if keep:
-            kept = evidence.keep(visit, "replaced")
+            kept = raw_copies.keep(visit, "replaced")
             if true_header is not None:
                 overwrite.put_header(kept, true_header)
             visit.record.undo = pending or Undo(command, now(), str(kept))
             visit.save()
 
-    with service.stopped(visit):
+    with app_service.stopped(visit):
         require_alone(visit)
         if path.exists():
             write_back(visit, new, under_lock, wal_mode=wal_mode)
@@ -98,7 +98,7 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
 
 
 def require_safe(visit: Visit) -> None:
-    refuse_on(surroundings.unsafe_holders(visit.target))
+    refuse_on(preflight.unsafe_holders(visit.target))
 
 
 def require_alone(visit: Visit) -> None:

@@ -8,7 +8,7 @@ from maintd import profiles
 from maintd.errors import AttentionError, MaintdError
 from maintd.model import Definition
 from maintd.profiles import Profile
-from maintd.repair.salvage.layout import Table
+from maintd.salvage.layout import Table
 from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, open_memory, quote, transaction, value
 from maintd.sqlite.faults import Fault, SqliteError, classify, describe

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from maintd.backups import catalog
-from maintd.repair import sessions
+from maintd.restore import sessions
 from tests.support import app, managed, stores
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
@@ -122,7 +122,7 @@ import os, sys
 from maintd import runner
 from maintd.config import load
 from maintd.control import Control
-from maintd.repair.sessions import restore_session
+from maintd.restore.sessions import restore_session
 from maintd.sqlite import pacer
 
 class Dying(Control):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from maintd import profiles
 from maintd.errors import UsageError
-from maintd.health import surroundings
+from maintd.health import preflight
 from maintd.sqlite.connection import attached, open_scratch, quote, value
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, Shape, name_list
@@ -23,7 +23,7 @@ def row_counts(visit: Visit) -> dict[str, int]:
 def what_is_lost(visit: Visit, other: Path | None, since: datetime) -> tuple[str, dict[str, int] | None]:
     """In a sentence, and by table if the database can tell."""
     try:
-        lost = _rows_lacking(visit, other) if other and not surroundings.look(visit) else None
+        lost = _rows_lacking(visit, other) if other and not preflight.look(visit) else None
     except (SqliteError, UsageError):
         lost = None
     if lost is None:

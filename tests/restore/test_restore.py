@@ -8,7 +8,7 @@ import pytest
 from maintd import runner, state
 from maintd.config.settings import VacuumSettings
 from maintd.control import Control
-from maintd.repair import restore
+from maintd.restore import store as restore
 from tests.support import app, managed, stores
 from tests.support.app import App
 from tests.support.cli import maintd

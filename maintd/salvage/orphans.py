@@ -8,8 +8,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from maintd.repair.salvage.loader import Loader
-from maintd.repair.salvage.site import Site
+from maintd.salvage.loader import Loader
+from maintd.salvage.site import Site
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Page
 from maintd.sqlite.pages.record import Record

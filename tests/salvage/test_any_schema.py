@@ -7,8 +7,8 @@ import pytest
 from maintd.control import Control
 from maintd.errors import AttentionError, MaintdError, StoppedError
 from maintd.sqlite import raw
-from tests.repair.salvage import bench
-from tests.repair.salvage.bench import numbers
+from tests.salvage import bench
+from tests.salvage.bench import numbers
 
 NOTES = "CREATE TABLE notes (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, body TEXT);"
 FILL = f"INSERT INTO notes SELECT i, 'owner ' || i, printf('%.*c', 200, 'x') FROM {numbers(400)};"

@@ -9,7 +9,7 @@ from maintd import units
 from maintd.backups import container
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, UsageError
-from maintd.health import pages, surroundings
+from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
 from maintd.profiles.hermes import archived, importing
@@ -17,7 +17,7 @@ from maintd.profiles.hermes.profile import HermesProfile
 from maintd.profiles.hermes.reinstating import Reinstatement
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
-from maintd.repair import origins
+from maintd.restore import origins
 from maintd.sqlite import holders
 from maintd.sqlite.connection import open_frozen
 from maintd.visit import Visit
@@ -93,7 +93,7 @@ def _named(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
 
 
 def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:
-    if one_of_many and not surroundings.look(visit) and not isinstance(visit.layout().profile, HermesProfile):
+    if one_of_many and not preflight.look(visit) and not isinstance(visit.layout().profile, HermesProfile):
         return JobResult(status=Status.SKIPPED, summary="Only Hermes has transcript files.")
     layout, given = _open(visit)
     added: dict[str, int] = {}
@@ -133,7 +133,7 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
 
 
 def _open(visit: Visit) -> tuple[Layout, Circumstances]:
-    refuse_on(surroundings.look(visit))
+    refuse_on(preflight.look(visit))
     layout = visit.layout()
     if not isinstance(layout.profile, HermesProfile):
         raise UsageError(

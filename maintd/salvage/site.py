@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from maintd.profiles.recovery import Recovery, Row
-from maintd.repair.salvage.layout import Table
-from maintd.repair.salvage.rejects import Rejects
+from maintd.salvage.layout import Table
+from maintd.salvage.rejects import Rejects
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.pages.survey import Survey
 from maintd.sqlite.pages.tree import Tree

@@ -4,13 +4,15 @@ import os
 from contextlib import closing
 from pathlib import Path
 
+from maintd import app_service
+from maintd.backups import raw_copies
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
-from maintd.health import continuity
+from maintd.health import continuity, incident
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status, now
-from maintd.repair import evidence, fetch, incident, origins, service
-from maintd.repair.counts import row_counts, what_is_lost
-from maintd.repair.writeback import create, replace_store, require_alone
+from maintd.restore import origins
+from maintd.restore.counts import row_counts, what_is_lost
+from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import SqliteError, is_passing
@@ -27,7 +29,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         problem = "already exists" if to.parent.is_dir() else "lies in a folder that does not exist"
         raise UsageError(f"{to} {problem}.", "Give --to a new file in an existing folder.")
     plain = visit.scratch("restored.db")
-    origin = fetch.origin(visit, backup, plain)
+    origin = origins.origin(visit, backup, plain)
     if origin is None:
         raise MaintdError(
             f"There is no good backup of {path} in {visit.target.backup_dir}.", "Name one: `maintd restore FILE`."
@@ -90,9 +92,9 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     if opens:
         kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
     else:
-        with service.stopped(visit):
+        with app_service.stopped(visit):
             require_alone(visit)
-            kept = evidence.keep(visit, "replaced")
+            kept = raw_copies.keep(visit, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))
             continuity.start_afresh(visit)
     visit.record.schema = visit.record.schema if last.command == "repair" else []
