@@ -12,7 +12,7 @@ from maintd.errors import BadCopyError, Exit, MaintdError, UsageError
 from maintd.model import Finding, JobResult, Status
 from maintd.sqlite import integrity
 from maintd.sqlite.connection import open_frozen
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.visit import Visit
 
 
@@ -28,12 +28,10 @@ def inspect(plain: Path, control: Control) -> tuple[list[Finding], dict[str, int
 def open_copy(path: Path, plain: Path, control: Control) -> Manifest:
     """Unpack to `plain`, and check the database that comes out."""
     manifest = container.unpack(path, plain, control)
-    try:
+    with catching_damage() as damage:
         findings, rows = inspect(plain, control)
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        raise BadCopyError(f"{path} holds a damaged database: {describe(error)}.") from None
+    if damage:
+        raise BadCopyError(f"{path} holds a damaged database: {damage}.")
     if findings:
         raise BadCopyError(f"{path} holds a damaged database: {findings[0]}.")
     if rows != manifest.rows:

@@ -7,7 +7,7 @@ from pathlib import Path
 from maintd.model import Finding, Harm
 from maintd.sqlite import schema
 from maintd.sqlite.connection import open_reader
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.schema import MasterRow
 
 
@@ -23,7 +23,8 @@ def duplicates(master: list[MasterRow]) -> list[MasterRow]:
     for row in master:
         key = (row.definition.type == "trigger", row.definition.name.lower())
         seen[key] += 1
-        later += [row] if seen[key] > 1 else []
+        if seen[key] > 1:
+            later.append(row)
     return later
 
 
@@ -34,12 +35,10 @@ def garbled(master: list[MasterRow]) -> list[MasterRow]:
 
 
 def diagnose(path: Path, complaint: str) -> list[Finding]:
-    try:
+    with catching_damage() as damage:
         master = read_regardless(path)
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        return [Finding(Harm.FILE, path.name, f"its schema cannot be read: {describe(error)}", rows_affected=True)]
+    if damage:
+        return [Finding(Harm.FILE, path.name, f"its schema cannot be read: {damage}", rows_affected=True)]
     findings = [Finding(Harm.SCHEMA, row.definition.name, "it is defined twice") for row in duplicates(master)]
     findings += [Finding(Harm.SCHEMA, row.definition.name[:80], "its definition is garbled") for row in garbled(master)]
     return findings or [Finding(Harm.FILE, path.name, complaint, rows_affected=True)]

@@ -6,7 +6,7 @@ from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
 from maintd.health import continuity, fts_full, pages, preflight
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health, now
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.state import Incident
 from maintd.visit import Visit
 
@@ -66,12 +66,10 @@ def _probe(visit: Visit) -> Probe:
 
 def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]:
     assert probe.layout
-    try:
+    with catching_damage() as damage:
         found = pages.findings(visit, probe.layout)
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        found = [Finding(Harm.FILE, visit.target.path.name, describe(error), rows_affected=True)]
+    if damage:
+        found = [Finding(Harm.FILE, visit.target.path.name, str(damage), rows_affected=True)]
     if any(finding.harm is not Harm.INDEX for finding in found):
         # The probe can only guess which b-tree it stumbled over.
         return [*found, *(finding for finding in probe.findings if finding.harm is Harm.SEARCH)]

@@ -16,7 +16,7 @@ from maintd.profiles.layout import Layout
 from maintd.search.parallel import give_way
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, literal, open_frozen, open_throwaway, quote
-from maintd.sqlite.faults import Fault, SqliteError, classify, describe, is_passing
+from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, name_list, surgery
 from maintd.visit import Visit
@@ -45,14 +45,10 @@ def check(visit: Visit, spare: set[str]) -> list[Finding]:
 
 def _complaint(visit: Visit, path: Path, index: SearchIndex) -> str | None:
     with closing(open_throwaway(path)) as copy, visit.db.stalling(copy, "checking", None):
-        try:
+        with Catching(Fault.UNSUPPORTED), catching_damage() as damage:
             copy.execute("BEGIN")
             return _compare(copy, index, visit.record.index_debt)
-        except SqliteError as error:
-            if is_passing(error):
-                raise
-            unsupported = classify(error) is Fault.UNSUPPORTED
-            return None if unsupported else f"it does not match its source rows ({describe(error)})"
+        return f"it does not match its source rows ({damage})" if damage else None
 
 
 def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:

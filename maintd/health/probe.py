@@ -10,7 +10,7 @@ from maintd.health import continuity, definitions, fts_quick
 from maintd.model import Figures, Finding, Harm, Marks
 from maintd.profiles.layout import Layout
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
-from maintd.sqlite.faults import RAISED_BY_TRIGGER, Fault, SqliteError, classify, describe, is_passing
+from maintd.sqlite.faults import PASSING, RAISED_BY_TRIGGER, SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import name_list
 from maintd.visit import Visit
@@ -32,15 +32,11 @@ class Probe:
 
     def read(self) -> None:
         visit = self._visit
-        try:
-            with visit.db.read() as reader:
-                self.layout = Layout(reader, visit.record.schema)
-        except SqliteError as error:
-            if is_passing(error):
-                raise
-            self.findings += definitions.diagnose(visit.target.path, describe(error))
+        with catching_damage() as damage, visit.db.read() as reader:
+            self.layout = layout = Layout(reader, visit.record.schema)
+        if damage:
+            self.findings += definitions.diagnose(visit.target.path, str(damage))
             return
-        layout = self.layout
         self.findings += [Finding(Harm.SEARCH, lost.name, f"this {lost.type} is missing") for lost in layout.lost]
         self._attempt("its tables", Harm.TABLE, lambda reader: self._read_marks(reader, layout))
         for index in layout.indexes:
@@ -64,16 +60,13 @@ class Probe:
         return complaint
 
     def _attempt(self, name: str, harm: Harm, look: Callable[[Connection], str | None]) -> None:
-        try:
-            with self._visit.db.read() as reader:
-                complaint = look(reader)
-        except SqliteError as error:
-            if is_passing(error):
-                raise
-            if classify(error) is Fault.UNSUPPORTED:
-                self.notes.append(f"{name} could not be checked: {describe(error)}.")
-                return
-            complaint = describe(error)
+        complaint = None
+        with Catching(Fault.UNSUPPORTED) as lacking, catching_damage() as damage, self._visit.db.read() as reader:
+            complaint = look(reader)
+        if lacking:
+            self.notes.append(f"{name} could not be checked: {lacking}.")
+        if damage:
+            complaint = str(damage)
         if complaint:
             self.findings.append(Finding(harm, name, complaint, rows_affected=harm is Harm.TABLE))
 
@@ -81,18 +74,21 @@ class Probe:
         if self.layout is None:
             return
         try:
-            self._write(self.layout)
-        except (BusyError, SqliteError) as error:
-            self._visit.control.check()
-            if isinstance(error, SqliteError) and not is_passing(error):
-                # A read-only connection does not parse triggers, so only the writer meets a bad one.
-                self.findings, self.layout = definitions.diagnose(self._visit.target.path, describe(error)), None
-                return
-            reason = describe(error) if isinstance(error, SqliteError) else error.cause.rstrip(".")
-            self.notes.append(f"The write probe could not run: {reason}.")
-            self.figures["write_probe"] = (
-                "busy" if isinstance(error, BusyError) or classify(error) is Fault.BUSY else "blocked"
-            )
+            with Catching(*PASSING) as obstacle, catching_damage() as damage:
+                self._write(self.layout)
+        except BusyError as error:
+            self._could_not_write(error.cause.rstrip("."), "busy")
+            return
+        if obstacle:
+            self._could_not_write(str(obstacle), "busy" if obstacle.fault is Fault.BUSY else "blocked")
+        if damage:
+            # A read-only connection does not parse triggers, so only the writer meets a bad one.
+            self.findings, self.layout = definitions.diagnose(self._visit.target.path, str(damage)), None
+
+    def _could_not_write(self, reason: str, outcome: str) -> None:
+        self._visit.control.check()
+        self.notes.append(f"The write probe could not run: {reason}.")
+        self.figures["write_probe"] = outcome
 
     def _write(self, layout: Layout) -> None:
         usable = [index for index in layout.indexes if not index.off_limits and index.name in layout.stored]
@@ -109,43 +105,33 @@ class Probe:
             for index in usable:
                 if error := self._rolled_back(partial(_insert_into, index=index)):
                     self._blame([index], error)
-        if failure is None or self.findings:
+        if not failure or self.findings:
             return
         bare = self._rolled_back(like_the_application, triggers=False)
-        refused = (
-            getattr(failure, "extendedresult", None) == RAISED_BY_TRIGGER or classify(failure) is Fault.UNSUPPORTED
-        )
-        if bare and classify(bare) is Fault.DAMAGE:
-            self.findings.append(
-                Finding(Harm.TABLE, "its tables", f"a write fails: {describe(bare)}", rows_affected=True)
-            )
-        elif bare or refused or not usable:
-            self.notes.append(f"The write probe could not run: {describe(bare or failure)}.")
-            self.figures["write_probe"] = "impossible"
+        by_trigger = getattr(failure.error, "extendedresult", None) == RAISED_BY_TRIGGER
+        if bare.fault is Fault.DAMAGE:
+            self.findings.append(Finding(Harm.TABLE, "its tables", f"a write fails: {bare}", rows_affected=True))
+        elif bare or by_trigger or failure.fault is Fault.UNSUPPORTED or not usable:
+            self._could_not_write(str(bare or failure), "impossible")
         else:
             self._blame(usable, failure)
 
-    def _blame(self, indexes: list[SearchIndex], error: SqliteError) -> None:
-        if classify(error) is not Fault.UNSUPPORTED:
+    def _blame(self, indexes: list[SearchIndex], failure: Catching) -> None:
+        if failure.fault is not Fault.UNSUPPORTED:
             self.figures["write_probe"] = "failed"
-            self.findings += [
-                Finding(Harm.SEARCH, index.name, f"a write fails: {describe(error)}") for index in indexes
-            ]
+            self.findings += [Finding(Harm.SEARCH, index.name, f"a write fails: {failure}") for index in indexes]
 
-    def _rolled_back(self, write: Callable[[Connection], None], *, triggers: bool = True) -> SqliteError | None:
+    def _rolled_back(self, write: Callable[[Connection], None], *, triggers: bool = True) -> Catching:
         db = self._visit.db
         with db.writer() as writer, nullcontext() if triggers else without_triggers(writer):
             value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")  # parse the schema before taking the lock
             db.lock(writer, PATIENCE_S)
-            began, failure = time.monotonic(), None
+            began = time.monotonic()
             try:
-                write(writer)
-                # FTS5 keeps new entries in memory until a commit or a savepoint, and it is writing them that fails.
-                writer.execute("SAVEPOINT flush")
-            except SqliteError as error:
-                if is_passing(error):
-                    raise
-                failure = error
+                with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED) as failure:
+                    write(writer)
+                    # FTS5 keeps new entries in memory until a commit or a savepoint, and it is writing them that fails.
+                    writer.execute("SAVEPOINT flush")
             finally:
                 roll_back(writer)
                 held = time.monotonic() - began

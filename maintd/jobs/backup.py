@@ -13,7 +13,7 @@ from maintd.model import Figures, Health, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.sqlite import nul, raw
 from maintd.sqlite.connection import open_frozen
-from maintd.sqlite.faults import Fault, SqliteError, classify, is_passing
+from maintd.sqlite.faults import Fault, SqliteError, catching_damage, classify
 from maintd.visit import Visit
 
 UNTOUCHED = "No backup was taken, and none was rotated away."
@@ -128,13 +128,9 @@ def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
 def _learn_nul_rule(visit: Visit, source: Visit, layout: Layout, plain: Path) -> None:
     """A restore must index as the application does, and only the live index can tell how that is."""
     for index in filter(nul.affects, snapshot.left_out(layout)):
-        try:
+        with catching_damage():
             with closing(open_frozen(plain)) as copy:
                 ids = nul.find_rows(copy, index)
             with source.db.read() as reader:
                 seen = nul.rule_of_newest(reader, index, ids)
-        except SqliteError as error:
-            if is_passing(error):
-                raise
-        else:
             visit.record.cuts_at_nul = visit.record.cuts_at_nul if seen is None else seen

@@ -7,7 +7,7 @@ from maintd.profiles.layout import Layout
 from maintd.search import freshness, leftovers
 from maintd.search.merge import merge
 from maintd.search.rebuild import rebuild
-from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.visit import Visit
 
@@ -61,12 +61,7 @@ def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
         return False
     if record.index_debt or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
         return False
-    try:
-        with visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
-            if fts_quick.structure(reader, index) or fts_quick.coverage(reader, index):
-                return False
+    with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
+        if not (fts_quick.structure(reader, index) or fts_quick.coverage(reader, index)):
             return freshness.fingerprint(reader, index) == record.rebuilt[index.name]
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        return False
+    return False

@@ -10,7 +10,7 @@ from maintd.profiles.retention import Circumstances
 from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, quote, rows
 from maintd.sqlite.constraints import compile_strictly
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import Catching, Fault
 
 PLAUSIBLE = "BETWEEN 631152000 AND 4200000000"
 """From 1990 to 2103. Seconds read as milliseconds fall in 1970, and the reverse far beyond."""
@@ -73,12 +73,9 @@ def _kept(connection: Connection, table: str, expression: str) -> str:
     if not words or ";" in words or min(depths) < 0 or depths[-1]:
         problem = "it is not one expression"
     else:
-        try:
+        with Catching(Fault.STATEMENT, Fault.UNSUPPORTED) as refusal:
             compile_strictly(connection, f"SELECT 1 FROM main.{quote(table)} WHERE {sql}")
-        except SqliteError as error:
-            if is_passing(error):
-                raise
-            problem = describe(error)
+        problem = str(refusal)
     if problem:
         raise UsageError(f"keep_where of the rule for {table} is refused: {problem}. {UNCHANGED}", "Correct it.")
     return sql

@@ -12,7 +12,7 @@ from maintd.restore.writeback import require_alone
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, integrity, raw
 from maintd.sqlite.connection import open_reader, quote
-from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
@@ -40,17 +40,13 @@ def _master(case: Case) -> list[MasterRow]:
     """The schema's rows, provided that they are what is wrong and the pages under them are sound."""
     if case.diagnosis.harms != {Harm.SCHEMA}:
         return []
-    try:
-        with closing(open_reader(case.visit.target.path)) as reader, tolerating(reader):
-            with case.visit.db.long_read(reader, "checking the database"):
-                findings = integrity.check(reader)
-            # The pages of a table that does not parse seem to belong to nothing.
-            unsound = [f for f in findings if f.harm is not Harm.INDEX and (f.harm, f.name) != (Harm.PAGES, "file")]
-            return [] if unsound else master_rows(reader)
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        return []
+    with catching_damage(), closing(open_reader(case.visit.target.path)) as reader, tolerating(reader):
+        with case.visit.db.long_read(reader, "checking the database"):
+            findings = integrity.check(reader)
+        # The pages of a table that does not parse seem to belong to nothing.
+        if all(f.harm is Harm.INDEX or (f.harm, f.name) == (Harm.PAGES, "file") for f in findings):
+            return master_rows(reader)
+    return []
 
 
 def _spare_duplicates(case: Case) -> list[MasterRow]:

@@ -1,6 +1,6 @@
 """The ladder: the mildest rung that fits, then check again, until the check passes or no rung is left."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import structlog
@@ -17,7 +17,7 @@ from maintd.repair.case import Case, Options, Rung
 from maintd.restore.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.schema import Schema
 from maintd.state import Undo
 from maintd.visit import Visit
@@ -73,12 +73,14 @@ def _climb(case: Case, profile: Profile) -> JobResult:
                 break
             tried[keys[rung]] = rung.name
             try:
-                tried[keys[rung]] = _apply(case, rung)
-            except (SqliteError, BadCopyError) as error:
-                if isinstance(error, SqliteError) and is_passing(error):
-                    raise
-                obstacle = f" {rung.name} failed: {describe(error).rstrip('.')}."
-                structlog.get_logger().warning("rung.failed", rung=rung.name, reason=describe(error))
+                with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED) as failure:
+                    tried[keys[rung]] = _apply(case, rung)
+                reason = str(failure)
+            except BadCopyError as error:
+                reason = error.cause
+            if reason:
+                obstacle = f" {rung.name} failed: {reason.rstrip('.')}."
+                structlog.get_logger().warning("rung.failed", rung=rung.name, reason=reason)
     except (AttentionError, NoSpaceError) as error:
         return _failed(case, str(error), list(tried.values()), error.exit_code)
     if case.diagnosis.health is Health.DAMAGED:
@@ -132,7 +134,7 @@ def _failed(case: Case, summary: str, rungs: list[str], code: Exit) -> JobResult
 def _profile(case: Case) -> Profile:
     path, stored = case.visit.target.path, []
     if raw.Header.of(path).valid:
-        with suppress(SqliteError):
+        with catching_damage():
             stored = [row.definition for row in definitions.read_regardless(path)]
     return profiles.detect(case.known.plus(stored))
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from maintd.model import Run, now
 from maintd.report.standing import Standing
 from maintd.sqlite import faults
 from maintd.sqlite.connection import Connection, column, open_writer, transaction, value
+from maintd.sqlite.faults import catching_damage
 
 FORMAT = 1
 RUNS_PER_DATABASE = 500
@@ -67,14 +68,10 @@ def _use(state_home: Path, work: Callable[[Connection], T]) -> T:
     path = file_in(state_home)
     with locked(state_home):
         try:
-            return _attempt(path, work)
+            with suppress(msgspec.DecodeError, UnicodeError), catching_damage():
+                return _attempt(path, work)
         except faults.SqliteError as error:
-            if faults.is_passing(error):
-                raise MaintdError(
-                    f"Cannot use {path}: {faults.describe(error)}.", "Check its disk and owner."
-                ) from None
-        except (msgspec.DecodeError, UnicodeError):
-            pass
+            raise MaintdError(f"Cannot use {path}: {faults.describe(error)}.", "Check its disk and owner.") from None
         log.warning("history.reset", file=str(path), kept_as=str(path.replace(f"{path}.damaged")))
         return _attempt(path, work)
 

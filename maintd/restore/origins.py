@@ -18,7 +18,7 @@ from maintd.search.complete import complete
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_scratch, value
-from maintd.sqlite.faults import SqliteError, describe, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
@@ -64,11 +64,9 @@ def unpack(visit: Visit, path: Path, plain: Path) -> Origin:
             )
         return Origin(path, plain, manifest.created_at, Schema(manifest.schema), manifest.wal, manifest.cuts_at_nul)
     try:
-        return _unpack_foreign(visit, path, plain)
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        raise BadCopyError(f"{path} holds a damaged database: {describe(error)}.") from None
+        with catching_damage() as damage:
+            return _unpack_foreign(visit, path, plain)
+        raise BadCopyError(f"{path} holds a damaged database: {damage}.")
     except (zipfile.BadZipFile, KeyError, EOFError, NotImplementedError):
         raise BadCopyError(f"{path} holds no readable {visit.target.path.name}.") from None
 

@@ -15,7 +15,7 @@ from maintd.restore.counts import row_counts, what_is_lost
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_scratch, value
-from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.state import Undo
 from maintd.units import when
 from maintd.visit import Visit
@@ -136,11 +136,6 @@ def _fold_logs_in(copy: Path) -> bool:
     """Make a raw copy one plain file. False if SQLite cannot open it."""
     if not raw.Header.of(copy).valid:
         return False
-    try:
-        with closing(open_scratch(copy)) as db:
-            value(db, "PRAGMA journal_mode=DELETE")
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        return False
-    return True
+    with catching_damage() as damage, closing(open_scratch(copy)) as db:
+        value(db, "PRAGMA journal_mode=DELETE")
+    return not damage

@@ -10,7 +10,7 @@ from maintd.salvage.report import TableReport
 from maintd.salvage.site import Site
 from maintd.salvage.witness import Witnesses
 from maintd.sqlite.connection import literal, quote, rows, transaction, value
-from maintd.sqlite.faults import REFUSALS, is_passing
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.pages.btree import Cell, Page
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole, Tree
@@ -53,17 +53,14 @@ class Loader:
     def _copy(self) -> bool:
         store, table = self.site.store, self.table
         columns = name_list(table.shape.everything)
-        try:
-            for (verdict,) in store.execute(f"PRAGMA damaged.integrity_check({literal(table.name)})").fetchall():
-                if verdict != "ok":
-                    return False
+        with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED) as refused:
+            if rows(store, f"PRAGMA damaged.integrity_check({literal(table.name)})") != [("ok",)]:
+                return False
             store.execute(
                 f"INSERT OR ABORT INTO {self.name} ({columns}) "
                 f"SELECT {name_list(table.shape.everything, 't')} FROM damaged.{quote(table.name)} AS t NOT INDEXED"
             )
-        except REFUSALS as error:
-            if is_passing(error):
-                raise
+        if refused:
             return False
         self.report.kept = store.changes()
         self.copied = True
@@ -124,13 +121,9 @@ class Loader:
         bindings = [values[at] for at in fields]
         if self.table.shape.rowid:
             bindings.append(rowid)
-        try:
+        with catching_damage() as refused:
             self.site.store.execute(sql, bindings)
-        except REFUSALS as error:
-            if is_passing(error):
-                raise
-            return False
-        return True
+        return not refused
 
     def _prepare(self, kinds: str) -> tuple[str, list[int]]:
         """Columns that the record lacks are not named, and so get their defaults, as they would when read."""

@@ -1,4 +1,4 @@
-"""What an SQLite error means. Busy, full, read-only, forbidden and unsupported are not damage."""
+"""What an SQLite error means. Only the kinds listed in `SIGNS_OF_DAMAGE` ever count as damage."""
 
 import re
 from enum import Enum, auto
@@ -23,8 +23,13 @@ class Fault(Enum):
     UNSUPPORTED = auto()  # the application loads something that we lack
     INTERRUPTED = auto()
     CONSTRAINT = auto()
-    STATEMENT = auto()  # SQLite's catch-all: damage only where the caller knows that the statement should work
+    STATEMENT = auto()  # SQLite's catch-all, such as a missing table
+    OTHER = auto()  # out of memory, misuse, and whatever else is not listed
 
+
+SIGNS_OF_DAMAGE = (Fault.DAMAGE, Fault.STATEMENT, Fault.CONSTRAINT)
+"""What a statement that works on a sound database meets in a damaged one."""
+PASSING = (Fault.BUSY, Fault.FULL, Fault.FORBIDDEN, Fault.IO, Fault.INTERRUPTED)
 
 _BY_TYPE: dict[type[BaseException], Fault] = {
     apsw.CorruptError: Fault.DAMAGE,
@@ -40,6 +45,9 @@ _BY_TYPE: dict[type[BaseException], Fault] = {
     apsw.IOError: Fault.IO,
     apsw.InterruptError: Fault.INTERRUPTED,
     apsw.ConstraintError: Fault.CONSTRAINT,
+    apsw.MismatchError: Fault.CONSTRAINT,
+    apsw.SQLError: Fault.STATEMENT,
+    UnicodeDecodeError: Fault.STATEMENT,
 }
 _UNSUPPORTED = re.compile(r"no such (tokenizer|module|function|collation)|unknown (function|tokenizer)")
 
@@ -47,12 +55,39 @@ _UNSUPPORTED = re.compile(r"no such (tokenizer|module|function|collation)|unknow
 def classify(error: BaseException) -> Fault:
     if _UNSUPPORTED.search(str(error)):
         return Fault.UNSUPPORTED
-    return _BY_TYPE.get(type(error), Fault.STATEMENT)
+    return _BY_TYPE.get(type(error), Fault.OTHER)
 
 
 def is_passing(error: BaseException) -> bool:
     """Whether the trouble lies around the database and says nothing about what is in it."""
-    return classify(error) in (Fault.BUSY, Fault.FULL, Fault.FORBIDDEN, Fault.IO, Fault.INTERRUPTED)
+    return classify(error) in PASSING
+
+
+class Catching:
+    """A block that swallows only these kinds of error. Afterwards it is true if it did, and prints as that error."""
+
+    def __init__(self, *kinds: Fault) -> None:
+        self._kinds = kinds
+        self.error: BaseException | None = None
+        self.fault: Fault | None = None
+
+    def __enter__(self) -> "Catching":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, REFUSALS) and classify(error) in self._kinds:
+            self.error, self.fault = error.with_traceback(None), classify(error)
+        return bool(self)
+
+    def __bool__(self) -> bool:
+        return self.error is not None
+
+    def __str__(self) -> str:
+        return describe(self.error) if self.error else ""
+
+
+def catching_damage() -> Catching:
+    return Catching(*SIGNS_OF_DAMAGE)
 
 
 def describe(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from maintd.model import Definition
 from maintd.sqlite import fts, sqltext
 from maintd.sqlite.connection import Connection, column, quote
-from maintd.sqlite.faults import SqliteError, is_passing
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema, name_list
 
@@ -17,12 +17,10 @@ EVENTS = ("insert", "delete", "update")
 
 def notes(connection: Connection | None) -> set[str]:
     """The `state_meta` keys about search."""
-    try:
-        return set(column(connection, "SELECT key FROM state_meta WHERE key GLOB 'fts_*'")) if connection else set()
-    except SqliteError as error:
-        if is_passing(error):
-            raise
-        return set()
+    if connection:
+        with catching_damage():
+            return set(column(connection, "SELECT key FROM state_meta WHERE key GLOB 'fts_*'"))
+    return set()
 
 
 def is_stale(index_name: str, keys: set[str]) -> bool:
