@@ -14,7 +14,7 @@ import structlog
 from maintd import app_service, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import AttentionError, DeferredError, Exit, MaintdError
+from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
@@ -130,8 +130,7 @@ def _job(visit: Visit, name: str) -> JobResult:
     findings = preflight.look(visit)
     from_raw_copies = name == "backup" and not visit.dry_run
     refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
-    if missing := visit.record.history_missing:
-        raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", continuity.NEXT_STEP)
+    continuity.require_history(visit)
     job: Job = resolve_name(_JOBS[name])
     return job(visit)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from maintd.errors import AttentionError
 from maintd.model import Finding, Harm, Marks
 from maintd.profiles.layout import Layout
 from maintd.sqlite.connection import Connection, quote, rows, value
@@ -48,6 +49,11 @@ def judge(visit: Visit, marks: Marks, essential: tuple[str, ...]) -> list[Findin
     if record.history_missing:
         return [Finding(Harm.HISTORY, visit.target.path.name, record.history_missing, rows_affected=True)]
     return []
+
+
+def require_history(visit: Visit) -> None:
+    if missing := visit.record.history_missing:
+        raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", NEXT_STEP)
 
 
 def remember(visit: Visit, layout: Layout, marks: Marks) -> None:

@@ -3,13 +3,17 @@
 import os
 import stat
 
-from maintd import files
+from maintd import files, profiles
 from maintd.backups import catalog
 from maintd.config.settings import Target
 from maintd.errors import MaintdError, UsageError
+from maintd.health import definitions
 from maintd.model import Finding, Harm
+from maintd.profiles import Profile
 from maintd.sqlite import holders, nul, raw
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import has_sqlite_page
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
@@ -37,6 +41,15 @@ def recall(visit: Visit) -> None:
         record.marks, record.schema = manifest.marks, manifest.schema
         record.wal, record.cuts_at_nul = manifest.wal, manifest.cuts_at_nul
         record.index_debt = True  # a prune may have followed that backup, and been cut off before its rebuild
+
+
+def profile_of(visit: Visit) -> Profile:
+    """Of a file in any state. Only for use once `look` has found no unsafe holder."""
+    path, stored = visit.target.path, []
+    if raw.Header.of(path).valid:
+        with catching_damage():
+            stored = [row.definition for row in definitions.read_regardless(path)]
+    return profiles.detect(Schema(visit.record.schema).plus(stored))
 
 
 def look(visit: Visit) -> list[Finding]:

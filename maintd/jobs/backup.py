@@ -11,9 +11,10 @@ from maintd.health import continuity, pages, preflight
 from maintd.health.diagnose import NEXT_STEPS
 from maintd.model import Figures, Health, JobResult, Status
 from maintd.profiles.layout import Layout
+from maintd.profiles.permits import Operation, Permits
 from maintd.sqlite import nul, raw
 from maintd.sqlite.connection import open_frozen
-from maintd.sqlite.faults import Fault, SqliteError, catching_damage, classify
+from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.visit import Visit
 
 UNTOUCHED = "No backup was taken, and none was rotated away."
@@ -111,16 +112,12 @@ def _back_up(visit: Visit, source: Visit) -> JobResult:
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
     """Returns the indexes left out. Row by row is also the way past damage to anything that can be derived."""
     left_out = [index.name for index in snapshot.left_out(layout)]
-    if source.page_findings or (left_out and not source.target.backup.indexes):
-        try:
+    wanted = source.page_findings or (left_out and not source.target.backup.indexes)
+    if wanted and not Permits(layout).refusal(Operation.COPY_ROWS):
+        with Catching(Fault.CONSTRAINT, Fault.STATEMENT):  # old rows can break a newer constraint
             snapshot.copy_rows(source.db, layout, plain)
-        except SqliteError as error:
-            # The schema needs a function or collation of the application's, or old rows break a newer constraint.
-            if classify(error) not in (Fault.UNSUPPORTED, Fault.CONSTRAINT, Fault.STATEMENT):
-                raise
-            raw.remove(plain)
-        else:
             return left_out
+        raw.remove(plain)
     snapshot.copy_pages(source.db, plain)
     return []
 

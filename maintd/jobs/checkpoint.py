@@ -1,6 +1,6 @@
 """Move the WAL's pages into the database without ever waiting: `checkpoint` passively, `truncate` to empty it."""
 
-from maintd import files, units
+from maintd import files, gate, units
 from maintd.model import Figures, JobResult, Status
 from maintd.sqlite import holders, raw, wal
 from maintd.visit import Visit
@@ -9,7 +9,8 @@ from maintd.visit import Visit
 def run(visit: Visit) -> JobResult:
     if skipped := _not_needed(visit, "Would checkpoint"):
         return skipped
-    frames, moved, pinned = wal.checkpoint(visit.db)
+    with gate.writing(visit, "checkpoint"):
+        frames, moved, pinned = wal.checkpoint(visit.db)
     figures: Figures = {"wal_frames": frames, "checkpointed_frames": moved, "wal_bytes": _wal_bytes(visit)}
     if pinned:
         return _pinned(visit, f"{frames - moved:,} of {frames:,} pages stay in the WAL", figures)
@@ -20,7 +21,8 @@ def truncate(visit: Visit) -> JobResult:
     if skipped := _not_needed(visit, "Would truncate"):
         return skipped
     before = _wal_bytes(visit)
-    emptied = wal.truncate(visit.db)
+    with gate.writing(visit, "checkpoint"):
+        emptied = wal.truncate(visit.db)
     figures: Figures = {"wal_bytes_before": before, "wal_bytes": _wal_bytes(visit)}
     if not emptied:
         return _pinned(visit, f"The WAL stays at {units.size(before)}", figures)

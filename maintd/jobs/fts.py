@@ -1,7 +1,7 @@
 """Rebuild each search index from its source rows, online. One without a source of its own is merged instead."""
 
-from maintd import units
-from maintd.health import fts_quick, pages
+from maintd import gate, units
+from maintd.health import fts_quick
 from maintd.model import JOBS, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.search import freshness, leftovers
@@ -41,9 +41,7 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
     with visit.db.read() as reader:
         if not (derived or others or leftovers.find(reader)):
             return {}
-    pages.require_sound(visit, layout)
-    with layout.profile.locking(visit.target.path, "rebuild", visit.control):
-        leftovers.sweep(visit.db)
+    with gate.writing(visit, "rebuild"):
         rows = rebuild(visit, layout, derived) if derived else {}
         visit.record.index_debt &= any(index.hold for index in layout.indexes if index.inline)
         for index in others:

@@ -6,17 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from maintd import files, units, workfiles
+from maintd import files, gate, units, workfiles
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.errors import DeferredError, MaintdError
-from maintd.health import pages
 from maintd.jobs import clock
 from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import BACKUP, Circumstances, Retention
-from maintd.search import leftovers
 from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
-from maintd.sqlite.faults import Fault, SqliteError, classify
 from maintd.sqlite.schema import Schema, define
 from maintd.visit import Visit
 
@@ -36,11 +33,9 @@ def run(visit: Visit) -> JobResult:
         with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
             retention.plan(reader)
         return _result("Would prune", retention.planned, retention, {})
-    if visit.plain_backup is None:
-        raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
-    pages.require_sound(visit, layout)
-    with layout.profile.locking(target.path, "prune", visit.control):
-        return _prune(visit, layout, retention, visit.plain_backup)
+    gate.require(visit, "prune")
+    assert visit.plain_backup
+    return _prune(visit, layout, retention, visit.plain_backup)
 
 
 def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> JobResult:
@@ -50,19 +45,20 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
     figures: Figures = {"archives_expired": _expire_archives(visit)}
     if not retention.planned.total():
         return _result("Pruned", retention.deleted, retention, figures | retention.finish())
-    if blocked := [index for index in layout.indexes if index.triggers and not index.can_tokenize]:
-        raise DeferredError(
-            f"Rows cannot be deleted from {blocked[0].name}: {blocked[0].hold}.", "Prune with the application."
-        )
     if layout.lost:
         raise DeferredError(
             f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
         )
-    if visit.target.prune.archive:
-        archive = _archive(visit, retention, backup)
-        figures |= {"archive": str(archive), "archive_bytes": files.size_of(archive)}
+    with gate.writing(visit, "prune", +retention.planned):
+        if visit.target.prune.archive:
+            archive = _archive(visit, retention, backup)
+            figures |= {"archive": str(archive), "archive_bytes": files.size_of(archive)}
+        _delete(visit, layout, retention, backup)
+        visit.control.step("removing pruned files")
+        return _result("Pruned", retention.deleted, retention, figures | retention.finish())
 
-    leftovers.sweep(visit.db)
+
+def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> None:
     bypass = "fts" in visit.jobs and retention.can_bypass()
     visit.record.index_debt |= bypass
     retention.begin()
@@ -82,14 +78,7 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
                 done = retention.deleted.total()
                 yield
 
-        try:
-            visit.db.drain(with_progress, expecting=layout.stored)
-        except SqliteError as error:
-            if classify(error) is Fault.UNSUPPORTED:
-                raise DeferredError("Deleting needs an extension that only the application loads.") from None
-            raise
-    visit.control.step("removing pruned files")
-    return _result("Pruned", retention.deleted, retention, figures | retention.finish())
+        visit.db.drain(with_progress, expecting=layout.stored)
 
 
 def _archive(visit: Visit, retention: Retention, backup: Path) -> Path:

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from maintd import app_service, files, units
+from maintd import app_service, files, gate, units
 from maintd.config.settings import VacuumSettings
-from maintd.errors import DeferredError
-from maintd.health import pages
+from maintd.errors import BusyError, DeferredError
 from maintd.model import Figures, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.search import leftovers
 from maintd.sqlite import holders, wal
 from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
-from maintd.sqlite.faults import Fault, SqliteError, classify
+from maintd.sqlite.database import Database
+from maintd.sqlite.faults import Catching, Fault
 from maintd.sqlite.schema import OURS, Shape
 from maintd.visit import Visit
 
@@ -26,6 +26,7 @@ BYTES_PER_S = 80e6
 WORTH_A_WORD = 0.05
 """With a smaller share of the file free, a VACUUM that cannot run is not worth reporting as deferred."""
 PAGES_PER_STEP = 32
+_TRIES = 20
 AUTO_VACUUM_NONE, AUTO_VACUUM_INCREMENTAL = 0, 2
 
 
@@ -86,12 +87,11 @@ def run(visit: Visit) -> JobResult:
         )
         return JobResult(summary=summary, figures=figures)
 
-    pages.require_sound(visit, layout)
-    leftovers.sweep(visit.db)
     if method is Method.INCREMENTAL:
-        _in_slices(visit)
+        with gate.writing(visit, "shrink"):
+            _in_slices(visit)
     else:
-        with app_service.stopped(visit) if window else nullcontext():
+        with gate.writing(visit, "vacuum"), app_service.stopped(visit) if window else nullcontext():
             figures["stall_s"] = round(_full(visit, layout, before), 3)
     after = Space.of(visit)
     freed = max(before.used_bytes + before.free_bytes - after.used_bytes - after.free_bytes, 0)
@@ -124,26 +124,7 @@ def _full(visit: Visit, layout: Layout, space: Space) -> float:
     # Only the first half of a VACUUM can be interrupted. One begun because nobody was there ends when somebody comes.
     limit_s = settings.max_stall_s / 2 if space.stall_s <= settings.max_stall_s else 0
     try:
-        with db.writer() as writer:
-            for last_try in [False] * 20 + [True]:
-                db.pacer.rest()
-                db.lock(writer)  # waits its turn politely, which VACUUM itself would not
-                roll_back(writer)
-                if settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE:
-                    writer.execute("PRAGMA auto_vacuum=INCREMENTAL")
-                began = time.monotonic()
-                try:
-                    with db.stalling(writer, "A full VACUUM", limit_s):
-                        writer.execute("VACUUM")
-                    break
-                except SqliteError as error:
-                    if classify(error) is Fault.UNSUPPORTED:
-                        raise DeferredError("VACUUM needs an extension that only the application loads.") from None
-                    if classify(error) is not Fault.BUSY or last_try:
-                        raise
-                finally:
-                    db.pacer.unlocked()
-            stall_s = time.monotonic() - began
+        stall_s = _vacuum(db, limit_s, convert=settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE)
         if db.wal and not db.replicated:
             wal.checkpoint(db)  # or the application's next commit would have to
     finally:
@@ -152,22 +133,39 @@ def _full(visit: Visit, layout: Layout, space: Space) -> float:
     return stall_s
 
 
+def _vacuum(db: Database, limit_s: float, *, convert: bool) -> float:
+    with db.writer() as writer:
+        for _ in range(_TRIES):
+            db.pacer.rest()
+            db.lock(writer)  # waits its turn politely, which VACUUM itself would not
+            roll_back(writer)
+            began = time.monotonic()
+            try:
+                with Catching(Fault.BUSY), db.stalling(writer, "A full VACUUM", limit_s):
+                    if convert:
+                        writer.execute("PRAGMA auto_vacuum=INCREMENTAL")
+                    db.vacuum()
+                    return time.monotonic() - began
+            finally:
+                db.pacer.unlocked()
+    raise BusyError(f"{db.path} is busy: another process kept it locked.", "Try again later.")
+
+
 def _pin_rowids(visit: Visit, layout: Layout) -> None:
     """VACUUM renumbers the rows of a table that has neither an INTEGER PRIMARY KEY nor an index.
 
-    That would break a search index over it, so for the moment each such table gets an empty index.
+    Nothing in a schema shows who keeps those rowids, so for the moment each such table gets an empty index.
     """
-    sources = {(index.source.table or "").lower() for index in layout.indexes if index.source}
-    untraceable = any(not index.derived for index in layout.indexes)
-    for number, table in enumerate(layout.stored.tables):
-        with visit.db.read() as reader:
+    movable = {}
+    with visit.db.read() as reader:
+        for table in layout.stored.tables:
             shape = Shape.of(reader, table.name)
-            movable = shape.hidden_rowid and not rows(reader, f"PRAGMA index_list({quote(table.name)})")
-        if movable and (untraceable or table.name.lower() in sources):
-            with visit.db.slice() as writer:
-                writer.execute(
-                    f"CREATE INDEX {OURS}rowids{number} ON {quote(table.name)} ({quote(shape.columns[0])}) WHERE 0"
-                )
+            if shape.hidden_rowid and not rows(reader, f"PRAGMA index_list({quote(table.name)})"):
+                movable[table.name] = shape.columns[0]
+    if movable:
+        with visit.db.slice() as writer:
+            for number, (name, column) in enumerate(movable.items()):
+                writer.execute(f"CREATE INDEX {OURS}rowids{number} ON {quote(name)} ({quote(column)}) WHERE 0")
 
 
 def _temporary_folder() -> Path:

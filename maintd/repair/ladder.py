@@ -5,19 +5,18 @@ from pathlib import Path
 
 import structlog
 
-from maintd import profiles
-from maintd.backups import raw_copies
+from maintd import gate
 from maintd.errors import AttentionError, BadCopyError, BusyError, DeferredError, Exit, NoSpaceError, UsageError
-from maintd.health import continuity, definitions
+from maintd.health import continuity, preflight
+from maintd.health import incident as incidents
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status, now
-from maintd.profiles import Profile
 from maintd.repair import in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
 from maintd.restore.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
-from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
 from maintd.state import Undo
 from maintd.visit import Visit
@@ -44,23 +43,23 @@ def climb(visit: Visit, options: Options) -> JobResult:
         summary = f"{verdict(diagnosis)} It would try, in this order: {', '.join(names)}."
         return JobResult(status=Status.FAILED, summary=summary, figures={"rungs": names}, exit_code=Exit.ATTENTION)
 
-    incident, profile = visit.record.incident, _profile(case)
+    incident = visit.record.incident
     assert incident
     incident.last_attempt_at = now()
     incident.attempts += options.unattended  # counted first: a repair that kills us must not be tried for ever
     visit.save()
     try:
-        with profile.locking(visit.target.path, "repair", visit.control):
+        with gate.writing(visit, "repair without a copy" if options.no_backup else "repair"):
             visit.repairing = True
-            return _climb(case, profile)
+            return _climb(case)
     except (BusyError, DeferredError):
         incident.attempts -= options.unattended
         raise
 
 
-def _climb(case: Case, profile: Profile) -> JobResult:
+def _climb(case: Case) -> JobResult:
     visit = case.visit
-    _keep_raw_copy(case)
+    _offer_undo(case)
     tried: dict[tuple[str, object], str] = {}
     obstacle = ""
     try:
@@ -91,10 +90,13 @@ def _climb(case: Case, profile: Profile) -> JobResult:
 
     rungs, counts = list(tried.values()), row_counts(visit)
     said = [f"Repaired by {' and '.join(dict.fromkeys(rungs))}; the full check passes.", *case.remarks]
-    said += [f"It holds {' and '.join(f'{count:,} {table}' for table, count in counts.items())}."] if counts else []
-    said += [f"Raw copy: {case.figures['raw_copy']}."] if "raw_copy" in case.figures else []
+    if counts:
+        said.append(f"It holds {' and '.join(f'{count:,} {table}' for table, count in counts.items())}.")
+    if "raw_copy" in case.figures:
+        said.append(f"Raw copy: {case.figures['raw_copy']}.")
     held = visit.held()
-    said += [profile.restart_advice] if held else []
+    if held:
+        said.append(preflight.profile_of(visit).restart_advice)
     return JobResult(
         summary=" ".join(said), figures={"rung": rungs[-1], "rungs": rungs, "held": held} | counts | case.figures
     )
@@ -113,30 +115,18 @@ def _apply(case: Case, rung: Rung) -> str:
     return name
 
 
-def _keep_raw_copy(case: Case) -> None:
+def _offer_undo(case: Case) -> None:
     visit, incident = case.visit, case.visit.record.incident
     assert incident
-    if not (incident.raw_copy and Path(incident.raw_copy).exists()):
-        if case.options.no_backup:
-            visit.record.undo = None
-            return
-        incident.raw_copy = str(raw_copies.keep(visit, "damaged"))
-    case.figures["raw_copy"] = incident.raw_copy
-    visit.record.undo = Undo("repair", incident.opened_at, incident.raw_copy)
+    if kept := incidents.kept_copy(visit):
+        case.figures["raw_copy"] = kept
+    visit.record.undo = Undo("repair", incident.opened_at, kept) if kept else None
     visit.save()
 
 
 def _failed(case: Case, summary: str, rungs: list[str], code: Exit) -> JobResult:
     figures: Figures = {"rung": None, "rungs": rungs}
     return JobResult(status=Status.FAILED, summary=summary, figures=figures | case.figures, exit_code=code)
-
-
-def _profile(case: Case) -> Profile:
-    path, stored = case.visit.target.path, []
-    if raw.Header.of(path).valid:
-        with catching_damage():
-            stored = [row.definition for row in definitions.read_regardless(path)]
-    return profiles.detect(case.known.plus(stored))
 
 
 def _lent_schema(path: Path) -> Schema:

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from maintd import units
+from maintd import gate, units
 from maintd.backups import container
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, UsageError
-from maintd.health import pages, preflight
+from maintd.errors import AttentionError, BadCopyError, Exit, UsageError
+from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
 from maintd.profiles.hermes import archived, importing
@@ -47,9 +47,7 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
     outcome = work.outcome
     lacking = outcome.session_added or outcome.messages or outcome.files
     if not visit.dry_run:
-        _require_writable(visit, layout)
-        with layout.profile.locking(visit.target.path, "prune", visit.control):
-            _count_as_activity(visit, session)
+        with _adding(visit, layout, session):
             visit.control.step("restoring the session", outcome.messages)
             work.carry_out()
     counts = f"{units.count(outcome.messages, 'message')} and {units.count(outcome.files, 'transcript file')}"
@@ -107,13 +105,13 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
         elif gap.move_bytes > importing.LIVE_MOVE_BYTES and holders.find(visit.target.path):
             put_off.append(gap.session)
         else:
-            _require_writable(visit, layout)
             work = importing.Import(given, gap)
-            with layout.profile.locking(visit.target.path, "prune", visit.control):
-                _count_as_activity(visit, gap.session)
+            with _adding(visit, layout, gap.session):
                 visit.db.drain(work.steps, expecting=layout.stored)
-            added |= {gap.session: work.added} if work.added else {}
-            put_off += [gap.session] if work.added < len(gap.unsaved) else []
+            if work.added:
+                added[gap.session] = work.added
+            if work.added < len(gap.unsaved):
+                put_off.append(gap.session)
 
     counts = f"{units.count(sum(added.values()), 'message')} into {units.count(len(added), 'session')}"
     verb = "Would import" if visit.dry_run else "Imported"
@@ -143,15 +141,12 @@ def _open(visit: Visit) -> tuple[Layout, Circumstances]:
     return layout, Circumstances(visit.target, visit.record, layout.stored, layout.indexes, time.time())
 
 
-def _require_writable(visit: Visit, layout: Layout) -> None:
-    pages.require_sound(visit, layout)
+@contextmanager
+def _adding(visit: Visit, layout: Layout, session: str) -> Iterator[None]:
     if layout.lost:
         raise AttentionError(f"{layout.lost[0].name} is missing, so nothing was changed.", "Run `maintd repair`.")
-    if blocked := [index for index in layout.indexes if index.triggers and not index.can_tokenize]:
-        raise DeferredError(f"Messages cannot be added to {blocked[0].name}: {blocked[0].hold}.")
-
-
-def _count_as_activity(visit: Visit, session: str) -> None:
-    """Saved before the first write: a session that came back only in part must not be pruned either."""
-    visit.record.restored_sessions[session] = time.time()
-    visit.save()
+    with gate.writing(visit, "add rows", layout.profile.counted):
+        # Saved before the first write: a session that came back only in part must not be pruned either.
+        visit.record.restored_sessions[session] = time.time()
+        visit.save()
+        yield

@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
-from maintd import app_service
+from maintd import app_service, gate
 from maintd.backups import raw_copies
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, incident
@@ -92,7 +92,7 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     if opens:
         kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
     else:
-        with app_service.stopped(visit):
+        with app_service.stopped(visit), gate.writing(visit, "replace"):
             require_alone(visit)
             kept = raw_copies.keep(visit, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))

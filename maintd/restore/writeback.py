@@ -4,11 +4,10 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from maintd import app_service, files
+from maintd import app_service, files, gate
 from maintd.backups import raw_copies
 from maintd.errors import BusyError, UsageError
-from maintd.health import continuity, preflight
-from maintd.health.diagnose import refuse_on
+from maintd.health import continuity
 from maintd.model import now
 from maintd.sqlite import holders, overwrite, raw, wal
 from maintd.sqlite.connection import open_scratch, value
@@ -25,19 +24,19 @@ def write_back(visit: Visit, new: Path, under_lock: Callable[[bytes | None], Non
     file's true first bytes if a stand-in header covers them. `wal_mode` counts only when the header is gone.
     """
     path = visit.target.path
-    require_safe(visit)
-    visit.reopen()
-    files.need_space(path.parent, 2 * files.size_of(new), "writing the store back")
-    wal_mode = wal_mode or raw.sidecar(path, "-shm").exists()
-    with overwrite.overwriting(path, new, visit.control, wal=wal_mode) as covered:
-        under_lock(covered)
-    continuity.start_afresh(visit)
-    visit.record.index_debt = False
-    visit.save()
-    # The commit stands whatever happens now.
-    with suppress(SqliteError, BusyError):
-        if visit.db.wal and not visit.db.replicated:
-            wal.truncate(visit.db)
+    with gate.writing(visit, "replace"):
+        visit.reopen()
+        files.need_space(path.parent, 2 * files.size_of(new), "writing the store back")
+        wal_mode = wal_mode or raw.sidecar(path, "-shm").exists()
+        with overwrite.overwriting(path, new, visit.control, wal=wal_mode) as covered:
+            under_lock(covered)
+        continuity.start_afresh(visit)
+        visit.record.index_debt = False
+        visit.save()
+        # The commit stands whatever happens now.
+        with suppress(SqliteError, BusyError):
+            if visit.db.wal and not visit.db.replicated:
+                wal.truncate(visit.db)
     visit.reopen()
 
 
@@ -98,7 +97,7 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
 
 
 def require_safe(visit: Visit) -> None:
-    refuse_on(preflight.unsafe_holders(visit.target))
+    gate.require(visit, "replace")
 
 
 def require_alone(visit: Visit) -> None:

@@ -12,7 +12,7 @@ import apsw
 from maintd import files, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
-from maintd.sqlite import holders, raw
+from maintd.sqlite import admission, holders, raw
 from maintd.sqlite.connection import Connection, open_reader, open_writer, rows, transaction, value
 from maintd.sqlite.pacer import Pacer
 from maintd.sqlite.pool import ReaderPool
@@ -74,7 +74,20 @@ class Database:
                 self._writer = open_writer(self.path)
                 self._writer.set_busy_timeout(LOCK_TRY_MS)
                 self._writer.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+                self._writer.set_commit_hook(self._before_commit)
             yield self._writer
+
+    def _before_commit(self) -> bool:
+        """False lets the commit go ahead."""
+        if not self.private:
+            admission.check(self.path)
+        return False
+
+    def vacuum(self) -> None:
+        """SQLite calls no commit hook for this."""
+        self._before_commit()
+        with self.writer() as writer:
+            writer.execute("VACUUM")
 
     @contextmanager
     def slice(self, patience_s: float = PATIENCE_S) -> Iterator[Connection]:
@@ -99,12 +112,18 @@ class Database:
         """
         with self.writer() as writer:
             pending = steps(writer)
-            done, cookie = False, None
-            while not done:
+            checked_version = None
+            while True:
                 with self.slice():
-                    if expecting and cookie != (cookie := value(writer, "PRAGMA main.schema_version")):
+                    version = value(writer, "PRAGMA main.schema_version")
+                    if expecting and version != checked_version:
                         expecting.require(writer)
-                    done = all(self.pacer.has_time for _ in pending)
+                        checked_version = version
+                    for _ in pending:
+                        if not self.pacer.has_time:
+                            break  # commit; the next slice goes on from here
+                    else:
+                        return
 
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
         """Begin a transaction that holds every lock its commit will need."""
@@ -193,8 +212,10 @@ def _empty_wal(writer: Connection) -> None:
     with suppress(apsw.BusyError):
         before = None
         for _ in range(CHECKPOINT_TRIES):
-            if before == (before := writer.wal_checkpoint("main")):
+            after = writer.wal_checkpoint("main")
+            if after == before:
                 return
+            before = after
 
 
 class Stall:

@@ -12,7 +12,7 @@ import apsw
 from maintd import files
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.sqlite import raw
+from maintd.sqlite import admission, raw
 from maintd.sqlite.connection import open_scratch, open_writer, value
 from maintd.sqlite.database import LOCK_TRY_MS, PATIENCE_S
 
@@ -26,6 +26,7 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
     SQLite writes to nothing that lacks a header, so a destroyed one is first replaced by a stand-in in the
     given journal mode. The bytes that this covered are yielded, and are put back if we fail.
     """
+    admission.check(path)
     header = raw.Header.of(path)
     _match(new, header)
     covered = None
@@ -102,6 +103,7 @@ def put_header(path: Path, data: bytes) -> None:
 
 def overwrite_bytes(path: Path, copy: Path) -> None:
     """For content that SQLite cannot open, which only an undo wants. Not atomic; nobody may hold the file."""
+    admission.check(path)
     with raw.alone_with(path) as file, copy.open("rb") as source:
         for suffix in raw.SIDECARS:
             raw.sidecar(path, suffix).unlink(missing_ok=True)

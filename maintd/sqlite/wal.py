@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import apsw
 
+from maintd.sqlite import admission
 from maintd.sqlite.connection import value
 from maintd.sqlite.database import LOCK_TRY_MS, Database
 
@@ -16,6 +17,7 @@ def checkpoint(db: Database) -> tuple[int, int, bool]:
 
     A brief read, or a write that arrives meanwhile, is no pin: we only need to get past where the WAL ended at first.
     """
+    admission.check(db.path)
     frames = moved = 0
     goal = None
     with db.writer() as writer:

@@ -109,3 +109,13 @@ def test_the_rebuild_keeps_the_free_list_short(store, make_target, monkeypatch):
     managed.run(make_target(store), "fts")
     assert 0 < free_pages(store) < 100
     stores.assert_sound(store)
+
+
+def test_every_rowid_is_kept_whoever_may_refer_to_it(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(
+        path, "CREATE TABLE places (name); INSERT INTO places (rowid, name) VALUES (10, zeroblob(9000)), (20, 'b')"
+    )
+    app.sql(path, "DELETE FROM places WHERE rowid = 10")
+    assert managed.run(make_target(path), "vacuum")["vacuum"].figures["method"] == "full"
+    assert app.sql(path, "SELECT rowid, name FROM places") == [(20, "b")]

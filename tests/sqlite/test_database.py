@@ -5,6 +5,7 @@ import pytest
 
 from maintd.control import Control
 from maintd.sqlite import database
+from maintd.sqlite.admission import admitted
 from maintd.sqlite.connection import open_throwaway, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.faults import SqliteError
@@ -15,7 +16,7 @@ from tests.support.app import App, AppError
 @pytest.mark.parametrize("journal", ["wal", "delete"])
 def test_a_slice_is_one_transaction_that_holds_the_write_lock(store, journal):
     app.sql(store, f"PRAGMA journal_mode={journal}")
-    with closing(Database(store, Control(), 5)) as db, App(store) as other:
+    with admitted(store), closing(Database(store, Control(), 5)) as db, App(store) as other:
         other.sql("PRAGMA busy_timeout=0")
         with pytest.raises(ZeroDivisionError), db.slice() as writer:
             with pytest.raises(AppError, match="locked"):
@@ -41,7 +42,7 @@ def test_the_wal_starts_afresh_although_a_write_lands_during_each_checkpoint(sto
         empty_wal(SimpleNamespace(wal_checkpoint=wal_checkpoint))
 
     monkeypatch.setattr(database, "_empty_wal", overtaken)
-    with closing(Database(store, Control(), 5)) as db, App(store) as other:
+    with admitted(store), closing(Database(store, Control(), 5)) as db, App(store) as other:
         other.sql("PRAGMA wal_autocheckpoint=0")
         other.sql("CREATE TABLE filler (data)")
         for _ in range(10):
@@ -52,7 +53,7 @@ def test_the_wal_starts_afresh_although_a_write_lands_during_each_checkpoint(sto
 
 def test_closing_never_checkpoints(store):
     before = store.read_bytes()
-    with closing(Database(store, Control(), 5)) as db, db.writer() as writer:
+    with admitted(store), closing(Database(store, Control(), 5)) as db, db.writer() as writer:
         writer.execute("DELETE FROM messages WHERE id = 1")
     assert store.read_bytes() == before
     assert app.value(store, "SELECT count(*) FROM messages") == 1199

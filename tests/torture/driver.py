@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -137,6 +138,7 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None):
 
     os.umask(0o077)
     log.setup()
+    warnings.filterwarnings("error", "A write went around the gate")
     if removal:
         REMOVALS[removal]()
     control = Boundaries(store.path, at, act)

@@ -10,11 +10,12 @@ import structlog
 from maintd import files, visit
 from maintd.backups.rotation import Rotation
 from maintd.errors import BusyError
+from maintd.health import incident
 from maintd.health.probe import Probe
 from maintd.jobs import backup, clock, prune
 from maintd.model import Finding, Harm
 from maintd.profiles.hermes.pruning import SessionRetention
-from maintd.repair import ladder, on_copy
+from maintd.repair import on_copy
 from maintd.search import leftovers
 from maintd.sqlite import connection, holders, raw, wal
 from maintd.sqlite.database import Database
@@ -108,7 +109,7 @@ def rotating_everything_away():
 
 @removal
 def no_raw_copy():
-    ladder._keep_raw_copy = lambda case: None
+    incident.keep_raw_copy = lambda visit: None
 
 
 @removal

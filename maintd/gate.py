@@ -1,0 +1,76 @@
+"""The one way to a write. Each kind of work names what it needs, and gets no further until all of that holds."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from maintd.errors import DeferredError
+from maintd.health import continuity, incident, pages, preflight
+from maintd.health.diagnose import refuse_on
+from maintd.profiles import base
+from maintd.profiles.permits import WHOLE, Operation, Permits
+from maintd.search import leftovers
+from maintd.sqlite import admission
+from maintd.visit import Visit
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """All work needs holders that are safe."""
+
+    history: bool = True
+    """The file opens, and no history is missing from it."""
+    sound_pages: bool = True
+    """And then what a killed run left in the file is swept first."""
+    permit: Operation | None = None
+    backup: bool = False
+    """One that this run has verified."""
+    raw_copy: bool = False
+    lock: base.Work | None = None
+    """The application's own, which keeps its upkeep and ours apart."""
+
+
+_WORK = {
+    "checkpoint": _Needs(sound_pages=False),
+    "prune": _Needs(permit=Operation.CHANGE_ROWS, backup=True, lock="prune"),
+    "add rows": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
+    "rebuild": _Needs(lock="rebuild"),
+    "shrink": _Needs(lock="prune"),
+    "vacuum": _Needs(permit=Operation.VACUUM, lock="prune"),
+    "repair": _Needs(history=False, sound_pages=False, raw_copy=True, lock="repair"),
+    "repair without a copy": _Needs(history=False, sound_pages=False, lock="repair"),
+    # Its raw copy is taken under the write lock, when nothing more can change.
+    "replace": _Needs(history=False, sound_pages=False),
+}
+
+
+def require(visit: Visit, work: str) -> None:
+    """What can be asked before the work is planned. It takes no lock, and writes nothing."""
+    needs = _WORK[work]
+    if needs.history:
+        refuse_on(preflight.look(visit))
+        continuity.require_history(visit)
+    else:
+        refuse_on(preflight.unsafe_holders(visit.target))
+    if needs.backup and visit.plain_backup is None:
+        raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
+    if needs.sound_pages:
+        pages.require_sound(visit, visit.layout())
+
+
+@contextmanager
+def writing(visit: Visit, work: str, objects: Iterable[str] = (WHOLE,)) -> Iterator[None]:
+    """`objects` are those for which the work needs a permit."""
+    needs, path = _WORK[work], visit.target.path
+    require(visit, work)
+    if needs.permit:
+        Permits(visit.layout()).require(needs.permit, objects)
+    with ExitStack() as stack:
+        if needs.lock:
+            stack.enter_context(preflight.profile_of(visit).locking(path, needs.lock, visit.control))
+        if needs.raw_copy:
+            incident.keep_raw_copy(visit)
+        stack.enter_context(admission.admitted(path))
+        if needs.sound_pages:
+            leftovers.sweep(visit.db)
+        yield
