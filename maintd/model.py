@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from maintd import jobtable
 from maintd.errors import Exit, worst_exit
 
-JOBS = ("backup", "prune", "fts", "checkpoint", "vacuum", "truncate")
+JOBS = jobtable.WEEKLY
 
 Figures = dict[str, Any]
 """What a job measured, as JSON values. Units go in the names."""

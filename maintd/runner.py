@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import structlog
 
-from maintd import app_service, report, state
+from maintd import app_service, jobtable, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import DeferredError, Exit, MaintdError
@@ -27,16 +27,6 @@ from maintd.visit import Visit, visiting
 Job = Callable[[Visit], JobResult]
 T = TypeVar("T")
 WAIT_S = 10.0
-# Imported on use: the daemon itself only probes, and stays small.
-_JOBS = {
-    "backup": "maintd.jobs.backup:run",
-    "prune": "maintd.jobs.prune:run",
-    "fts": "maintd.jobs.fts:run",
-    "checkpoint": "maintd.jobs.checkpoint:run",
-    "vacuum": "maintd.jobs.vacuum:run",
-    "truncate": "maintd.jobs.checkpoint:truncate",
-    "offsite": "maintd.backups.offsite:run",
-}
 
 
 def run_jobs(
@@ -49,16 +39,17 @@ def run_jobs(
     wait_s: float = WAIT_S,
 ) -> Run:
     """Pruning needs a backup of the same run, so asking for one brings the other."""
-    wanted = {*jobs, *(["backup"] if "prune" in jobs and not dry_run else [])}
-    names = tuple(name for name in _JOBS if name in wanted and name != "offsite")
+    asked = jobtable.in_order(jobs)
+    wanted = jobtable.in_order(asked if dry_run else jobtable.with_needs(asked))
     with _running(target, "run", dry_run) as run:
-        if names:
-            _run_locally(run, target, control, names, full_check, wait_s)
-        implied = "backup" in wanted and target.backup.offsite and not control.stop.is_set()
-        if "offsite" in wanted or implied:
-            # After the visit: a slow remote must hold neither the database nor its run lock.
-            unlocked = Visit(target, control, state.Record(), dry_run=dry_run)
-            _attempt(run, "offsite", lambda: resolve_name(_JOBS["offsite"])(unlocked))
+        if local := tuple(name for name in wanted if name not in jobtable.FOLLOWERS):
+            _run_locally(run, target, control, local, full_check, wait_s)
+        for row in map(jobtable.TABLE.__getitem__, jobtable.FOLLOWERS):
+            implied = row.follows in wanted and target.backup.offsite and not control.stop.is_set()
+            if row.name in wanted or implied:
+                # After the visit: a slow remote must hold neither the database nor its run lock.
+                unlocked = Visit(target, control, state.Record(), dry_run=dry_run)
+                _attempt(run, row.name, partial(resolve_name(row.entry), unlocked))
     return run
 
 
@@ -131,7 +122,7 @@ def _job(visit: Visit, name: str) -> JobResult:
     from_raw_copies = name == "backup" and not visit.dry_run
     refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
     continuity.require_history(visit)
-    job: Job = resolve_name(_JOBS[name])
+    job: Job = resolve_name(jobtable.TABLE[name].entry)
     return job(visit)
 
 

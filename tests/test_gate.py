@@ -1,5 +1,6 @@
 """Every write to a managed file passes the gate, which asks the same of every caller."""
 
+import os
 import shutil
 
 import pytest
@@ -52,7 +53,7 @@ def test_a_released_program_is_only_warned(target):
 def test_vacuum_waits_for_the_applications_own_upkeep(target, monkeypatch):
     monkeypatch.setattr("maintd.profiles.hermes.locks.PATIENCE_S", 0.1)
     app.script(target.path, "CREATE TABLE filler AS SELECT zeroblob(800000); DROP TABLE filler")
-    with open(files.try_lock(target.path.with_name("state.db.auto-maintenance.lock"))):
+    with os.fdopen(files.try_lock(target.path.with_name("state.db.auto-maintenance.lock"))):
         assert "upkeep of its own" in managed.run(target, "vacuum")["vacuum"].summary
 
 

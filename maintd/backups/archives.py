@@ -11,8 +11,7 @@ import msgspec
 from maintd import files, profiles
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import UsageError
-from maintd.profiles.contents import Contents, records
-from maintd.profiles.hermes import archived
+from maintd.profiles.contents import records
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -24,23 +23,24 @@ class Archives:
         self._offsite = offsite
         self.shelf = Shelf(visit)
 
-    def _each(self) -> Iterator[tuple[Opened, Contents]]:
+    def _each(self) -> Iterator[tuple[Opened, profiles.Profile]]:
         for copy in chain(self.shelf.local("archive"), self.shelf.remote("archive") if self._offsite else ()):
-            yield copy, profiles.detect(Schema.read(copy.connection)).contents
+            yield copy, profiles.detect(Schema.read(copy.connection))
 
     def _labelled(self, copy: Opened, items: Iterable[msgspec.Struct]) -> Iterator[dict[str, Any]]:
         for item in items:
             yield {"database": self._visit.target.name, "archive": copy.name, **msgspec.structs.asdict(item)}
 
     def entries(self) -> list[dict[str, Any]]:
-        return [
-            row for copy, contents in self._each() for row in self._labelled(copy, contents.entries(copy.connection))
-        ]
+        entries: list[dict[str, Any]] = []
+        for copy, profile in self._each():
+            entries += self._labelled(copy, profile.contents.entries(copy.connection))
+        return entries
 
     def search(self, text: str, limit: int) -> list[dict[str, Any]]:
         hits: list[dict[str, Any]] = []
-        for copy, contents in self._each():
-            hits += self._labelled(copy, islice(contents.search(copy.connection, text), limit - len(hits)))
+        for copy, profile in self._each():
+            hits += self._labelled(copy, islice(profile.contents.search(copy.connection, text), limit - len(hits)))
             if len(hits) == limit:
                 break
         return hits
@@ -64,11 +64,13 @@ class Archives:
 
     def _rows(self, id: str) -> Iterator[dict[str, Any]]:
         gathered = self._visit.scratch("session.db")
-        for copy, _ in self._each():
-            if archived.holds(copy.connection, id):
-                archived.gather(gathered, copy.plain, id)
+        found = None
+        for copy, profile in self._each():
+            if profile.sessions and profile.sessions.holds(copy.connection, id):
+                found = profile.sessions
+                found.gather(gathered, copy.plain, id)
             elif id in (table.name for table in Schema.read(copy.connection).tables):
                 yield from records(copy.connection, id)
-        if gathered.exists():
+        if found:
             with closing(open_frozen(gathered)) as session:
-                yield from archived.export(session)
+                yield from found.export(session)

@@ -1,11 +1,11 @@
 """Reading through the copies of a database, local or off-site, with one of them unpacked at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from maintd.backups import catalog, container, offsite
+from maintd.backups import catalog, sources
 from maintd.backups.catalog import Kind
 from maintd.errors import BadCopyError
 from maintd.sqlite.connection import Connection, open_frozen
@@ -27,31 +27,29 @@ class Shelf:
         self.unreadable: list[str] = []
         """The copies that were passed over."""
 
+    def each(self, copies: Iterable[sources.Copy]) -> Iterator[Opened]:
+        plain = self._visit.scratch("shelf.db")
+        for copy in copies:
+            try:
+                sources.open_copy(self._visit, copy, plain)
+            except BadCopyError:
+                self.unreadable.append(sources.name_of(copy))
+                continue
+            with closing(open_frozen(plain)) as connection:
+                yield Opened(sources.name_of(copy), plain, connection)
+
     def local(self, kind: Kind, only: str | None = None) -> Iterator[Opened]:
         """Newest first."""
-        for copy in catalog.backups(self._visit.target, kind):
-            if only in (None, copy.path.name):
-                yield from self.file(copy.path)
+        if only is None:
+            self.unreadable += [copy.path.name for copy in catalog.backups(self._visit.target, kind) if not copy.good]
+        return self.each(sources.find(self._visit, kind, Path(only) if only else None, ["local"]))
 
     def remote(self, kind: Kind, only: str | None = None) -> Iterator[Opened]:
         """Those of which there is no good local copy."""
-        visit = self._visit
-        here = {copy.path.name for copy in catalog.backups(visit.target, kind) if copy.good} - set(self.unreadable)
-        for copy in offsite.copies(visit.target, visit.control, kind):
-            if copy.name not in here and only in (None, copy.name):
-                fetched = offsite.fetch(visit, copy)
-                yield from self.file(fetched)
-                fetched.unlink()
+        return self.each(sources.find(self._visit, kind, Path(only) if only else None, ["offsite"]))
 
     def file(self, path: Path) -> Iterator[Opened]:
-        plain = self._visit.scratch("shelf.db")
-        try:
-            container.unpack(path, plain, self._visit.control)
-        except BadCopyError:
-            self.unreadable.append(path.name)
-            return
-        with closing(open_frozen(plain)) as connection:
-            yield Opened(path.name, plain, connection)
+        return self.each([path])
 
     def caveat(self) -> str:
         return f" Could not be read: {', '.join(self.unreadable)}." if self.unreadable else ""

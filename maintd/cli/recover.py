@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from maintd import runner
-from maintd.backups import catalog, container
+from maintd.backups import container
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
 from maintd.config.settings import Target
@@ -52,10 +52,9 @@ def restore(
     file = Path(backup).expanduser().absolute() if backup else None
     target = _target_of(invocation, file) if file and file.is_file() else invocation.one_target()
     if backup and file and not file.is_file():
-        file = next((copy.path for copy in catalog.backups(target) if copy.path.name == backup), None)
-        if file is None and "/" in backup:
+        if "/" in backup:
             raise UsageError(f"There is no backup {backup}.", "`maintd backups list` shows them.")
-        file = file or Path(backup)  # a bare name may be that of an off-site copy
+        file = Path(backup)  # the name of a copy, here or off-site
     if session is not None:
         if to:
             raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")

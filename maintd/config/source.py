@@ -1,6 +1,6 @@
 """Finding the configuration file, and reading it whichever editor saved it."""
 
-import codecs
+import json
 import os
 import re
 import tomllib
@@ -11,12 +11,6 @@ from maintd.errors import UsageError
 
 MAX_BYTES = 1_000_000
 SYSTEM_FILE = Path("/etc/maintd/config.toml")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def xdg_folder(variable: str, fallback: str) -> Path:
@@ -42,15 +36,6 @@ def default_file() -> Path | None:
     return next((file for file in (user_file(), SYSTEM_FILE) if os.path.lexists(file)), None)
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 def read_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
@@ -62,7 +47,7 @@ def read_text(file: Path) -> str:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{file} is over 1 MB, too large to hold settings.", "Check that it is the right file.")
     try:
-        return re.sub(r"\r+\n?", "\n", data.decode(_encoding(data)))
+        return re.sub(r"\r+\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{file}, line {line}, is not UTF-8 or UTF-16 text.", "Save the file as UTF-8.") from None

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from maintd import jobtable
 from maintd.config import cron
 from maintd.config.settings import Schedule
 from maintd.errors import Exit
-from maintd.model import JOBS, JobResult, Run, Status
+from maintd.model import JobResult, Run, Status
 from maintd.report.standing import Retry, Standing
 
 FIRST_RETRY = timedelta(minutes=5)
 FIRST_RETRY_DEFERRED = timedelta(hours=1)
 SLOWEST_RETRY = timedelta(hours=6)
 MAX_RETRIES = 4
-PERSISTENT = ("backup", "offsite")
-"""Retried until they work. The others wait for the next slot after MAX_RETRIES."""
+PERSISTENT = tuple(name for name, row in jobtable.TABLE.items() if row.persistent)
 CLOCK_SLACK = timedelta(hours=1)
 
 
@@ -31,7 +31,7 @@ REPAIR = Work("repair")
 def begin(standing: Standing, at: datetime) -> None:
     """Give each line of the schedule a point to count from."""
     # Somebody who ran the weekly jobs by hand or from cron is caught up from there.
-    last_weekly = standing.jobs.get(JOBS[-1])
+    last_weekly = standing.jobs.get(jobtable.WEEKLY[-1])
     standing.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
     # A time left by a clock that was wrong would silence the schedule until that time came.
     standing.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in standing.slots.items()}
@@ -57,15 +57,13 @@ def next_slots(schedule: Schedule, standing: Standing, at: datetime) -> dict[str
 def due(schedule: Schedule, standing: Standing, at: datetime) -> Work | None:
     for name, slot in next_slots(schedule, standing, at).items():
         if slot <= at:
-            return Work(name, JOBS if name == "maintain" else ("backup",))
+            return Work(name, jobtable.WEEKLY if name == "maintain" else ("backup",))
     ripe = {job for job, retry in pending_retries(standing).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
     if standing.unhealthy:
-        ripe &= {"offsite"}
-    if "prune" in ripe:
-        ripe.add("backup")
-    if "backup" in ripe:
-        ripe.discard("offsite")
-    return Work("retry", tuple(job for job in (*JOBS, "offsite") if job in ripe)) if ripe else None
+        ripe.intersection_update(jobtable.FOLLOWERS)
+    ripe = jobtable.with_needs(jobtable.in_order(ripe))
+    jobs = tuple(job for job in jobtable.in_order(ripe) if jobtable.TABLE[job].follows not in ripe)
+    return Work("retry", jobs) if jobs else None
 
 
 def pending_retries(standing: Standing) -> dict[str, Retry]:
@@ -79,7 +77,7 @@ def settle(standing: Standing, work: Work, run: Run, at: datetime) -> None:
     if work.reason != "retry":
         standing.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
     results = {result.job: result for result in run.jobs}
-    for job in {*work.jobs, *results.keys() & {"offsite"}}:
+    for job in {*work.jobs, *results.keys() & jobtable.FOLLOWERS}:
         earlier = standing.retries.pop(job, None)
         count = earlier.count + 1 if earlier and work.reason == "retry" else 0
         wait = _first_wait(job, results.get(job), run)
@@ -93,7 +91,7 @@ def _first_wait(job: str, result: JobResult | None, run: Run) -> timedelta | Non
         return None if run.exit_code is Exit.OK else FIRST_RETRY
     if result.status in (Status.OK, Status.SKIPPED):
         return None
-    if result.exit_code is not Exit.OK or job == "offsite":
+    if result.exit_code is not Exit.OK or job in jobtable.FOLLOWERS:
         return FIRST_RETRY
     # Pruning holds back when it doubts the clock or the backup, and an hour settles neither.
     return None if job == "prune" else FIRST_RETRY_DEFERRED

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import msgspec
 
-from maintd import files, units
+from maintd import files, profiles, units
 from maintd.backups import raw_copies
 from maintd.doctor import machine
 from maintd.doctor.machine import Advice
@@ -14,13 +14,14 @@ from maintd.errors import Exit, MaintdError
 from maintd.health import preflight
 from maintd.health.diagnose import NEXT_STEPS, diagnose
 from maintd.model import Health, JobResult, Status, now
+from maintd.profiles.permits import Permits
 from maintd.report import history
 from maintd.sqlite import holders, raw
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
 
 REPEAT_WINDOW = timedelta(days=90)
-DEBRIS = ("malformed-backup-*", "zeroed-*", "notadb-*", "retired-wal-*", "corrupt*", "repair-scratch*", "orphaned-*")
+DEBRIS = ("corrupt*", "orphaned-*")
 
 
 def examine(visit: Visit) -> JobResult:
@@ -34,7 +35,7 @@ def examine(visit: Visit) -> JobResult:
         *machine.of_filesystem(path, header.valid and header.wal),
         *(machine.of_library(header.library_version, header.wal) if header.valid else ()),
         *_probe(visit),
-        *_retention(visit),
+        *_of_schema(visit),
         *_debris(visit),
         *_incidents(visit),
     ]
@@ -85,30 +86,26 @@ def _probe(visit: Visit) -> Iterator[Advice]:
         yield Advice("probe", "ok", " ".join(["Reading works.", *diagnosis.notes]))
 
 
-def _retention(visit: Visit) -> Iterator[Advice]:
+def _of_schema(visit: Visit) -> Iterator[Advice]:
     try:
         if preflight.look(visit):
             return
         layout = visit.layout()
     except SqliteError:  # the probe has said so
         return
-    theirs, settings = layout.profile.own_retention_s(visit.target.path, layout.stored), visit.target.prune
-    windows = (settings.older_than_s, *settings.sources.values())
-    if theirs is not None and any(ours is None or ours >= theirs for ours in windows):
-        yield Advice(
-            "retention",
-            "warning",
-            f"Hermes deletes sessions itself after {units.span(theirs)}, before maintd would archive them.",
-            f"Set sessions.auto_prune to false in {visit.target.path.parent / 'config.yaml'}.",
-        )
+    for check, finding, remedy in layout.profile.advice(visit.target, layout.stored):
+        yield Advice(check, "warning", finding, remedy)
+    for operation, name, reason in Permits(layout).refusals():
+        yield Advice("left_out", "ok", f"maintd leaves out {operation} in {name}: {reason}.")
 
 
 def _debris(visit: Visit) -> Iterator[Advice]:
     path = visit.target.path
+    patterns = (*DEBRIS, *profiles.of_file(path, visit.record.schema).debris)
     found = [
         file
         for file in sorted(path.parent.iterdir())
-        if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in DEBRIS)
+        if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in patterns)
     ]
     found += [copy for copy in raw_copies.copies(visit.target) if copy not in visit.record.wanted_copies]
     if found:

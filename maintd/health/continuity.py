@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from maintd.backups import catalog
 from maintd.errors import AttentionError
 from maintd.model import Finding, Harm, Marks
 from maintd.profiles.layout import Layout
+from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.visit import Visit
 
@@ -65,3 +67,18 @@ def start_afresh(visit: Visit) -> None:
     """After a repair, restore, undo or accept, the database as it is now is where history stands."""
     visit.record.history_missing = None
     visit.record.marks = Marks()
+
+
+def forget_schema(visit: Visit) -> None:
+    """An older store lacks what later migrations made, and that is no loss."""
+    visit.record.schema = []
+
+
+def recall(visit: Visit) -> None:
+    """If our record is gone, the newest backup remembers most of it."""
+    record = visit.record
+    if record.marks is None and (backup := catalog.newest_good(visit.target)) and backup.manifest:
+        manifest = backup.manifest
+        record.marks, record.schema, record.wal = manifest.marks, manifest.schema, manifest.wal
+        notes.assume_nul_rule(record, manifest.cuts_at_nul)
+        notes.owe_rebuild(record)  # a prune may have followed that backup, and been cut off before its rebuild

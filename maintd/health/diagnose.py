@@ -3,11 +3,10 @@
 from typing import Literal
 
 from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
-from maintd.health import continuity, fts_full, pages, preflight
+from maintd.health import continuity, fts_full, incident, pages, preflight
 from maintd.health.probe import Probe
-from maintd.model import Diagnosis, Finding, Harm, Health, now
+from maintd.model import Diagnosis, Finding, Harm, Health
 from maintd.sqlite.faults import catching_damage
-from maintd.state import Incident
 from maintd.visit import Visit
 
 SECOND_LOOK_S = 0.3
@@ -51,7 +50,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
             continuity.remember(visit, layout, probe.marks)
     diagnosis = Diagnosis.of(findings, quick=not complete)
     diagnosis.notes, diagnosis.figures = probe.notes, probe.figures
-    return _record(visit, diagnosis)
+    return incident.take_in(visit, diagnosis)
 
 
 def _probe(visit: Visit) -> Probe:
@@ -82,22 +81,6 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
         probe.notes[:0] = notes
         probe.figures |= figures
     return found
-
-
-def _record(visit: Visit, diagnosis: Diagnosis) -> Diagnosis:
-    """Only a full check closes an incident: a probe can pass on a database that is still damaged."""
-    record = visit.record
-    if diagnosis.health is Health.DAMAGED:
-        record.incident = record.incident or Incident(opened_at=now())
-    elif diagnosis.health is not Health.UNSAFE_HOLDER and not diagnosis.quick:
-        record.incident = None
-    if record.incident and diagnosis.healthy:
-        diagnosis.health, diagnosis.findings = Health.DAMAGED, record.incident.findings
-        diagnosis.notes.append("The probe passes, but this damage stands until a full `maintd check` passes.")
-    elif record.incident and diagnosis.health is Health.DAMAGED:
-        record.incident.findings = diagnosis.findings
-    record.diagnosis = diagnosis
-    return diagnosis
 
 
 def verdict(diagnosis: Diagnosis) -> str:

@@ -1,9 +1,12 @@
-"""When the daemon may try a repair. A person always may."""
+"""Damage, from when it is first seen until a full check passes. Only this module writes that part of the record."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from maintd.backups import raw_copies
 from maintd.config.settings import RepairSettings
+from maintd.errors import BusyError, DeferredError
 from maintd.model import Diagnosis, Health, now
 from maintd.state import Incident
 from maintd.units import HOUR, MINUTE
@@ -14,6 +17,7 @@ BACK_OFF_S = (0, 5 * MINUTE, HOUR)
 
 
 def is_due(settings: RepairSettings, diagnosis: Diagnosis, incident: Incident | None) -> bool:
+    """Whether the daemon may try a repair. A person always may."""
     if settings.auto == "off" or diagnosis.health is not Health.DAMAGED:
         return False
     if incident and incident.attempts >= len(BACK_OFF_S):
@@ -36,3 +40,42 @@ def keep_raw_copy(visit: Visit) -> None:
     if not kept_copy(visit):
         visit.record.incident.raw_copy = str(raw_copies.keep(visit, "damaged"))
         visit.save()
+
+
+def take_in(visit: Visit, diagnosis: Diagnosis) -> Diagnosis:
+    """Only a full check closes an incident: a probe can pass on a database that is still damaged."""
+    record = visit.record
+    if diagnosis.health is Health.DAMAGED:
+        record.incident = record.incident or Incident(opened_at=now())
+    elif diagnosis.health is not Health.UNSAFE_HOLDER and not diagnosis.quick:
+        record.incident = None
+    if record.incident and diagnosis.healthy:
+        diagnosis.health, diagnosis.findings = Health.DAMAGED, record.incident.findings
+        diagnosis.notes.append("The probe passes, but this damage stands until a full `maintd check` passes.")
+    elif record.incident and diagnosis.health is Health.DAMAGED:
+        record.incident.findings = diagnosis.findings
+    record.diagnosis = diagnosis
+    return diagnosis
+
+
+@contextmanager
+def attempt(visit: Visit, *, unattended: bool) -> Iterator[None]:
+    """The daemon's attempts are counted first: a repair that kills us must not be tried for ever."""
+    incident = visit.record.incident
+    assert incident
+    earlier = incident.attempts
+    incident.last_attempt_at = now()
+    if unattended:
+        incident.attempts += 1
+    visit.save()
+    try:
+        yield
+    except (BusyError, DeferredError):
+        incident.attempts = earlier
+        raise
+
+
+def leave_alone(visit: Visit, raw_copy: str) -> None:
+    """Somebody has brought the damage back on purpose, so the daemon must not repair it again."""
+    if incident := visit.record.incident:
+        incident.attempts, incident.raw_copy = len(BACK_OFF_S), raw_copy

@@ -7,9 +7,10 @@ from maintd import files, profiles
 from maintd.backups import catalog
 from maintd.config.settings import Target
 from maintd.errors import MaintdError, UsageError
-from maintd.health import definitions
+from maintd.health import continuity, definitions
 from maintd.model import Finding, Harm
 from maintd.profiles import Profile
+from maintd.search import notes
 from maintd.sqlite import holders, nul, raw
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import has_sqlite_page
@@ -34,13 +35,7 @@ def unsafe_holders(target: Target) -> list[Finding]:
 
 
 def recall(visit: Visit) -> None:
-    """If our record is gone, the newest backup remembers most of it."""
-    record = visit.record
-    if record.marks is None and (backup := catalog.newest_good(visit.target)) and backup.manifest:
-        manifest = backup.manifest
-        record.marks, record.schema = manifest.marks, manifest.schema
-        record.wal, record.cuts_at_nul = manifest.wal, manifest.cuts_at_nul
-        record.index_debt = True  # a prune may have followed that backup, and been cut off before its rebuild
+    continuity.recall(visit)
 
 
 def profile_of(visit: Visit) -> Profile:
@@ -61,9 +56,9 @@ def look(visit: Visit) -> list[Finding]:
     if not header.valid and record.marks is None and not (header.data.startswith(raw.MAGIC) or has_sqlite_page(path)):
         what = "is empty" if size == 0 else "is not an SQLite database, or is an encrypted one"
         raise UsageError(f"{path} {what}, and maintd has no record of it.", "Check the path. Nothing was changed.")
-    if header.valid and record.cuts_at_nul is None:
-        record.cuts_at_nul = nul.rule_of_library(header.library_version)
-    if unsafe := [] if visit.private else unsafe_holders(visit.target):
+    if header.valid:
+        notes.assume_nul_rule(record, nul.rule_of_library(header.library_version))
+    if not visit.private and (unsafe := unsafe_holders(visit.target)):
         return unsafe
     if not header.valid:
         detail = "the file is empty" if size == 0 else "the file's header is destroyed"

@@ -12,6 +12,7 @@ from maintd.health.diagnose import NEXT_STEPS
 from maintd.model import Figures, Health, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
+from maintd.search import notes
 from maintd.sqlite import nul, raw
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import Catching, Fault, catching_damage
@@ -129,5 +130,4 @@ def _learn_nul_rule(visit: Visit, source: Visit, layout: Layout, plain: Path) ->
             with closing(open_frozen(plain)) as copy:
                 ids = nul.find_rows(copy, index)
             with source.db.read() as reader:
-                seen = nul.rule_of_newest(reader, index, ids)
-            visit.record.cuts_at_nul = visit.record.cuts_at_nul if seen is None else seen
+                notes.learn_nul_rule(visit.record, reader, index, ids)

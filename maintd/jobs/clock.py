@@ -28,5 +28,13 @@ def jumped(before: ClockReading, after: ClockReading) -> bool:
 
 def observe(record: Record) -> None:
     reading = read()
-    record.clock_jumped |= record.clock is not None and jumped(record.clock, reading)
+    if record.clock and jumped(record.clock, reading):
+        record.clock_jumped = True
     record.clock = reading
+
+
+def take_jump(record: Record) -> bool:
+    """Whether the clock has jumped since this was last asked."""
+    observe(record)
+    has_jumped, record.clock_jumped = record.clock_jumped, False
+    return has_jumped

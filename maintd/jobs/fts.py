@@ -2,9 +2,10 @@
 
 from maintd import gate, units
 from maintd.health import fts_quick
-from maintd.model import JOBS, JobResult, Status
+from maintd.jobtable import WEEKLY
+from maintd.model import JobResult, Status
 from maintd.profiles.layout import Layout
-from maintd.search import freshness, leftovers
+from maintd.search import freshness, leftovers, notes
 from maintd.search.merge import merge
 from maintd.search.rebuild import rebuild
 from maintd.sqlite.faults import catching_damage
@@ -43,19 +44,20 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
             return {}
     with gate.writing(visit, "rebuild"):
         rows = rebuild(visit, layout, derived) if derived else {}
-        visit.record.index_debt &= any(index.hold for index in layout.indexes if index.inline)
+        if not any(index.inline and index.hold for index in layout.indexes):
+            notes.settle_debt(visit.record)
         for index in others:
             merge(visit.db, index)
     for index in derived:
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
-            visit.record.rebuilt[index.name] = freshness.fingerprint(reader, index) or ""
+            notes.note_rebuilt(visit.record, index, freshness.fingerprint(reader, index))
     return rows
 
 
 def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
     """Only a run of every job may pass an index over. Whoever names this job gets a rebuild."""
     record = visit.record
-    if not (index.derived and record.rebuilt.get(index.name) and set(JOBS) <= set(visit.jobs)):
+    if not (index.derived and record.rebuilt.get(index.name) and set(WEEKLY) <= set(visit.jobs)):
         return False
     if record.index_debt or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
         return False

@@ -13,6 +13,7 @@ from maintd.jobs import clock
 from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import BACKUP, Circumstances, Retention
+from maintd.search import notes
 from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
 from maintd.sqlite.schema import Schema, define
 from maintd.visit import Visit
@@ -25,9 +26,7 @@ def run(visit: Visit) -> JobResult:
     )
     if retention is None:
         return JobResult(status=Status.SKIPPED, summary="No retention rule applies.")
-    clock.observe(visit.record)
-    if visit.record.clock_jumped:
-        visit.record.clock_jumped = False
+    if clock.take_jump(visit.record):
         raise DeferredError("The clock has jumped since the last run.", "If it is right now, the next run will prune.")
     if visit.dry_run:
         with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
@@ -60,7 +59,8 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
 
 def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> None:
     bypass = "fts" in visit.jobs and retention.can_bypass()
-    visit.record.index_debt |= bypass
+    if bypass:
+        notes.owe_rebuild(visit.record)
     retention.begin()
     if bypass or visit.record.doomed_files:
         visit.save()
@@ -121,8 +121,10 @@ def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figu
         f"{count:,} {reason.replace('_', ' ')}" for reason, count in retention.spared.most_common() if count
     )
     summary = f"{verb} {gone}." if gone else "Nothing is old enough to prune."
-    summary += f" Archived in {units.size(figures['archive_bytes'])}." if "archive" in figures else ""
-    summary += f" Spared: {spared}." if spared else ""
+    if "archive" in figures:
+        summary += f" Archived in {units.size(figures['archive_bytes'])}."
+    if spared:
+        summary += f" Spared: {spared}."
     totals = dict.fromkeys(retention.planned, 0) | dict(counts)
     figures = {"deleted": totals, "spared": dict(+retention.spared), **figures}
     return JobResult(status=Status.OK if gone else Status.SKIPPED, summary=summary, figures=figures)

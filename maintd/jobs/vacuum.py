@@ -160,7 +160,8 @@ def _pin_rowids(visit: Visit, layout: Layout) -> None:
     with visit.db.read() as reader:
         for table in layout.stored.tables:
             shape = Shape.of(reader, table.name)
-            if shape.hidden_rowid and not rows(reader, f"PRAGMA index_list({quote(table.name)})"):
+            indexed = rows(reader, f"PRAGMA index_list({quote(table.name)})")
+            if shape.hidden_rowid and not indexed and table.name not in layout.profile.unreferenced_rowids:
                 movable[table.name] = shape.columns[0]
     if movable:
         with visit.db.slice() as writer:

@@ -2,17 +2,23 @@
 
 from pathlib import Path
 
+from maintd.config import discovery
+from maintd.model import Definition
 from maintd.profiles.base import Profile
 from maintd.profiles.hermes.profile import HermesProfile
 from maintd.sqlite.schema import Schema
 
-__all__ = ["Profile", "detect", "every_own_backup"]
+__all__ = ["Profile", "detect", "every_own_backup", "of_file"]
 
 
 def detect(schema: Schema) -> Profile:
     return HermesProfile() if HermesProfile.recognises(schema) else Profile()
 
 
+def of_file(path: Path, known: list[Definition]) -> Profile:
+    """For a file that may be too far gone to show whose it is: by its last good schema, or else by its name."""
+    return HermesProfile() if not known and path.name == discovery.STORE else detect(Schema(known))
+
+
 def every_own_backup(path: Path) -> list[Path]:
-    """For a file that is too far gone to show whose it is."""
-    return HermesProfile().own_backups(path)
+    return of_file(path, []).own_backups(path)

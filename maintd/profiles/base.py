@@ -13,6 +13,7 @@ from maintd.profiles.contents import Contents
 from maintd.profiles.expire import ExpireRetention
 from maintd.profiles.recovery import Recovery
 from maintd.profiles.retention import Circumstances, Retention
+from maintd.profiles.sessions import Sessions
 from maintd.sqlite import fts
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
@@ -28,6 +29,11 @@ class Profile:
     contents = Contents()
     counted: tuple[str, ...] = ()
     """The tables whose row counts people care about. Empty means all."""
+    unreferenced_rowids: tuple[str, ...] = ()
+    """Tables whose rowids are known to mean nothing."""
+    sessions: Sessions | None = None
+    debris: tuple[str, ...] = ()
+    """How the names end of the copies that the application leaves of a damaged database."""
     restart_advice = "If the application has met the damage, it may need a restart."
 
     def indexes(self, schema: Schema, connection: Connection | None = None) -> list[SearchIndex]:
@@ -77,6 +83,10 @@ class Profile:
     def own_retention_s(self, path: Path, schema: Schema) -> float | None:
         """The age at which the application deletes history by itself, if it does."""
         return None
+
+    def advice(self, target: Target, schema: Schema) -> Iterator[tuple[str, str, str]]:
+        """For the doctor: each warning's name, finding and remedy."""
+        return iter(())
 
     def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
         """Notes and figures on what the application has written beside the database and not in it."""

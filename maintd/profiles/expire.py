@@ -8,8 +8,8 @@ from maintd.model import Figures
 from maintd.profiles.closure import Closure, Row, Tables
 from maintd.profiles.expire_rules import UNCHANGED, condition
 from maintd.profiles.retention import BACKUP, CHANGED, Retention
-from maintd.sqlite import nul, sqltext
-from maintd.sqlite.connection import Connection, column, quote, rows, value
+from maintd.sqlite import sqltext
+from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.constraints import all_or_nothing
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS, in_steps
@@ -110,19 +110,9 @@ class ExpireRetention(Retention):
     def _indexes(self, table: str) -> list[SearchIndex]:
         return [i for i in self.given.indexes if any(trigger.table.lower() == table.lower() for trigger in i.triggers)]
 
-    def _indexed(self, writer: Connection, chosen: list[Row]) -> Iterator[tuple[SearchIndex, list[int]]]:
-        """Their ids in each index to which the NUL rule applies."""
-        for selection, args in self._tables.select(chosen):
-            for index in self._indexes(selection.table):
-                if index.source and nul.affects(index):
-                    key = index.option("content_rowid") or index.source.key
-                    yield index, column(writer, f"SELECT {quote(key)} FROM {selection.source('main')}", *args)
-
     def _remove(self, writer: Connection, going: list[Row]) -> None:
-        for index, ids in self._indexed(writer, going):
-            nul.before_delete(writer, index, ids)
         for selection, args in self._tables.select(going):
-            writer.execute(selection.delete(), args)
+            self.given.editor.delete(writer, selection, *args)
 
     def _delete_huge(self, writer: Connection, group: list[Row]) -> Iterator[None]:
         """The dependants first, in pieces. If the row comes back to life meanwhile, so do they."""
@@ -151,9 +141,7 @@ class ExpireRetention(Retention):
         for going in reversed(removed):
             with all_or_nothing(writer):  # refused if the application has deleted their parent itself
                 for selection, args in self._tables.select(reversed(going)):
-                    writer.execute(selection.copy(BACKUP), args)
-                for index, ids in self._indexed(writer, going):
-                    nul.after_insert(writer, index, ids, self.given.record.cuts_at_nul)
+                    self.given.editor.insert(writer, selection.table, selection.copy(BACKUP), *args)
             yield
 
     def _still_expired(self, writer: Connection, root: Row) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from maintd.config.settings import Target
 from maintd.model import Figures
 from maintd.sqlite.connection import Connection
+from maintd.sqlite.edits import Editor
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
 from maintd.state import Record
@@ -24,6 +25,10 @@ class Circumstances:
     schema: Schema
     indexes: list[SearchIndex]
     now_s: float
+
+    @property
+    def editor(self) -> Editor:
+        return Editor(self.indexes, self.record.cuts_at_nul)
 
 
 class Retention(ABC):

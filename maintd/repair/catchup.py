@@ -5,19 +5,18 @@ from pathlib import Path
 
 from maintd.errors import BusyError
 from maintd.profiles.layout import Layout
-from maintd.sqlite import nul
 from maintd.sqlite.connection import (
     Connection,
-    among,
     attached,
     column,
-    listed,
     open_scratch,
     quote,
     transaction,
     without_triggers,
 )
+from maintd.sqlite.edits import Editor
 from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.relations import differences
 from maintd.sqlite.schema import Schema, Shape, name_list
 
 LATE = "late"
@@ -34,8 +33,9 @@ def catch_up(store: Path, late: Path, cuts_at_nul: bool | None) -> int:
         count = sum(_note_changes(db, table, keys) for table, keys in changed.items())
         indexes = [index for index in layout.indexes if index.rebuildable and count]
         touched = {index: _touched(db, index, changed) for index in indexes}
+        editor = Editor(indexes, cuts_at_nul)
         for index, ids in touched.items():
-            _unindex(db, index, ids or [])
+            editor.unindex(db, index, ids or [])
         for table, keys in changed.items():
             shape = Shape.of(db, table)
             names, chosen = name_list(shape.everything), f"{quote(table)} WHERE ({name_list(shape.key)}) IN {keys}"
@@ -51,24 +51,13 @@ def catch_up(store: Path, late: Path, cuts_at_nul: bool | None) -> int:
             if ids is None:
                 db.execute(f"INSERT INTO {table} ({table}) VALUES ('rebuild')")
             else:
-                new = f"SELECT * FROM {index.rows} WHERE id {among()}"
-                db.execute(f"INSERT INTO {table} (rowid, {name_list(index.columns)}) {new}", (listed(ids),))
-                nul.after_insert(db, index, ids, cuts_at_nul)
+                editor.index(db, index, ids)
     return count
 
 
 def _note_changes(db: Connection, table: str, keys: str) -> int:
-    shape, name = Shape.of(db, table), quote(table)
-    same = " AND ".join(
-        [f"a.{key} = b.{key}" for key in map(quote, shape.key)]
-        + [f"a.{field} IS b.{field} COLLATE BINARY" for field in map(quote, shape.columns)]
-    )
-
-    def only_in(one: str, other: str) -> str:
-        twin = f"SELECT 1 FROM {other}.{name} AS b WHERE {same}"
-        return f"SELECT {name_list(shape.key, 'a')} FROM {one}.{name} AS a WHERE NOT EXISTS ({twin})"
-
-    db.execute(f"CREATE TABLE {keys} AS {only_in('main', LATE)} UNION {only_in(LATE, 'main')}")
+    shape = Shape.of(db, table)
+    db.execute(f"CREATE TABLE {keys} AS SELECT {name_list(shape.key)} FROM ({differences(table, shape, 'main', LATE)})")
     return int(db.execute(f"SELECT count(*) FROM {keys}").get)
 
 
@@ -82,13 +71,3 @@ def _touched(db: Connection, index: SearchIndex, changed: dict[str, str]) -> lis
     return column(
         db, f"SELECT {quote(source.key)} FROM main.{chosen} UNION SELECT {quote(source.key)} FROM {LATE}.{chosen}"
     )
-
-
-def _unindex(db: Connection, index: SearchIndex, ids: list[int]) -> None:
-    nul.before_delete(db, index, ids)
-    table = quote(index.name)
-    if index.inline:
-        db.execute(f"DELETE FROM {table} WHERE rowid {among()}", (listed(ids),))
-    else:
-        old = f"SELECT 'delete', * FROM {index.rows} WHERE id {among()}"
-        db.execute(f"INSERT INTO {table} ({table}, rowid, {name_list(index.columns)}) {old}", (listed(ids),))

@@ -6,19 +6,18 @@ from pathlib import Path
 import structlog
 
 from maintd import gate
-from maintd.errors import AttentionError, BadCopyError, BusyError, DeferredError, Exit, NoSpaceError, UsageError
-from maintd.health import continuity, preflight
-from maintd.health import incident as incidents
+from maintd.errors import AttentionError, BadCopyError, Exit, NoSpaceError, UsageError
+from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, Health, JobResult, Status, now
+from maintd.model import Figures, Health, JobResult, Status
 from maintd.repair import in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
+from maintd.restore import undo
 from maintd.restore.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
-from maintd.state import Undo
 from maintd.visit import Visit
 
 __all__ = ["Options", "climb"]
@@ -43,18 +42,10 @@ def climb(visit: Visit, options: Options) -> JobResult:
         summary = f"{verdict(diagnosis)} It would try, in this order: {', '.join(names)}."
         return JobResult(status=Status.FAILED, summary=summary, figures={"rungs": names}, exit_code=Exit.ATTENTION)
 
-    incident = visit.record.incident
-    assert incident
-    incident.last_attempt_at = now()
-    incident.attempts += options.unattended  # counted first: a repair that kills us must not be tried for ever
-    visit.save()
-    try:
-        with gate.writing(visit, "repair without a copy" if options.no_backup else "repair"):
-            visit.repairing = True
-            return _climb(case)
-    except (BusyError, DeferredError):
-        incident.attempts -= options.unattended
-        raise
+    work = "repair without a copy" if options.no_backup else "repair"
+    with incident.attempt(visit, unattended=options.unattended), gate.writing(visit, work):
+        visit.repairing = True
+        return _climb(case)
 
 
 def _climb(case: Case) -> JobResult:
@@ -116,12 +107,11 @@ def _apply(case: Case, rung: Rung) -> str:
 
 
 def _offer_undo(case: Case) -> None:
-    visit, incident = case.visit, case.visit.record.incident
-    assert incident
-    if kept := incidents.kept_copy(visit):
+    visit = case.visit
+    assert visit.record.incident
+    if kept := incident.kept_copy(visit):
         case.figures["raw_copy"] = kept
-    visit.record.undo = Undo("repair", incident.opened_at, kept) if kept else None
-    visit.save()
+    undo.offer(visit, "repair", kept, visit.record.incident.opened_at)
 
 
 def _failed(case: Case, summary: str, rungs: list[str], code: Exit) -> JobResult:

@@ -14,12 +14,11 @@ from maintd.errors import AttentionError
 from maintd.model import Harm, now
 from maintd.repair.case import Case, Rung
 from maintd.repair.catchup import catch_up
-from maintd.restore import origins
+from maintd.restore import origins, undo
 from maintd.restore.writeback import replace_store, write_back
 from maintd.salvage import SalvageReport, salvage
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.schema import Schema
-from maintd.state import Undo
 from maintd.units import when
 
 WRITE_BYTES_PER_S = 100e6
@@ -33,6 +32,8 @@ class _Salvage:
         self._backup = functools.cache(self._unpack_backup)
         self._consented = case.options.allow_loss
         self._late_rows = 0
+        self._locked = False
+        """While the application waits, so it is no time to ask a remote."""
 
     def run(self) -> str | None:
         case, visit = self._case, self._visit
@@ -83,7 +84,8 @@ class _Salvage:
         return report
 
     def _unpack_backup(self) -> Path | None:
-        origin = origins.newest(self._visit, self._visit.scratch("backup.db"), also_the_applications=True)
+        plain = self._visit.scratch("backup.db")
+        origin = origins.newest(self._visit, plain, also_the_applications=True, offsite=not self._locked)
         return origin.plain if origin else None
 
     def _backup_is_better(self, report: SalvageReport) -> bool:
@@ -110,13 +112,13 @@ class _Salvage:
 
     def _under_lock(self, true_header: bytes | None) -> None:
         visit, path = self._visit, self._visit.target.path
+        self._locked = True
         self._take_late_writes(true_header)
         earlier = visit.record.undo
         kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
         if not (kept_already or self._case.options.no_backup):
             # The incident's copy may be days old, and what we could not read of the rows since then is not in it.
-            visit.record.undo = Undo("repair", now(), str(raw_copies.keep(visit, "damaged", self._copy)))
-            visit.save()
+            undo.offer(visit, "repair", raw_copies.keep(visit, "damaged", self._copy))
         if files.size_of(self._rejects):
             folder = files.make_folder(raw_copies.folder(visit.target), like=path)
             kept = folder / f"{visit.target.name}-{now().strftime(catalog.STAMP)}-rejected.jsonl"
@@ -137,7 +139,7 @@ class _Salvage:
 
 def _from_backup(case: Case) -> None:
     visit = case.visit
-    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True)
+    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True, offsite=True)
     if origin is None:
         raise AttentionError(
             f"No row survives in {visit.target.path}, and no good backup of it was found.",

@@ -6,11 +6,11 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from maintd import units
+from maintd import jobtable, units
 from maintd.config import cron
 from maintd.config.settings import Target
 from maintd.errors import Exit
-from maintd.model import JOBS, Health, Status
+from maintd.model import Health, Status
 from maintd.report.standing import Measures, Standing
 
 KINDS = (
@@ -23,7 +23,7 @@ KINDS = (
     "backup_overdue",
     "low_disk",
 )
-ROUTINE = ("probe", "check", "run", *JOBS, "offsite")
+ROUTINE = ("probe", "check", "run", *jobtable.TABLE)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
 BACKUP_GRACE = timedelta(hours=6)
 LONGEST_DEFERRAL = timedelta(days=13)
@@ -87,10 +87,11 @@ def _jobs(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]
         if not outcome or outcome.status in (Status.OK, Status.SKIPPED):
             continue
         # Damage is one problem, however many jobs it stops.
-        if outcome.exit_code is Exit.ATTENTION or (job == "offsite" and not target.backup.offsite):
+        row, is_remote = jobtable.TABLE.get(job), job in jobtable.FOLLOWERS
+        if outcome.exit_code is Exit.ATTENTION or (is_remote and not target.backup.offsite):
             continue
-        again = command(target, f"run-now {job}" if job in JOBS else "run-now backup" if job == "offsite" else "doctor")
-        if outcome.exit_code is not Exit.BUSY and (outcome.status is Status.FAILED or job == "offsite"):
+        again = command(target, f"run-now {row.follows or job}" if row else "doctor")
+        if outcome.exit_code is not Exit.BUSY and (outcome.status is Status.FAILED or is_remote):
             yield Problem("job_failed", f"{job} failed", outcome.summary, again, job)
         elif outcome.at - outcome.since >= (LONGEST_BLIND if job == "probe" else LONGEST_DEFERRAL):
             title = f"{job} has been deferred for {units.span((at - outcome.since).total_seconds())}"

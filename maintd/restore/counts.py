@@ -1,15 +1,18 @@
 """Rows counted for a person: what a store holds, and what going back to another copy would cost."""
 
-from contextlib import closing
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from maintd import profiles
 from maintd.errors import UsageError
 from maintd.health import preflight
-from maintd.sqlite.connection import attached, open_scratch, quote, value
+from maintd.sqlite.connection import Connection, attached, open_scratch, quote, rows, value
 from maintd.sqlite.faults import SqliteError
-from maintd.sqlite.schema import Schema, Shape, name_list
+from maintd.sqlite.relations import CHANGE, differences
+from maintd.sqlite.schema import Schema, Shape
 from maintd.units import when
 from maintd.visit import Visit
 
@@ -22,28 +25,38 @@ def row_counts(visit: Visit) -> dict[str, int]:
 
 def what_is_lost(visit: Visit, other: Path | None, since: datetime) -> tuple[str, dict[str, int] | None]:
     """In a sentence, and by table if the database can tell."""
-    try:
-        lost = _rows_lacking(visit, other) if other and not preflight.look(visit) else None
-    except (SqliteError, UsageError):
-        lost = None
-    if lost is None:
+    return describe_loss(changes_since(visit, other) if other else None, since)
+
+
+def describe_loss(changes: dict[str, Counter[str]] | None, since: datetime) -> tuple[str, dict[str, int] | None]:
+    if changes is None:
         return f"All that was written since {when(since)} would be lost; the file cannot tell how much that is.", None
+    lost = {table: counted["added"] for table, counted in changes.items()}
     counts = " and ".join(f"{count:,} {table}" for table, count in lost.items() if count)
     if counts:
         return f"{counts} written since {when(since)} would be lost, and any edits.", lost
     return f"No row would be lost, only edits made since {when(since)}.", lost
 
 
-def _rows_lacking(visit: Visit, other: Path) -> dict[str, int]:
-    """How many of the database's rows `other` lacks, by table."""
-    lost = {}
-    with closing(open_scratch(other)) as copy, attached(copy, visit.target.path, "live", frozen=False):
-        theirs, ours = Schema.read(copy), Schema.read(copy, "live")
-        profile = profiles.detect(ours)
-        shadows = {shadow for index in profile.indexes(ours) for shadow in index.shadows}
-        for table in profile.counted or [table.name for table in ours.tables if table.name not in shadows]:
-            shape = Shape.of(copy, table, "live")
-            key = name_list(shape.primary_key or shape.key)
-            absent = f"WHERE ({key}) NOT IN (SELECT {key} FROM main.{quote(table)})" if table in theirs else ""
-            lost[table] = value(copy, f"SELECT count(*) FROM live.{quote(table)} {absent}")
-    return lost
+def changes_since(visit: Visit, other: Path) -> dict[str, Counter[str]] | None:
+    """The rows added, changed and removed in the database since it was as `other` is. None if it cannot tell."""
+    with suppress(SqliteError, UsageError):
+        if not preflight.look(visit):
+            with closing(open_scratch(other)) as copy, attached(copy, visit.target.path, "live", frozen=False):
+                ours = Schema.read(copy, "live")
+                profile = profiles.detect(ours)
+                shadows = {shadow for index in profile.indexes(ours) for shadow in index.shadows}
+                tables = profile.counted or [table.name for table in ours.tables if table.name not in shadows]
+                return {table: _changes_in(copy, table) for table in tables}
+    return None
+
+
+def _changes_in(copy: Connection, table: str) -> Counter[str]:
+    then, shape = Shape.of(copy, table), Shape.of(copy, table, "live")
+    if shape.primary_key:  # a VACUUM of the application's may have moved the rowids
+        shape = replace(shape, rowid=None)
+    if not (then.columns and set(shape.key) <= {*then.columns, then.rowid}):
+        return Counter(added=value(copy, f"SELECT count(*) FROM live.{quote(table)}"))
+    shape = replace(shape, columns=[name for name in shape.columns if name in then.columns] or shape.key)
+    query = f"SELECT {CHANGE}, count(*) FROM ({differences(table, shape, 'main', 'live')}) GROUP BY 1"
+    return Counter(dict(rows(copy, query)))

@@ -1,25 +1,23 @@
-"""Adding history to a live Hermes store: one session from a copy, or messages from transcript files."""
+"""Adding history to a live store: one session from a copy, or messages from transcript files."""
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
-from maintd import gate, units
-from maintd.backups import container
+from maintd import gate, profiles, units
+from maintd.backups import sources
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, BadCopyError, Exit, UsageError
+from maintd.errors import AttentionError, Exit, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
-from maintd.profiles.hermes import archived, importing
-from maintd.profiles.hermes.profile import HermesProfile
-from maintd.profiles.hermes.reinstating import Reinstatement
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
-from maintd.restore import origins
+from maintd.profiles.sessions import Sessions
 from maintd.sqlite import holders
-from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
@@ -41,8 +39,8 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
         where = f"{backup} does not hold" if backup else "No archive or backup holds"
         raise UsageError(f"{where} the session {session}.{shelf.caveat()}", "`maintd archive list` shows the ids.")
 
-    layout, given = _open(visit)
-    work = Reinstatement(visit.db, given, gathered, session)
+    layout, sessions, given = _open(visit)
+    work = sessions.reinstatement(visit.db, given, gathered, session)
     work.plan()
     outcome = work.outcome
     lacking = outcome.session_added or outcome.messages or outcome.files
@@ -64,8 +62,9 @@ def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = F
     """Returns the names of the copies that held the session. An interrupted prune leaves it in two archives."""
     used = []
     for copy in copies:
-        if archived.holds(copy.connection, session):
-            archived.gather(out, copy.plain, session)
+        sessions = profiles.detect(Schema.read(copy.connection)).sessions
+        if sessions and sessions.holds(copy.connection, session):
+            sessions.gather(out, copy.plain, session)
             used.append(copy.name)
             if first:
                 break
@@ -73,44 +72,33 @@ def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = F
 
 
 def _named(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
-    if not backup.is_absolute():
-        for place in (shelf.local, shelf.remote):
-            for kind in ("archive", "backup"):
-                for copy in place(kind, str(backup)):
-                    yield copy
-                    return
-        raise UsageError(f"There is no usable backup {backup}.", "`maintd backups list` shows them.")
-    try:
-        container.read_manifest(backup)
-    except BadCopyError:  # perhaps a plain database, or one of the application's own zips
-        plain = origins.unpack(visit, backup, visit.scratch("named.db")).plain
-        with closing(open_frozen(plain)) as connection:
-            yield Opened(backup.name, plain, connection)
-    else:
-        yield from shelf.file(backup)
+    copies = chain(sources.find(visit, "archive", backup), sources.find(visit, "backup", backup))
+    for opened in shelf.each(copies):
+        yield opened
+        return
+    raise UsageError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
 
 
 def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:
-    if one_of_many and not preflight.look(visit) and not isinstance(visit.layout().profile, HermesProfile):
+    if one_of_many and not preflight.look(visit) and not visit.layout().profile.sessions:
         return JobResult(status=Status.SKIPPED, summary="Only Hermes has transcript files.")
-    layout, given = _open(visit)
+    layout, sessions, given = _open(visit)
     added: dict[str, int] = {}
     orphans, put_off = [], []
     visit.control.step("comparing transcripts")
-    for gap in importing.gaps(visit.db, visit.target):
+    for gap in sessions.unsaved(visit.db, given):
         if not (gap.has_row or missing_sessions):
             orphans.append(gap.session)
         elif visit.dry_run:
-            added[gap.session] = len(gap.unsaved)
-        elif gap.move_bytes > importing.LIVE_MOVE_BYTES and holders.find(visit.target.path):
+            added[gap.session] = gap.count
+        elif gap.too_large_to_add_live and holders.find(visit.target.path):
             put_off.append(gap.session)
         else:
-            work = importing.Import(given, gap)
             with _adding(visit, layout, gap.session):
-                visit.db.drain(work.steps, expecting=layout.stored)
-            if work.added:
-                added[gap.session] = work.added
-            if work.added < len(gap.unsaved):
+                visit.db.drain(gap.steps, expecting=layout.stored)
+            if gap.added:
+                added[gap.session] = gap.added
+            if gap.added < gap.count:
                 put_off.append(gap.session)
 
     counts = f"{units.count(sum(added.values()), 'message')} into {units.count(len(added), 'session')}"
@@ -130,15 +118,16 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
     return result
 
 
-def _open(visit: Visit) -> tuple[Layout, Circumstances]:
+def _open(visit: Visit) -> tuple[Layout, Sessions, Circumstances]:
     refuse_on(preflight.look(visit))
     layout = visit.layout()
-    if not isinstance(layout.profile, HermesProfile):
+    sessions = layout.profile.sessions
+    if sessions is None:
         raise UsageError(
             f"{visit.target.path} is not a Hermes store, so maintd knows of no sessions in it.",
             "Choose another with --db PATH. `maintd archive export TABLE` prints expired rows.",
         )
-    return layout, Circumstances(visit.target, visit.record, layout.stored, layout.indexes, time.time())
+    return layout, sessions, Circumstances(visit.target, visit.record, layout.stored, layout.indexes, time.time())
 
 
 @contextmanager

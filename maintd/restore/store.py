@@ -9,14 +9,15 @@ from maintd.backups import raw_copies
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, incident
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, Health, JobResult, Status, now
+from maintd.model import Figures, Health, JobResult, Status
 from maintd.restore import origins
-from maintd.restore.counts import row_counts, what_is_lost
+from maintd.restore.counts import changes_since, describe_loss, row_counts, what_is_lost
+from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
+from maintd.search import notes
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import catching_damage
-from maintd.state import Undo
 from maintd.units import when
 from maintd.visit import Visit
 
@@ -36,8 +37,10 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         )
     figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
     plan = f"the backup of {when(origin.created_at)} to {to or path}."
+    changes = None
     if to is None and path.exists():
-        cost, figures["lost"] = what_is_lost(visit, plain, origin.created_at)
+        changes = changes_since(visit, plain)
+        cost, figures["lost"] = describe_loss(changes, origin.created_at)
         plan += f" {cost}"
         _confirm(visit, f"This restores {plan}", yes)
     if visit.dry_run:
@@ -47,20 +50,20 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
     if to is not None:
         create(visit, plain, to, origin.wal)
         return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})
-    if visit.record.cuts_at_nul is None:
-        visit.record.cuts_at_nul = origin.cuts_at_nul
-    # A restore that repeats the last, perhaps one cut off after its commit, takes away no row.
+    notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
+    # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
-    last, lost = visit.record.undo, figures.get("lost")
-    repeated = last if last and last.command == "restore" and lost is not None and not any(lost.values()) else None
+    last, same = visit.record.undo, changes is not None and not any(changes.values())
+    repeated = last if last and last.command == "restore" and same else None
     kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
     kept = Path(repeated.raw_copy) if repeated and kept else kept
-    visit.record.schema = []
+    continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
     summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes."
-    summary += f" What it replaced is in {kept}: `maintd undo` brings that back." if kept else ""
+    if kept:
+        summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
 
 
@@ -81,9 +84,9 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     raw.copy(Path(last.raw_copy), earlier, visit.control)
     opens = _fold_logs_in(earlier)
     cost, lost = what_is_lost(visit, earlier if opens else None, last.at)
-    plan = f"the {last.command} of {when(last.at)}. {cost}" + (
-        " The damage comes back." if last.command == "repair" else ""
-    )
+    plan = f"the {last.command} of {when(last.at)}. {cost}"
+    if last.command == "repair":
+        plan += " The damage comes back."
     _confirm(visit, f"This takes back {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would take back {plan}", figures={"lost": lost})
@@ -97,12 +100,11 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
             kept = raw_copies.keep(visit, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))
             continuity.start_afresh(visit)
-    visit.record.schema = visit.record.schema if last.command == "repair" else []
+    if last.command != "repair":
+        continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False)
-    visit.record.undo = Undo("undo", now(), str(kept)) if kept else None
-    if visit.record.incident:  # somebody wants it this way, so the daemon must not repair it again
-        visit.record.incident.attempts = len(incident.BACK_OFF_S)
-        visit.record.incident.raw_copy = last.raw_copy
+    incident.leave_alone(visit, last.raw_copy)
+    offer(visit, "undo", kept)
     summary = f"Took back the {last.command} of {when(last.at)}. What that replaced is in {kept}. {verdict(diagnosis)}"
     return JobResult(summary=summary, figures={"lost": lost, "replaced_copy": str(kept), "health": diagnosis.health})
 

@@ -9,6 +9,8 @@ from maintd.backups import raw_copies
 from maintd.errors import BusyError, UsageError
 from maintd.health import continuity
 from maintd.model import now
+from maintd.restore import undo
+from maintd.search import notes
 from maintd.sqlite import holders, overwrite, raw, wal
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import SqliteError
@@ -31,7 +33,7 @@ def write_back(visit: Visit, new: Path, under_lock: Callable[[bytes | None], Non
         with overwrite.overwriting(path, new, visit.control, wal=wal_mode) as covered:
             under_lock(covered)
         continuity.start_afresh(visit)
-        visit.record.index_debt = False
+        notes.settle_debt(visit.record)
         visit.save()
         # The commit stands whatever happens now.
         with suppress(SqliteError, BusyError):
@@ -57,8 +59,8 @@ def replace_store(
             kept = raw_copies.keep(visit, "replaced")
             if true_header is not None:
                 overwrite.put_header(kept, true_header)
-            visit.record.undo = pending or Undo(command, now(), str(kept))
-            visit.save()
+            if not pending:
+                undo.offer(visit, command, kept)
 
     with app_service.stopped(visit):
         require_alone(visit)
@@ -67,7 +69,7 @@ def replace_store(
         else:
             files.make_folder(path.parent)
             create(visit, new, path, wal_mode)
-            visit.record.undo = None
+            undo.offer(visit, command, None)
             continuity.start_afresh(visit)
     return kept
 

@@ -12,10 +12,9 @@ from functools import partial
 from maintd import files, workfiles
 from maintd.errors import DeferredError
 from maintd.profiles.layout import Layout
-from maintd.search import leftovers, parallel
+from maintd.search import leftovers, notes, parallel
 from maintd.search.scratch import ScratchIndex
 from maintd.search.staging import Staging
-from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, column, quote, rows, transaction, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, Schema, define
@@ -143,8 +142,7 @@ class _Rebuild:
     def _follow_nul_rule(self, live: Connection, scratch: ScratchIndex, ids: list[int]) -> None:
         record = self._visit.record
         if ids and f"{scratch.index.name}_docsize" in self._schema:
-            seen = nul.rule_of_newest(live, scratch.index, ids)
-            record.cuts_at_nul = record.cuts_at_nul if seen is None else seen
+            notes.learn_nul_rule(record, live, scratch.index, ids)
         if ids and record.cuts_at_nul:
             scratch.cut_at_nul(ids)
 

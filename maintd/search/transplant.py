@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from maintd import files
-from maintd.sqlite import nul
-from maintd.sqlite.connection import Connection, among, attached, column, listed, quote, roll_back, value
+from maintd.sqlite.connection import Connection, attached, column, quote, roll_back, value
+from maintd.sqlite.edits import Editor
 from maintd.sqlite.faults import REFUSALS
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.schema import name_list
 from maintd.visit import Visit
 
 MOST_TO_MEND = 0.1
@@ -45,11 +44,7 @@ def _mend(writer: Connection, index: SearchIndex, cuts_at_nul: bool | None) -> b
         return True
     if not index.inline or len({*stale, *absent}) > MOST_TO_MEND * value(writer, f"SELECT count(*) FROM {own}"):
         return False
-    table, columns = f"main.{quote(index.name)}", name_list(index.columns)
-    nul.before_delete(writer, index.with_source(index.own_copy()), stale)
-    writer.execute(f"DELETE FROM {table} WHERE rowid {among()}", (listed(stale),))
-    writer.execute(
-        f"INSERT INTO {table} (rowid, {columns}) SELECT * FROM {source} WHERE id {among()}", (listed(absent),)
-    )
-    nul.after_insert(writer, index, absent, cuts_at_nul)
+    editor = Editor([index], cuts_at_nul)
+    editor.unindex(writer, index, stale)
+    editor.index(writer, index, absent)
     return True

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from maintd.sqlite.connection import Connection, quote, rows
-from maintd.sqlite.schema import Schema, Shape, name_list
+from maintd.sqlite.schema import OURS, Schema, Shape, name_list
+
+CHANGE = f"{OURS}change"
+"""The first column of `differences`."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,32 @@ class Selection:
 
     def unsaved(self, database: str) -> str:
         """SQL that yields a row if `database` lacks an identical copy of any chosen row of `main`."""
-        same = " AND ".join(
-            [f"copy.{name} = chosen.{name}" for name in map(quote, self.shape.key)]
-            + [f"copy.{name} IS chosen.{name} COLLATE BINARY" for name in map(quote, self.shape.columns)]
-        )
-        return (
-            f"SELECT 1 FROM {self.source('main')} "
-            f"AND NOT EXISTS (SELECT 1 FROM {database}.{quote(self.table)} AS copy WHERE {same}) LIMIT 1"
-        )
+        return f"{differences(self.table, self.shape, database, 'main', self.where, removed=False)} LIMIT 1"
 
     def delete(self) -> str:
         return f"DELETE FROM {self.source('main')}"
+
+
+def differences(table: str, shape: Shape, before: str, after: str, where: str = "1", *, removed: bool = True) -> str:
+    """SQL for how a table differs between two databases: "added", "changed" or "removed", and then the row's key.
+
+    Rows are equal only if their values have the same types and bytes. `where` is as in a `Selection`.
+    """
+    selection = Selection(table, shape, where)
+    keys = ", ".join(f"chosen.{name} AS {name}" for name in map(quote, shape.key))
+    same_key = " AND ".join(f"twin.{name} IS chosen.{name}" for name in map(quote, shape.key))
+    same_values = " AND ".join(
+        f"twin.{name} IS chosen.{name} COLLATE BINARY AND typeof(twin.{name}) = typeof(chosen.{name})"
+        for name in map(quote, shape.columns)
+    )
+
+    def has(database: str, condition: str) -> str:
+        return f"EXISTS (SELECT 1 FROM {database}.{quote(table)} AS twin WHERE {condition})"
+
+    query = (
+        f"SELECT iif({has(before, same_key)}, 'changed', 'added') AS {CHANGE}, {keys} "
+        f"FROM {selection.source(after)} AND NOT {has(before, f'{same_key} AND {same_values}')}"
+    )
+    if removed:
+        query += f" UNION ALL SELECT 'removed', {keys} FROM {selection.source(before)} AND NOT {has(after, same_key)}"
+    return query

@@ -156,3 +156,12 @@ def test_without_rclone_the_local_backup_stands(target, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "not installed" in managed.run(target, "backup", expect=1)["offsite"].summary
     assert catalog.newest_good(target)
+
+
+def test_a_repair_uses_a_copy_that_only_the_remote_has(target):
+    before = stores.contents(target.path)["messages"]
+    managed.run(target, "backup")
+    catalog.backups(target)[0].remove()
+    target.path.write_bytes(b"")
+    assert managed.repair(target, allow_loss=True).figures["rung"] == "restore_backup"
+    assert stores.contents(target.path)["messages"] == before

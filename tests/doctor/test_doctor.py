@@ -98,6 +98,10 @@ def test_which_versions_have_the_wal_reset_bug():
         ("sessions:\n  retention_days: 30\n", False),
         ("sessions:\n  # why\n  auto_prune: true\n\n  retention_days: 30 # days\nother:\n  retention_days: 99\n", True),
         ("sessions: {auto_prune: yes, retention_days: 365}\n", False),
+        ('"sessions":\n  "auto_prune": true\n  "retention_days": 30\n', True),
+        ("usual: &usual {auto_prune: true, retention_days: 30}\nsessions: *usual\n", True),
+        ("sessions:\n  auto_prune: true\n  retention_days: 30\n  cron:\n    retention_days: 365\n", True),
+        ("sessions: [unclosed\n", False),
     ],
 )
 def test_hermes_pruning_before_us(store, advice, yaml, warned):

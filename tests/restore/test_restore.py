@@ -175,3 +175,12 @@ def test_the_next_visit_removes_what_a_restore_left_of_the_file_it_was_creating(
     partial.hardlink_to(store)
     assert managed.check(make_target(store), quick=True).healthy
     assert (partial.exists(), store.stat().st_nlink) == (False, 1)
+
+
+def test_a_restore_that_takes_back_only_edits_is_not_a_repeat_of_the_last(store):
+    maintd("run-now", "backup")
+    maintd("restore", "--yes")
+    app.sql(store, "UPDATE messages SET content = 'edited' WHERE id = 1")
+    maintd("restore", "--yes")
+    maintd("undo", "--yes")
+    assert app.value(store, "SELECT content FROM messages WHERE id = 1") == "edited"

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from maintd import model, runner
+from maintd import jobtable, model, runner
 from maintd.backups import catalog, container
 from maintd.config.settings import BackupSettings, Target
 from maintd.control import Control
@@ -25,8 +25,8 @@ from tests.torture.removals import REMOVALS
 SHORT_SLICE_S = 0.003
 """The stores are small. With the real length, most jobs would be over in one slice."""
 
-for job in runner._JOBS.values():  # once, before the forks
-    resolve_name(job)
+for job in jobtable.TABLE.values():  # once, before the forks
+    resolve_name(job.entry)
 
 
 class Boundaries(Control):

@@ -11,10 +11,9 @@ from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.rows import weight
 from maintd.profiles.hermes.transcripts import Unsaved
 from maintd.profiles.retention import Circumstances
-from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, column, rows, value
 from maintd.sqlite.database import Database
-from maintd.sqlite.relations import references
+from maintd.sqlite.relations import Selection, references
 from maintd.sqlite.schema import OURS, Shape, name_list
 from maintd.units import DAY
 
@@ -81,7 +80,8 @@ class Import:
     def __init__(self, given: Circumstances, gap: Gap) -> None:
         self._given = given
         self._gap = gap
-        self._indexes = [index for index in given.indexes if index.triggers]
+        self.session, self.has_row, self.count = gap.session, gap.has_row, len(gap.unsaved)
+        self.too_large_to_add_live = gap.move_bytes > LIVE_MOVE_BYTES
         self.added = 0
 
     def steps(self, writer: Connection) -> Iterator[None]:
@@ -117,9 +117,8 @@ class Import:
         ids = column(writer, f"SELECT id {later} ORDER BY id", *args)
         names = name_list(name for name in self._columns if name not in ("id", "display_order"))
         writer.execute(f"CREATE TABLE {MOVED} AS SELECT id, {names} {later}", args)
-        for index in self._indexes:
-            nul.before_delete(writer, index, ids)
-        writer.execute(f"DELETE {later}", args)
+        moving = Selection("messages", Shape.of(writer, "messages"), "session_id = ? AND id >= ?")
+        self._given.editor.delete(writer, moving, *args)
         for id in ids:
             for item in items:
                 if item.before == id:
@@ -147,6 +146,4 @@ class Import:
         self.added += 1
 
     def _insert(self, writer: Connection, names: str, source: str, *args: object) -> None:
-        added = column(writer, f"INSERT INTO messages ({names}) {source} RETURNING id", *args)
-        for index in self._indexes:
-            nul.after_insert(writer, index, added, self._given.record.cuts_at_nul)
+        self._given.editor.insert(writer, "messages", f"INSERT INTO messages ({names}) {source}", *args)

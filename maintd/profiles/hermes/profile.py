@@ -13,10 +13,11 @@ from maintd.errors import UsageError
 from maintd.model import Definition, Figures
 from maintd.profiles.base import Profile, Work
 from maintd.profiles.expire import Both
-from maintd.profiles.hermes import importing, locks, search, settings
+from maintd.profiles.hermes import archived, importing, locks, search, settings
 from maintd.profiles.hermes.archived import HermesContents
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
+from maintd.profiles.hermes.reinstating import Reinstatement
 from maintd.profiles.retention import Circumstances, Retention
 from maintd.sqlite import fts, sqltext
 from maintd.sqlite.connection import Connection
@@ -28,11 +29,26 @@ SESSION_COLUMNS = ("source", "started_at", "ended_at", "end_reason", "parent_ses
 NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_generations")
 
 
+class _Sessions:
+    holds = staticmethod(archived.holds)
+    gather = staticmethod(archived.gather)
+    export = staticmethod(archived.export)
+
+    def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> Reinstatement:
+        return Reinstatement(db, given, gathered, session)
+
+    def unsaved(self, db: Database, given: Circumstances) -> Iterator[importing.Import]:
+        return (importing.Import(given, gap) for gap in importing.gaps(db, given.target))
+
+
 class HermesProfile(Profile):
     name = "hermes"
     recovery = HermesRecovery()
     contents = HermesContents()
     counted = ("sessions", "messages")
+    unreferenced_rowids = ("schema_version",)
+    sessions = _Sessions()
+    debris = ("malformed-backup-*", "zeroed-*", "notadb-*", "retired-wal-*", "repair-scratch*")
     restart_advice = "Hermes releases after 0.19 stop writing once they have met corruption: restart Hermes."
 
     @staticmethod
@@ -93,6 +109,16 @@ class HermesProfile(Profile):
 
     def own_retention_s(self, path: Path, schema: Schema) -> float | None:
         return settings.own_retention_s(path, schema)
+
+    def advice(self, target: Target, schema: Schema) -> Iterator[tuple[str, str, str]]:
+        theirs = self.own_retention_s(target.path, schema)
+        windows = (target.prune.older_than_s, *target.prune.sources.values())
+        if theirs is not None and any(ours is None or ours >= theirs for ours in windows):
+            yield (
+                "retention",
+                f"Hermes deletes sessions itself after {units.span(theirs)}, before maintd would archive them.",
+                f"Set sessions.auto_prune to false in {target.path.parent / 'config.yaml'}.",
+            )
 
     def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
         found = [(gap.session, gap.has_row, len(gap.unsaved)) for gap in importing.gaps(db, target)]

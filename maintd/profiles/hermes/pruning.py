@@ -10,7 +10,7 @@ from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.rows import CHOSEN, SessionRows, copy_messages, take, weight
 from maintd.profiles.hermes.rules import RECENT, Rules, children_first
 from maintd.profiles.retention import BACKUP, CHANGED, Retention
-from maintd.sqlite import nul, sqltext
+from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, column, listed, rows, value, without_triggers
 from maintd.sqlite.faults import Fault, SqliteError, classify
 from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS
@@ -159,11 +159,8 @@ class SessionRetention(Retention):
 
     def _delete_messages(self, writer: Connection, selection: Selection, chosen: str) -> int:
         if not self._bypass:
-            ids = column(writer, f"SELECT id FROM {selection.source('main')}", chosen)
-            for index in self.given.indexes:
-                if index.triggers:
-                    nul.before_delete(writer, index, ids)
-        with without_triggers(writer) if self._bypass else nullcontext():
+            return self.given.editor.delete(writer, selection, chosen)
+        with without_triggers(writer):
             writer.execute(selection.delete(), (chosen,))
             return writer.changes()
 

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from maintd import files
@@ -15,6 +14,7 @@ from maintd.profiles.hermes.archived import CHILDREN
 from maintd.profiles.hermes.pruning import FILES
 from maintd.profiles.hermes.rows import SessionRows, copy_messages
 from maintd.profiles.retention import Circumstances
+from maintd.profiles.sessions import Outcome
 from maintd.sqlite.connection import Connection, among, attached, column, listed, open_scratch, quote, rows, value
 from maintd.sqlite.constraints import all_or_nothing
 from maintd.sqlite.database import Database
@@ -23,14 +23,6 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 
 SOURCE = "gathered"
 PLAIN_NAME = re.compile(r"\w[\w.@:+=-]{0,200}", re.ASCII)
-
-
-@dataclass
-class Outcome:
-    session_added: bool = False
-    messages: int = 0
-    files: int = 0
-    notes: list[str] = field(default_factory=list)
 
 
 class Reinstatement:

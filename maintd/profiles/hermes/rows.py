@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from maintd.profiles.hermes.rules import ROUTED
-from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
+from maintd.sqlite.edits import Editor
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pacer import ROW_OVERHEAD_BYTES, in_steps
 from maintd.sqlite.relations import Selection, references
@@ -77,20 +77,11 @@ def copy_messages(
     query = f"SELECT id, {weight(columns)} FROM {database}.messages WHERE session_id = ? ORDER BY id"
     sizes: list[tuple[int, int]] = rows(writer, query, session)
     copy = Selection("messages", live, f"id {CHOSEN}").copy(database, columns)
+    editor = Editor(indexes, cuts_at_nul)
+    absent = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM main.messages)"
     for batch in in_steps(sizes, step_bytes):
-        _clear_stale_entries(writer, indexes, batch)
-        added = column(writer, f"{copy} RETURNING id", listed(batch))
+        # Between a prune and the rebuild, an inline index still lists what was deleted, and would refuse it again.
         for index in indexes:
-            nul.after_insert(writer, index, added, cuts_at_nul)
-        yield len(added)
-
-
-def _clear_stale_entries(writer: Connection, indexes: list[SearchIndex], ids: list[int]) -> None:
-    """Between a prune and the rebuild, an inline index still lists what was deleted, and would refuse it again."""
-    absent = column(
-        writer, "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM main.messages)", listed(ids)
-    )
-    for index in indexes:
-        if index.inline and index.derived and not index.off_limits:
-            nul.before_delete(writer, index.with_source(index.own_copy()), absent)
-            writer.execute(f"DELETE FROM {quote(index.name)} WHERE rowid {CHOSEN}", (listed(absent),))
+            if index.inline and index.derived and not index.off_limits:
+                editor.unindex(writer, index, column(writer, absent, listed(batch)))
+        yield editor.insert(writer, "messages", copy, listed(batch))

@@ -1,6 +1,5 @@
-"""The little of Hermes's `config.yaml` that bears on retention. That needs no YAML library."""
+"""What Hermes's `config.yaml` says about retention."""
 
-import re
 from pathlib import Path
 
 from maintd.sqlite.schema import Schema
@@ -11,15 +10,21 @@ DEFAULT_DAYS = 90
 
 def own_retention_s(database: Path, schema: Schema) -> float | None:
     """After how long Hermes deletes sessions by itself, or None if it does not."""
-    try:
-        text = (database.parent / "config.yaml").read_text(encoding="utf-8-sig", errors="replace")
-    except OSError:
-        text = ""
-    section = re.search(r"(?m)^sessions:(.*(?:\n(?:[ \t].*)?)*)", re.sub(r"#.*", "", text))
-    settings = dict(re.findall(r"""(\w+):[ \t]*["']?([\w.]+)""", section[1] if section else ""))
+    settings = _sessions_section(database)
     # The releases that keep prompts in a table of their own are those that prune by default.
-    default = "true" if "system_prompts" in schema else "false"
-    if settings.get("auto_prune", default).lower() not in ("true", "yes", "on", "1"):
+    if str(settings.get("auto_prune", "system_prompts" in schema)).lower() not in ("true", "yes", "on", "1"):
         return None
-    days = settings.get("retention_days", "")
-    return DAY * (float(days) if re.fullmatch(r"\d+(\.\d+)?", days) else DEFAULT_DAYS)
+    try:
+        return DAY * float(str(settings.get("retention_days")))
+    except ValueError:
+        return DAY * DEFAULT_DAYS
+
+
+def _sessions_section(database: Path) -> dict[str, object]:
+    """With a file that it cannot read, Hermes runs on its defaults too."""
+    import yaml  # the daemon's own process never needs it
+
+    try:
+        return dict(yaml.safe_load((database.parent / "config.yaml").read_bytes())["sessions"])
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
+        return {}

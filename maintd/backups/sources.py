@@ -1,0 +1,119 @@
+"""Finding a stored copy and opening it. Nothing else does either, so every copy is verified before it is used."""
+
+import shutil
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from maintd import files, profiles
+from maintd.backups import catalog, offsite, verify
+from maintd.backups.catalog import Backup, Kind
+from maintd.errors import BadCopyError
+from maintd.sqlite import raw
+from maintd.sqlite.connection import open_scratch, value
+from maintd.sqlite.faults import catching_damage
+from maintd.sqlite.schema import Schema
+from maintd.visit import Visit
+
+Place = Literal["local", "application", "offsite"]
+Copy = Backup | offsite.RemoteCopy | Path
+"""A path is a file that the application made, or that a person named."""
+OURS: tuple[Place, ...] = ("local", "offsite")
+EVERYWHERE: tuple[Place, ...] = ("local", "application", "offsite")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A verified copy, unpacked."""
+
+    path: Path
+    plain: Path
+    created_at: datetime
+    schema: Schema
+    wal: bool
+    cuts_at_nul: bool | None = None
+    kind: Kind = "backup"
+
+
+def name_of(copy: Copy) -> str:
+    return copy.path.name if isinstance(copy, Backup) else copy.name
+
+
+def find(visit: Visit, kind: Kind, name: Path | None = None, places: Collection[Place] = OURS) -> Iterator[Copy]:
+    """Newest first: those on this machine, and then those that only the remote has, which is asked only then.
+
+    `name` is a file or, if it is not absolute, the name of a copy. One that failed before is tried only by name.
+    """
+    target = visit.target
+    ours = catalog.backups(target, kind)
+    if name and name.is_absolute():
+        yield next((copy for copy in ours if copy.path == name), name)
+        return
+    wanted = [copy for copy in ours if (copy.path.name == str(name) if name else copy.good)]
+    theirs = []
+    if "application" in places and kind == "backup" and not name:
+        theirs = profiles.of_file(target.path, visit.record.schema).own_backups(target.path)
+    for copy in wanted if "local" in places else ():  # ours keep their order, which does not depend on the clock
+        while theirs and _modified(theirs[0]) > copy.created_at:
+            yield theirs.pop(0)
+        yield copy
+    yield from theirs
+    if "offsite" in places:
+        here = {copy.path.name for copy in catalog.backups(target, kind) if copy.good}
+        for remote in offsite.copies(target, visit.control, kind):
+            if remote.name not in here and name in (None, Path(remote.name)):
+                yield remote
+
+
+def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
+    """Unpack to `plain` and check the database. Raises BadCopyError, and remembers that of a local copy."""
+    raw.remove(plain)
+    if isinstance(copy, Backup):
+        path, manifest = copy.path, verify.open_backup(copy, plain, visit.control)
+    elif isinstance(copy, offsite.RemoteCopy):
+        try:
+            path, manifest = Path(copy.name), verify.open_copy(offsite.fetch(visit, copy), plain, visit.control)
+        finally:
+            visit.scratch(copy.name).unlink(missing_ok=True)
+    elif raw.Header.of(copy).valid or (copy.suffix == ".zip" and zipfile.is_zipfile(copy)):
+        with catching_damage() as damage:
+            return _open_foreign(visit, copy, plain)
+        raise BadCopyError(f"{copy} holds a damaged database: {damage}.")
+    else:
+        path, manifest = copy, verify.open_copy(copy, plain, visit.control)
+    schema = Schema(manifest.schema)
+    return Origin(path, plain, manifest.created_at, schema, manifest.wal, manifest.cuts_at_nul, manifest.kind)
+
+
+def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:
+    if path.suffix == ".zip":
+        _unzip(path, visit.target.path.name, plain)
+    elif not raw.copy(path, plain, visit.control):
+        raise BadCopyError(f"{path} is being written to.")
+    wal = raw.Header.of(plain).wal
+    with closing(open_scratch(plain)) as copy:
+        value(copy, "PRAGMA journal_mode=DELETE")
+        schema = Schema.read(copy)
+    findings, rows = verify.inspect(plain, visit.control)
+    if findings or not any(rows.values()):
+        raise BadCopyError(f"{path} holds a damaged database: {findings[0] if findings else 'it is empty'}.")
+    return Origin(path, plain, _modified(path), schema, wal)
+
+
+def _unzip(path: Path, name: str, plain: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = archive.getinfo(name)
+            files.need_space(plain.parent, member.file_size, f"unpacking {path.name}")
+            with archive.open(member) as source, files.create(plain) as file:
+                shutil.copyfileobj(source, file, raw.CHUNK_BYTES)
+    except (zipfile.BadZipFile, KeyError, EOFError, NotImplementedError):
+        raise BadCopyError(f"{path} holds no readable {name}.") from None
+
+
+def _modified(path: Path) -> datetime:
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC)

@@ -1,0 +1,53 @@
+"""What a profile offers if its application keeps history in sessions that can be brought back one by one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from maintd.profiles.retention import Circumstances
+from maintd.sqlite.connection import Connection
+from maintd.sqlite.database import Database
+
+
+@dataclass
+class Outcome:
+    session_added: bool = False
+    messages: int = 0
+    files: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+class Reinstating(Protocol):
+    outcome: Outcome
+
+    def plan(self) -> None:
+        """Only reads the store. Fills `outcome` with what is missing."""
+
+    def carry_out(self) -> None:
+        """Only adds, so it can be run again."""
+
+
+class Unsaved(Protocol):
+    """Messages of one session that the application has left in a file beside the database."""
+
+    session: str
+    has_row: bool
+    count: int
+    added: int
+    too_large_to_add_live: bool
+
+    def steps(self, writer: Connection) -> Iterator[None]: ...
+
+
+class Sessions(Protocol):
+    def holds(self, copy: Connection, session: str) -> bool: ...
+
+    def gather(self, out: Path, plain: Path, session: str) -> None:
+        """Add what one copy holds of a session to `out`. Give the newest first."""
+
+    def export(self, gathered: Connection) -> Iterator[dict[str, Any]]: ...
+
+    def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> Reinstating: ...
+
+    def unsaved(self, db: Database, given: Circumstances) -> Iterator[Unsaved]: ...

@@ -1,0 +1,59 @@
+"""Adding and deleting rows so that every search index stays as the application's own SQLite would have it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from maintd.sqlite import nul
+from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.relations import Selection
+from maintd.sqlite.schema import name_list
+
+
+class Editor:
+    """`delete` and `insert` change a table and let its triggers fire. `unindex` and `index` stand in for those."""
+
+    def __init__(self, indexes: Iterable[SearchIndex], cuts_at_nul: bool | None) -> None:
+        self._indexes = [index for index in indexes if nul.affects(index)]
+        self._cuts_at_nul = cuts_at_nul
+
+    def delete(self, writer: Connection, selection: Selection, *args: Any) -> int:
+        for index, key in self._fed_by(selection.table):
+            nul.before_delete(writer, index, column(writer, f"SELECT {key} FROM {selection.source('main')}", *args))
+        writer.execute(selection.delete(), args)
+        return writer.changes()
+
+    def insert(self, writer: Connection, table: str, statement: str, *args: Any) -> int:
+        fed = self._fed_by(table)
+        added = rows(writer, f"{statement} RETURNING {', '.join(key for _, key in fed) or 1}", *args)
+        for at, (index, _) in enumerate(fed):
+            nul.after_insert(writer, index, [keys[at] for keys in added], self._cuts_at_nul)
+        return len(added)
+
+    def unindex(self, writer: Connection, index: SearchIndex, ids: list[int]) -> None:
+        """Unless the index keeps its own text, the source must still have these rows as they were indexed."""
+        table = quote(index.name)
+        if index.inline:
+            nul.before_delete(writer, index.with_source(index.own_copy()), ids)
+            writer.execute(f"DELETE FROM main.{table} WHERE rowid {among()}", (listed(ids),))
+        else:
+            nul.before_delete(writer, index, ids)
+            old = f"SELECT 'delete', * FROM {index.rows} WHERE id {among()}"
+            writer.execute(
+                f"INSERT INTO main.{table} ({table}, rowid, {name_list(index.columns)}) {old}", (listed(ids),)
+            )
+
+    def index(self, writer: Connection, index: SearchIndex, ids: list[int]) -> None:
+        new = f"SELECT * FROM {index.rows} WHERE id {among()}"
+        writer.execute(
+            f"INSERT INTO main.{quote(index.name)} (rowid, {name_list(index.columns)}) {new}", (listed(ids),)
+        )
+        nul.after_insert(writer, index, ids, self._cuts_at_nul)
+
+    def _fed_by(self, table: str) -> list[tuple[SearchIndex, str]]:
+        """Each with the table's column that is its rowid."""
+        return [
+            (index, quote(index.option("content_rowid") or index.source.key))
+            for index in self._indexes
+            if index.source and any(trigger.table.lower() == table.lower() for trigger in index.triggers)
+        ]
