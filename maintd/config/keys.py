@@ -93,6 +93,7 @@ EXPIRE = {
     "unit": Key(values.one_of("s", "ms", "iso")),
     "older_than": _age("older_than_s"),
     "keep_where": Key(values.text),
+    "references": Key(values.one_of("spare", "cascade", "unlink")),
 }
 
 

@@ -67,6 +67,8 @@ class ExpireRule:
     unit: Literal["s", "ms", "iso"]
     older_than_s: float | None
     keep_where: str | None = None
+    references: Literal["spare", "cascade", "unlink"] | None = None
+    """For keys with no ON DELETE action. None: a NOT NULL key cascades, and a nullable one spares the row."""
 
 
 @dataclass(frozen=True)

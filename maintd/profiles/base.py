@@ -29,6 +29,8 @@ class Profile:
     contents = Contents()
     counted: tuple[str, ...] = ()
     """The tables whose row counts people care about. Empty means all."""
+    stock = False
+    """The application is known to use SQLite as it comes, and to keep its own constraints."""
     unreferenced_rowids: tuple[str, ...] = ()
     """Tables whose rowids are known to mean nothing."""
     sessions: Sessions | None = None

@@ -58,6 +58,11 @@ def classify(error: BaseException) -> Fault:
     return _BY_TYPE.get(type(error), Fault.OTHER)
 
 
+def unsupported(message: str) -> SqliteError:
+    """An error such as SQLite raises for what it lacks."""
+    return apsw.SQLError(message)
+
+
 def is_passing(error: BaseException) -> bool:
     """Whether the trouble lies around the database and says nothing about what is in it."""
     return classify(error) in PASSING

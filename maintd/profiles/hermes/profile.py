@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from maintd import units
@@ -19,7 +18,7 @@ from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
 from maintd.profiles.hermes.reinstating import Reinstatement
 from maintd.profiles.retention import Circumstances, Retention
-from maintd.sqlite import fts, sqltext
+from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
@@ -46,6 +45,7 @@ class HermesProfile(Profile):
     recovery = HermesRecovery()
     contents = HermesContents()
     counted = ("sessions", "messages")
+    stock = True
     unreferenced_rowids = ("schema_version",)
     sessions = _Sessions()
     debris = ("malformed-backup-*", "zeroed-*", "notadb-*", "retired-wal-*", "repair-scratch*")
@@ -64,12 +64,7 @@ class HermesProfile(Profile):
         return [search.with_hold(index, notes) for index in super().indexes(schema, connection)]
 
     def _with_source(self, index: SearchIndex, schema: Schema) -> SearchIndex:
-        if index.name in search.INDEXES and index.insert_triggers:
-            if not index.inline:
-                return replace(index, source=index.external(), derived=True)
-            if feed := fts.feed(index):
-                return replace(index, source=feed.source, derived=True)
-        return super()._with_source(index, schema)
+        return search.with_source(index) or super()._with_source(index, schema)
 
     def lost_definitions(self, schema: Schema, connection: Connection | None = None) -> list[Definition]:
         return search.lost_definitions(schema, search.notes(connection))

@@ -27,6 +27,16 @@ def is_stale(index_name: str, keys: set[str]) -> bool:
     return "fts_stale" in keys or (index_name.endswith("_cjk") and "fts_cjk_stale" in keys)
 
 
+def with_source(index: SearchIndex) -> SearchIndex | None:
+    """None unless it is one of Hermes's own, which hold nothing that `messages` does not."""
+    if index.name in INDEXES and index.insert_triggers:
+        if not index.inline:
+            return replace(index, source=index.external(), derived=True)
+        if feed := fts.feed(index):
+            return replace(index, source=feed.source, derived=True)
+    return None
+
+
 def with_hold(index: SearchIndex, keys: set[str]) -> SearchIndex:
     if index.off_limits:
         return index
