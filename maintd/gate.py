@@ -10,7 +10,7 @@ from maintd.health.diagnose import refuse_on
 from maintd.profiles import base
 from maintd.profiles.permits import WHOLE, Operation, Permits
 from maintd.search import leftovers
-from maintd.sqlite import admission
+from maintd.sqlite import admission, reserved
 from maintd.visit import Visit
 
 
@@ -63,6 +63,9 @@ def writing(visit: Visit, work: str, objects: Iterable[str] = (WHOLE,)) -> Itera
     """`objects` are those for which the work needs a permit."""
     needs, path = _WORK[work], visit.target.path
     require(visit, work)
+    # A checkpoint moves pages as they are.
+    if work != "checkpoint" and path.exists() and (reason := reserved.against_writing(path)):
+        raise DeferredError(f"Nothing is written to {path}: {reason}.", "Backups and `maintd restore --to` work.")
     if needs.permit:
         Permits(visit.layout()).require(needs.permit, objects)
     with ExitStack() as stack:

@@ -13,7 +13,8 @@ JOBS = jobtable.WEEKLY
 
 Figures = dict[str, Any]
 """What a job measured, as JSON values. Units go in the names."""
-
+SearchSettings = dict[str, dict[str, int | float | str]]
+"""By FTS5 index, what the application has stored in it, such as its ranking."""
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -40,6 +41,12 @@ class Marks(Struct, frozen=True):
     has_rows: bool = False
     application_id: int = 0
     inode: int = 0
+    schema_version: int = 0
+    highest: dict[str, int] = {}
+    """The highest id in each table that has a sequence."""
+    filled: list[str] = []
+    """The tables that have rows."""
+    used_pages: int = 0
 
 
 class Harm(StrEnum):

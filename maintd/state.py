@@ -10,7 +10,7 @@ from msgspec import Struct
 from maintd import files
 from maintd.config.settings import Target
 from maintd.errors import UsageError
-from maintd.model import Definition, Diagnosis, Finding, Marks
+from maintd.model import Definition, Diagnosis, Finding, Marks, SearchSettings
 
 FORMAT = 1
 MAX_BYTES = 64_000_000
@@ -72,6 +72,11 @@ class Record(Struct):
     """When each was brought back, which counts as activity."""
     doomed_files: dict[str, DoomedFile] = {}
     """By name, from before a prune's first deletion until it has tidied up."""
+    foreign: dict[str, str] = {}
+    """The tables and search indexes that our SQLite cannot reproduce, and why, as the last check of pages found."""
+    breaches: list[str] = []
+    """The tables in which that check found rows that break a constraint."""
+    search_settings: SearchSettings = {}
 
     @property
     def wanted_copies(self) -> set[Path]:

@@ -44,7 +44,7 @@ class Visit:
 
     def layout(self) -> Layout:
         with self.db.read() as reader:
-            return Layout(reader, self.record.schema)
+            return Layout(reader, self.record.schema, foreign=self.record.foreign)
 
     def reopen(self) -> None:
         """Forget every connection, and all that was learned through them."""
@@ -72,7 +72,13 @@ class Visit:
     @contextmanager
     def to_copy(self, path: Path) -> Iterator["Visit"]:
         """A visit to a private copy, with the same settings and a record of its own that is never saved."""
-        record = Record(schema=self.record.schema, cuts_at_nul=self.record.cuts_at_nul)
+        known = self.record
+        record = Record(
+            schema=known.schema,
+            cuts_at_nul=known.cuts_at_nul,
+            foreign=known.foreign,
+            search_settings=known.search_settings,
+        )
         inner = Visit(replace(self.target, path=path), self.control, record)
         inner.private = True
         inner.reopen()

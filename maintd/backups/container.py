@@ -20,7 +20,7 @@ from msgspec import Struct
 from maintd import files
 from maintd.control import Control
 from maintd.errors import BadCopyError, UsageError
-from maintd.model import Definition, Marks
+from maintd.model import Definition, Marks, SearchSettings
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -59,6 +59,7 @@ class Manifest(Struct, kw_only=True):
     wal: bool = False
     cuts_at_nul: bool | None = None
     marks: Marks | None = None
+    search_settings: SearchSettings = {}
 
 
 class _Versioned(Struct):

@@ -30,7 +30,11 @@ STATISTICS = ("sqlite_stat1", "sqlite_stat4")
 
 def copy_pages(db: Database, out: Path) -> None:
     """The open read transaction keeps the copy from starting over at each of the application's commits."""
-    with closing(open_scratch(out)) as copy, db.read() as reader, db.long_read(reader, "copying the database") as stall:
+    with (
+        closing(open_scratch(out, like=db.path)) as copy,
+        db.read() as reader,
+        db.long_read(reader, "copying the database") as stall,
+    ):
         page_size, pages = value(reader, "PRAGMA page_size"), value(reader, "PRAGMA page_count")
         files.need_space(out.parent, page_size * pages, "a copy of the database")
         db.control.step("copying", pages)

@@ -4,7 +4,7 @@ import shutil
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,7 @@ from maintd import files, profiles
 from maintd.backups import catalog, offsite, verify
 from maintd.backups.catalog import Backup, Kind
 from maintd.errors import BadCopyError
+from maintd.model import SearchSettings
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import catching_damage
@@ -37,6 +38,7 @@ class Origin:
     wal: bool
     cuts_at_nul: bool | None = None
     kind: Kind = "backup"
+    search_settings: SearchSettings = field(default_factory=dict)
 
 
 def name_of(copy: Copy) -> str:
@@ -85,8 +87,8 @@ def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
         raise BadCopyError(f"{copy} holds a damaged database: {damage}.")
     else:
         path, manifest = copy, verify.open_copy(copy, plain, visit.control)
-    schema = Schema(manifest.schema)
-    return Origin(path, plain, manifest.created_at, schema, manifest.wal, manifest.cuts_at_nul, manifest.kind)
+    facts = (manifest.wal, manifest.cuts_at_nul, manifest.kind, manifest.search_settings)
+    return Origin(path, plain, manifest.created_at, Schema(manifest.schema), *facts)
 
 
 def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:

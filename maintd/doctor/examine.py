@@ -10,13 +10,13 @@ from maintd import files, profiles, units
 from maintd.backups import raw_copies
 from maintd.doctor import machine
 from maintd.doctor.machine import Advice
-from maintd.errors import Exit, MaintdError
-from maintd.health import preflight
+from maintd.errors import DeferredError, Exit, MaintdError
+from maintd.health import pages, preflight
 from maintd.health.diagnose import NEXT_STEPS, diagnose
 from maintd.model import Health, JobResult, Status, now
 from maintd.profiles.permits import Permits
 from maintd.report import history
-from maintd.sqlite import holders, raw
+from maintd.sqlite import holders, raw, reserved
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
 
@@ -77,7 +77,7 @@ def _probe(visit: Visit) -> Iterator[Advice]:
         remedy = "Run `maintd doctor --fix`, or `maintd repair`." if damaged else NEXT_STEPS[diagnosis.health]
         yield Advice("probe", "problem", f"{diagnosis.summary()}.", remedy)
     elif write == "passed":
-        yield Advice("probe", "ok", "Reading works, and so does a write that is rolled back.")
+        yield Advice("probe", "ok", "Reading works, and nothing stands in the way of a write.")
     elif write == "busy":
         yield Advice("probe", "warning", "The write lock stayed taken.", "If that lasts, restart its holder.")
     elif write == "blocked":
@@ -91,12 +91,17 @@ def _of_schema(visit: Visit) -> Iterator[Advice]:
         if preflight.look(visit):
             return
         layout = visit.layout()
+        if not layout.profile.stock:  # only its rows show what an unknown application overrides
+            with suppress(DeferredError):
+                layout = pages.surveyed(visit)
     except SqliteError:  # the probe has said so
         return
     for check, finding, remedy in layout.profile.advice(visit.target, layout.stored):
         yield Advice(check, "warning", finding, remedy)
-    for operation, name, reason in Permits(layout).refusals():
-        yield Advice("left_out", "ok", f"maintd leaves out {operation} in {name}: {reason}.")
+    if reason := reserved.against_writing(visit.target.path):
+        yield Advice("left_out", "ok", f"maintd leaves out every write: {reason}.")
+    for refusal in Permits(layout, visit.record.breaches).refusals():
+        yield Advice("left_out", "ok", f"maintd leaves out {refusal}.")
 
 
 def _debris(visit: Visit) -> Iterator[Advice]:
@@ -125,7 +130,10 @@ def _debris(visit: Visit) -> Iterator[Advice]:
 def _incidents(visit: Visit) -> Iterator[Advice]:
     runs = history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE)
     repairs = sum(
-        run.command == "repair" and now() - run.started_at < REPEAT_WINDOW and job.status is Status.OK
+        run.command == "repair"
+        and now() - run.started_at < REPEAT_WINDOW
+        and job.status is Status.OK
+        and job.figures.get("rung") != "already_healthy"
         for run in runs
         for job in run.jobs
     )

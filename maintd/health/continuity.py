@@ -8,9 +8,14 @@ from maintd.model import Finding, Harm, Marks
 from maintd.profiles.layout import Layout
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.sqlite.schema import Shape
 from maintd.visit import Visit
 
 NEXT_STEP = "Run `maintd restore` to get it back, or `maintd accept` if that was intended."
+_REBUILD_STEPS = 3
+"""Create, drop and rename each raise the schema's version. Putting an older copy in place does not, or by one."""
+_KEPT_SHARE = 0.5
+"""The application may also have deleted rows since our last look, but a migration does not take most of them."""
 
 
 def read_marks(connection: Connection, layout: Layout, path: Path) -> Marks:
@@ -19,26 +24,47 @@ def read_marks(connection: Connection, layout: Layout, path: Path) -> Marks:
     sequences = {}
     if value(connection, "SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'"):
         sequences = dict(rows(connection, "SELECT name, seq FROM sqlite_sequence WHERE typeof(seq) = 'integer'"))
+    counting = [table for table in tables if table in sequences]
+    # Not through an index, whose damage is no reason to stop a backup.
+    filled = [table for table in tables if value(connection, f"SELECT 1 FROM {quote(table)} NOT INDEXED LIMIT 1")]
     return Marks(
-        sequences={table: sequences[table] for table in tables if table in sequences},
+        sequences={table: sequences[table] for table in counting},
         tables=tables,
-        has_rows=any(value(connection, f"SELECT 1 FROM {quote(table)} LIMIT 1") for table in tables),
+        has_rows=bool(filled),
         application_id=value(connection, "PRAGMA application_id"),
         inode=path.stat().st_ino,
+        schema_version=value(connection, "PRAGMA schema_version"),
+        highest={table: _highest(connection, table) for table in counting},
+        filled=filled,
+        used_pages=value(connection, "PRAGMA page_count") - value(connection, "PRAGMA freelist_count"),
     )
+
+
+def _highest(connection: Connection, table: str) -> int:
+    rowid = Shape.of(connection, table).rowid
+    return (rowid and value(connection, f"SELECT max({quote(rowid)}) FROM {quote(table)} NOT INDEXED")) or 0
 
 
 def went_backwards(before: Marks, now: Marks, essential: tuple[str, ...] = ()) -> str | None:
     """Other tables than the essential ones come and go with the application's migrations."""
+    migrated = before.schema_version > 0 and now.schema_version >= before.schema_version + _REBUILD_STEPS
     for table, reached in before.sequences.items():
-        if table in now.tables and now.sequences.get(table, 0) < reached and (not essential or table in essential):
-            return f"{table} had reached id {reached:,} and is back at {now.sequences.get(table, 0):,}"
+        back_at = now.sequences.get(table, 0)
+        # Copying a table to a new one lowers its counter to the highest id left.
+        rebuilt = migrated and back_at >= before.highest.get(table, reached) * _KEPT_SHARE
+        if table in now.tables and back_at < reached and not rebuilt and (not essential or table in essential):
+            return f"{table} had reached id {reached:,} and is back at {back_at:,}"
     if gone := [table for table in essential if table in before.tables and table not in now.tables]:
         return f"the table {gone[0]} is gone"
-    if before.has_rows and not set(before.tables).intersection(now.tables):
+    is_another_file = before.inode != now.inode or now.schema_version < before.schema_version
+    renamed = now.has_rows and not is_another_file and now.used_pages >= before.used_pages * _KEPT_SHARE
+    if before.has_rows and not set(before.tables).intersection(now.tables) and not renamed:
         return "none of its tables is left"
-    if before.has_rows and not now.has_rows and before.inode != now.inode:
+    if before.has_rows and not now.has_rows and is_another_file:
         return "it was replaced by an empty database"
+    emptied = set(before.filled).intersection(now.tables).difference(now.filled)
+    if is_another_file and emptied and now.used_pages < before.used_pages * _KEPT_SHARE:
+        return f"it was replaced by a new database, in which {min(emptied)} is empty"
     if before.application_id and now.application_id and before.application_id != now.application_id:
         return "it was replaced by another database"
     return None

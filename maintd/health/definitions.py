@@ -39,6 +39,12 @@ def diagnose(path: Path, complaint: str) -> list[Finding]:
         master = read_regardless(path)
     if damage:
         return [Finding(Harm.FILE, path.name, f"its schema cannot be read: {damage}", rows_affected=True)]
-    findings = [Finding(Harm.SCHEMA, row.definition.name, "it is defined twice") for row in duplicates(master)]
-    findings += [Finding(Harm.SCHEMA, row.definition.name[:80], "its definition is garbled") for row in garbled(master)]
+    findings = [Finding(Harm.SCHEMA, _name(row), "it is defined twice") for row in duplicates(master)]
+    findings += [Finding(Harm.SCHEMA, _name(row), "its definition is garbled") for row in garbled(master)]
     return findings or [Finding(Harm.FILE, path.name, complaint, rows_affected=True)]
+
+
+def _name(row: MasterRow) -> str:
+    """A page of another table may lie where one of the schema's belongs, and its text must not reach a log."""
+    is_definition = row.definition.type in schema.CREATION_ORDER
+    return row.definition.name[:80] if is_definition else "a row of the schema"

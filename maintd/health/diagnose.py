@@ -72,9 +72,12 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
     if any(finding.harm is not Harm.INDEX for finding in found):
         # The probe can only guess which b-tree it stumbled over.
         return [*found, *(finding for finding in probe.findings if finding.harm is Harm.SEARCH)]
+    record = visit.record
+    probe.notes += [f"{name} is kept as it is, and not judged in full: {why}." for name, why in record.foreign.items()]
+    probe.notes += [f"Rows of {table} break its constraints. They are kept as they are." for table in record.breaches]
     found = [*found, *probe.findings]
     wanted = agreement_check == "always" or (agreement_check == "last" and not found)
-    if wanted and any(not index.off_limits for index in probe.layout.indexes):
+    if wanted and any(not index.switched_off for index in probe.layout.indexes):
         found += fts_full.check(visit, {finding.name for finding in found})
     if not found and not visit.private:
         notes, figures = probe.layout.profile.unsaved_history(visit.db, visit.target)
@@ -89,7 +92,12 @@ def verdict(diagnosis: Diagnosis) -> str:
         return "The probe passed." if diagnosis.quick else "The full check passed."
     if diagnosis.health is Health.DAMAGED:
         rows = any(finding.rows_affected for finding in diagnosis.findings)
-        reach = "The application's own rows are affected." if rows else "Only what can be derived again is affected."
+        if rows:
+            reach = "The application's own rows are affected."
+        elif diagnosis.quick:
+            reach = "Only the full check can tell whether the application's own rows are affected."
+        else:
+            reach = "Only what can be derived again is affected."
         return f"Damaged: {diagnosis.summary()}. {reach} {NEXT_STEPS[diagnosis.health]}"
     opening = "History went missing" if diagnosis.health is Health.HISTORY_MISSING else "Unsafe holder"
     return f"{opening}: {diagnosis.summary()}. {NEXT_STEPS[diagnosis.health]}"

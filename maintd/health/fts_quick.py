@@ -1,5 +1,6 @@
 """Read-only checks of one search index that need no snapshot. Each returns what is wrong, or None."""
 
+from maintd.model import Finding, Harm
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, column, quote, rows, value
 from maintd.sqlite.fts import SearchIndex
@@ -10,6 +11,11 @@ SAMPLE_CHARACTERS = 300
 SAMPLE_TOKENS = 3
 AS_DOCUMENT = 4
 """FTS5_TOKENIZE_DOCUMENT."""
+
+
+def finding(index: SearchIndex, complaint: str) -> Finding:
+    """An index that cannot be made again is the application's data."""
+    return Finding(Harm.SEARCH, index.name, complaint, rows_affected=not (index.reproducible or index.switched_off))
 
 
 def parts(index: SearchIndex, stored: Schema) -> str | None:
@@ -54,31 +60,69 @@ def structure(connection: Connection, index: SearchIndex) -> str | None:
     return None
 
 
+def opens(connection: Connection, index: SearchIndex) -> str | None:
+    """All that DROP TABLE needs of it."""
+    try:
+        parse_structure(value(connection, f"SELECT block FROM {index.shadow('data')} WHERE id = ?", STRUCTURE_ID))
+    except ValueError:
+        return "its structure record is garbled"
+    value(connection, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")
+    return None
+
+
 def coverage(connection: Connection, index: SearchIndex, *, surplus_expected: bool = False) -> str | None:
     """Whether it lists exactly the source's rows and, if it keeps their text, the same text. Reads the whole source."""
     if not index.inline and "docsize" not in index.parts:
         return None
     own = f"{index.shadow('content' if index.inline else 'docsize')} AS own"
-    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *(index.values if index.inline else ())))
-    query = f"SELECT count(*), count(own.id) FROM {index.rows} AS source LEFT JOIN {own} ON {same}"
-    ((expected, matching),) = rows(connection, query)
-    if matching < expected:
-        return f"{expected - matching:,} of {expected:,} rows are missing from it or out of date"
-    surplus = value(connection, f"SELECT count(*) FROM {own}") - expected
+    alike = _alike(index, "source")
+    if index.other_source and index.inline:
+        alike = (
+            f"({alike} OR EXISTS (SELECT 1 FROM ({index.other_source.select}) AS other WHERE {_alike(index, 'other')}))"
+        )
+    query = f"""SELECT count(*), count(own.id), total(own.id IS NULL AND NOT ({index.may_lack}))
+        FROM {index.rows} AS source LEFT JOIN {own} ON own.id = source.id AND {alike}"""
+    ((expected, matching, missing),) = rows(connection, query)
+    if missing:
+        return f"{missing:,.0f} of {expected:,} rows are missing from it or out of date"
+    surplus = value(connection, f"SELECT count(*) FROM {own}") - matching
+    if surplus and index.other_source and not index.inline:
+        surplus = value(connection, f"SELECT count(*) FROM {own} WHERE id NOT IN (SELECT id FROM {index.all_rows})")
     return f"it holds {surplus:,} rows that no longer exist" if surplus and not surplus_expected else None
+
+
+def _alike(index: SearchIndex, alias: str) -> str:
+    texts = index.values if index.inline else []
+    return " AND ".join([f"own.id = {alias}.id", *(f"own.{name} IS {alias}.{name}" for name in texts)])
+
+
+def lost_text(connection: Connection, index: SearchIndex) -> str | None:
+    """Of an index that holds the only copy of its text: whether it lists rows whose text is gone."""
+    if not index.inline or index.derived:
+        return None
+    if "docsize" in index.parts:
+        absent = f"WHERE rowid NOT IN (SELECT rowid FROM {index.shadow('content')})"
+        if lost := value(connection, f"SELECT count(*) FROM {index.shadow('docsize')} {absent}"):
+            return f"it has lost the text of {lost:,} rows"
+    return None
 
 
 def known_rows(connection: Connection, index: SearchIndex) -> str | None:
     """Search for words of the oldest and the newest row."""
     assert index.source
-    indexed = [at for at, spec in enumerate(index.column_specs) if not spec.upper().endswith("UNINDEXED")]
-    if not indexed:
+    if not index.indexed_columns:
         return None
+    first = index.values[index.indexed_columns[0]]
     tokenize = connection.fts5_tokenizer(index.tokenizer[0], index.tokenizer[1:])
-    start = f"CAST(substr({nul.cut(index.values[indexed[0]])}, 1, {SAMPLE_CHARACTERS}) AS BLOB)"
+    start = f"CAST(substr({nul.cut(first)}, 1, {SAMPLE_CHARACTERS}) AS BLOB)"
     encoding = value(connection, "PRAGMA encoding")
+    listed = f"id IN (SELECT id FROM {index.shadow('docsize')})" if "docsize" in index.parts else "0"
+    expected = f"typeof({first}) = 'text' AND ({listed} OR NOT ({index.may_lack}))"
     for order in ("ASC", "DESC"):
-        for row, data in rows(connection, f"SELECT id, {start} FROM {index.rows} ORDER BY id {order} LIMIT 1"):
+        outermost = f"SELECT id, {start}, {expected} FROM {index.rows} AS source ORDER BY id {order} LIMIT 1"
+        for row, data, is_expected in rows(connection, outermost):
+            if not is_expected:
+                continue
             text = (data or b"").decode(encoding, "replace").partition("\ufffd")[0].encode()
             # The last token may be cut short.
             spans = [(int(t[0]), int(t[1])) for t in tokenize(text, AS_DOCUMENT, None)][:-1]

@@ -1,24 +1,51 @@
-"""The check of every page: b-trees, the free list and ordinary indexes."""
+"""The check of every page: b-trees, the free list and ordinary indexes. It also learns what we cannot reproduce."""
 
 from contextlib import closing
 
 from maintd.errors import AttentionError
 from maintd.model import Finding
 from maintd.profiles.layout import Layout
+from maintd.search import habits, notes
 from maintd.sqlite import integrity, raw
 from maintd.sqlite.connection import open_reader
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.visit import Visit
 
 
 def findings(visit: Visit, layout: Layout) -> list[Finding]:
-    """Done once a run, however many jobs ask."""
+    """Done once a run, however many jobs ask. A layout read before it may call too much derived."""
     if visit.page_findings is None:
         visit.control.step("checking pages")
         if not visit.private:
             raw.warm(visit.target.path, visit.control)
+        foreign = _foreign_indexes(visit)
+        derived = layout.derived_tables - {s for i in layout.indexes if i.name in foreign for s in i.shadows}
         with closing(open_reader(visit.target.path)) as reader, visit.db.long_read(reader, "checking the database"):
-            visit.page_findings = integrity.check(reader, layout.derived_tables)
+            verdict = integrity.examine(reader, derived, stock=layout.profile.stock)
+        visit.record.foreign, visit.record.breaches = foreign | verdict.foreign, verdict.breaches
+        visit.page_findings = verdict.findings
     return visit.page_findings
+
+
+def surveyed(visit: Visit) -> Layout:
+    """The layout, with what the rows have shown."""
+    findings(visit, visit.layout())
+    return visit.layout()
+
+
+def _foreign_indexes(visit: Visit) -> dict[str, str]:
+    """Where damage hides the rows, what they showed last time stands."""
+    foreign = {}
+    with visit.db.read() as reader, visit.db.long_read(reader, "reading the search indexes"):
+        layout = Layout(reader, visit.record.schema)
+        notes.learn_settings(visit.record, reader, layout.indexes)
+        for index in () if layout.profile.stock else layout.indexes:
+            reason = visit.record.foreign.get(index.name)
+            with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED):
+                reason = habits.against_reproducing(reader, index)
+            if reason:
+                foreign[index.name] = reason
+    return foreign
 
 
 def require_sound(visit: Visit, layout: Layout) -> None:

@@ -1,5 +1,6 @@
 """The probe: will the next write work? It leaves no trace, and holds the write lock for milliseconds."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from maintd.profiles.layout import Layout
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
 from maintd.sqlite.faults import PASSING, RAISED_BY_TRIGGER, SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.schema import name_list
+from maintd.sqlite.schema import Shape, name_list
 from maintd.visit import Visit
 
 PATIENCE_S = 2.0
@@ -33,44 +34,51 @@ class Probe:
     def read(self) -> None:
         visit = self._visit
         with catching_damage() as damage, visit.db.read() as reader:
-            self.layout = layout = Layout(reader, visit.record.schema)
+            self.layout = layout = Layout(reader, visit.record.schema, foreign=visit.record.foreign)
         if damage:
             self.findings += definitions.diagnose(visit.target.path, str(damage))
             return
         self.findings += [Finding(Harm.SEARCH, lost.name, f"this {lost.type} is missing") for lost in layout.lost]
-        self._attempt("its tables", Harm.TABLE, lambda reader: self._read_marks(reader, layout))
+        if complaint := self._attempt("its tables", partial(self._read_tables, layout=layout)):
+            self.findings.append(Finding(Harm.TABLE, "its tables", complaint, rows_affected=True))
         for index in layout.indexes:
             if index.hold:
                 self.notes.append(f"{index.name} is not compared with its source: {index.hold}.")
-            if not index.off_limits and index.definition not in layout.lost:
-                self._attempt(index.name, Harm.SEARCH, partial(self._audit, layout=layout, index=index))
+            if index.definition in layout.lost or not index.can_tokenize:
+                continue
+            if complaint := self._attempt(index.name, partial(self._audit, layout=layout, index=index)):
+                self.findings.append(fts_quick.finding(index, complaint))
 
-    def _read_marks(self, reader: Connection, layout: Layout) -> None:
+    def _read_tables(self, reader: Connection, layout: Layout) -> None:
+        """Also the rows that the audits read, so that damage to them is not put down to an index."""
         self.marks = continuity.read_marks(reader, layout, self._visit.target.path)
+        for table in {i.source.table for i in layout.indexes if i.derived and i.source and i.source.table}:
+            if rowid := Shape.of(reader, table).rowid:
+                for end in ("min", "max"):
+                    value(reader, f"SELECT {end}({quote(rowid)}) FROM {quote(table)} NOT INDEXED")
 
     @staticmethod
     def _audit(reader: Connection, layout: Layout, index: SearchIndex) -> str | None:
-        complaint = fts_quick.parts(index, layout.stored)
-        if index.module == "fts5":
-            complaint = complaint or fts_quick.structure(reader, index)
-        if not complaint:
-            value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
-        if index.rebuildable and (index.derived or index.inline) and not index.hold:
-            complaint = complaint or fts_quick.known_rows(reader, index)
-        return complaint
+        if complaint := fts_quick.parts(index, layout.stored):
+            return complaint
+        if index.switched_off:
+            return fts_quick.opens(reader, index)
+        if index.module == "fts5" and (complaint := fts_quick.structure(reader, index)):
+            return complaint
+        value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
+        if index.rebuildable and index.reproducible and not index.hold:
+            return fts_quick.known_rows(reader, index)
+        return None
 
-    def _attempt(self, name: str, harm: Harm, look: Callable[[Connection], str | None]) -> None:
-        complaint = None
+    def _attempt(self, name: str, look: Callable[[Connection], str | None]) -> str | None:
         with Catching(Fault.UNSUPPORTED) as lacking, catching_damage() as damage, self._visit.db.read() as reader:
-            complaint = look(reader)
+            return look(reader)
         if lacking:
             self.notes.append(f"{name} could not be checked: {lacking}.")
-        if damage:
-            complaint = str(damage)
-        if complaint:
-            self.findings.append(Finding(harm, name, complaint, rows_affected=harm is Harm.TABLE))
+        return str(damage)
 
     def write(self) -> None:
+        """With nothing to write it takes no lock, which would fail a transaction that has read and then writes."""
         if self.layout is None:
             return
         try:
@@ -92,26 +100,24 @@ class Probe:
 
     def _write(self, layout: Layout) -> None:
         usable = [index for index in layout.indexes if not index.off_limits and index.name in layout.stored]
-        known = False
-
-        def like_the_application(writer: Connection) -> None:
-            nonlocal known
-            known = True
-            known = layout.profile.write_like_the_application(writer)
-
-        failure = self._rolled_back(like_the_application)
-        self.figures["write_probe"] = "failed" if failure else "passed"
-        if failure or not known:
+        like_the_application, failure = layout.profile.write_like_the_application, Catching()
+        self.figures |= {"write_probe": "passed", "write_lock_s": 0}
+        if layout.profile.stock:
+            failure = self._rolled_back(like_the_application)
+        elif not all(os.access(place, os.W_OK) for place in (self._visit.db.path, self._visit.db.path.parent)):
+            self._could_not_write("the file or its folder is read-only", "blocked")
+            return
+        if failure or not layout.profile.stock:
             for index in usable:
                 if error := self._rolled_back(partial(_insert_into, index=index)):
                     self._blame([index], error)
         if not failure or self.findings:
             return
         bare = self._rolled_back(like_the_application, triggers=False)
-        by_trigger = getattr(failure.error, "extendedresult", None) == RAISED_BY_TRIGGER
         if bare.fault is Fault.DAMAGE:
+            self.figures["write_probe"] = "failed"
             self.findings.append(Finding(Harm.TABLE, "its tables", f"a write fails: {bare}", rows_affected=True))
-        elif bare or by_trigger or failure.fault is Fault.UNSUPPORTED or not usable:
+        elif bare or not _points_to(usable, failure):
             self._could_not_write(str(bare or failure), "impossible")
         else:
             self._blame(usable, failure)
@@ -119,9 +125,9 @@ class Probe:
     def _blame(self, indexes: list[SearchIndex], failure: Catching) -> None:
         if failure.fault is not Fault.UNSUPPORTED:
             self.figures["write_probe"] = "failed"
-            self.findings += [Finding(Harm.SEARCH, index.name, f"a write fails: {failure}") for index in indexes]
+            self.findings += [fts_quick.finding(index, f"a write fails: {failure}") for index in indexes]
 
-    def _rolled_back(self, write: Callable[[Connection], None], *, triggers: bool = True) -> Catching:
+    def _rolled_back(self, write: Callable[[Connection], object], *, triggers: bool = True) -> Catching:
         db = self._visit.db
         with db.writer() as writer, nullcontext() if triggers else without_triggers(writer):
             value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")  # parse the schema before taking the lock
@@ -139,6 +145,15 @@ class Probe:
         if failure:
             self._visit.reopen()  # after one index has failed, the others fail on that connection too
         return failure
+
+
+def _points_to(indexes: list[SearchIndex], failure: Catching) -> bool:
+    """Whether a trigger failed inside one of these. Any other may just have refused the probe's own row."""
+    if not indexes or getattr(failure.error, "extendedresult", None) == RAISED_BY_TRIGGER:
+        return False
+    said = str(failure)
+    is_bare = said in ("constraint failed", "SQL logic error")  # as FTS5 passes on what its own tables tell it
+    return failure.fault is Fault.DAMAGE or is_bare or "fts5" in said or any(index.name in said for index in indexes)
 
 
 def _insert_into(writer: Connection, index: SearchIndex) -> None:

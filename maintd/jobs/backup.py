@@ -3,13 +3,15 @@
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from maintd import files, units
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.backups.rotation import rotate
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
-from maintd.health import continuity, pages, preflight
+from maintd.health import continuity, fts_full, incident, pages, preflight
 from maintd.health.diagnose import NEXT_STEPS
-from maintd.model import Figures, Health, JobResult, Status
+from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
 from maintd.search import notes
@@ -37,7 +39,12 @@ def run(visit: Visit) -> JobResult:
 def _plan(visit: Visit) -> JobResult:
     layout = visit.layout()
     _require_whole(visit, visit, layout)
-    names = [] if visit.target.backup.indexes else [index.name for index in snapshot.left_out(layout)]
+    layout = pages.surveyed(visit)
+    names = (
+        []
+        if visit.target.backup.indexes or not _can_copy_rows(visit, layout)
+        else [index.name for index in snapshot.left_out(layout)]
+    )
     without = f", without {' and '.join(names)}" if names else ""
     return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
 
@@ -55,26 +62,48 @@ def _from_raw_copy(visit: Visit) -> JobResult:
     return result
 
 
-def _require_whole(visit: Visit, source: Visit, layout: Layout) -> None:
-    if hurt := [finding for finding in pages.findings(source, layout) if finding.rows_affected]:
-        raise AttentionError(f"{visit.target.path} is damaged ({hurt[0]}). {UNTOUCHED}", "Run `maintd repair`.")
+def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Marks:
+    _refuse_on(visit, pages.findings(source, layout))
     with source.db.read() as reader:
-        marks = continuity.read_marks(reader, layout, visit.target.path)
+        return _require_history(visit, layout, continuity.read_marks(reader, layout, visit.target.path))
+
+
+def _refuse_on(visit: Visit, findings: list[Finding]) -> None:
+    """Damage to what can be derived again does not stop a backup, but it must be heard of."""
+    if findings:
+        incident.take_in(visit, Diagnosis.of(findings, quick=True))
+    if hurt := [finding for finding in findings if finding.rows_affected]:
+        raise AttentionError(f"{visit.target.path} is damaged ({hurt[0]}). {UNTOUCHED}", "Run `maintd repair`.")
+
+
+def _require_history(visit: Visit, layout: Layout, marks: Marks) -> Marks:
     if lost := continuity.judge(visit, marks, layout.profile.counted):
+        incident.take_in(visit, Diagnosis.of(lost, quick=True))
         raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
+    return marks
 
 
-def _back_up(visit: Visit, source: Visit) -> JobResult:
-    target, layout, plain = visit.target, source.layout(), visit.scratch("backup.db")
-    _require_whole(visit, source, layout)
-    left_out = _take_snapshot(source, layout, plain)
+def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
     findings, rows = verify.inspect(plain, visit.control)
     if findings:
         raise AttentionError(f"The snapshot is damaged ({findings[0]}). {UNTOUCHED}", "Run `maintd repair`.")
+    derived = {index.name for index in layout.indexes if index.derived}
+    if len(derived) < len(layout.indexes):  # what the others hold exists nowhere else
+        with visit.to_copy(plain) as copy:
+            _refuse_on(visit, fts_full.check(copy, spare=derived))
+    return rows
+
+
+def _back_up(visit: Visit, source: Visit) -> JobResult:
+    target, plain = visit.target, visit.scratch("backup.db")
+    live = _require_whole(visit, source, source.layout())
+    layout = pages.surveyed(source)
+    left_out = _take_snapshot(source, layout, plain)
+    rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
         marks = continuity.read_marks(copy, layout, target.path)
-    if lost := continuity.judge(visit, marks, layout.profile.counted):
-        raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
+    marks = replace(marks, schema_version=live.schema_version, used_pages=live.used_pages)
+    _require_history(visit, layout, marks)
     _learn_nul_rule(visit, source, layout, plain)
 
     path, manifest = catalog.next_copy(
@@ -86,6 +115,7 @@ def _back_up(visit: Visit, source: Visit) -> JobResult:
         wal=source.db.wal,
         cuts_at_nul=visit.record.cuts_at_nul,
         marks=marks,
+        search_settings=source.record.search_settings,
     )
     manifest = container.pack(plain, path, manifest, visit.control, like=target.path)
     continuity.remember(visit, layout, marks)
@@ -114,13 +144,18 @@ def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
     """Returns the indexes left out. Row by row is also the way past damage to anything that can be derived."""
     left_out = [index.name for index in snapshot.left_out(layout)]
     wanted = source.page_findings or (left_out and not source.target.backup.indexes)
-    if wanted and not Permits(layout).refusal(Operation.COPY_ROWS):
+    if wanted and _can_copy_rows(source, layout):
         with Catching(Fault.CONSTRAINT, Fault.STATEMENT):  # old rows can break a newer constraint
             snapshot.copy_rows(source.db, layout, plain)
             return left_out
         raw.remove(plain)
     snapshot.copy_pages(source.db, plain)
     return []
+
+
+def _can_copy_rows(source: Visit, layout: Layout) -> bool:
+    plain_pages = not raw.Header.of(source.target.path).reserved_bytes
+    return plain_pages and not Permits(layout, source.record.breaches).refusal(Operation.COPY_ROWS)
 
 
 def _learn_nul_rule(visit: Visit, source: Visit, layout: Layout, plain: Path) -> None:

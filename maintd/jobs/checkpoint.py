@@ -21,6 +21,8 @@ def truncate(visit: Visit) -> JobResult:
     if skipped := _not_needed(visit, "Would truncate"):
         return skipped
     before = _wal_bytes(visit)
+    if not before:  # starting it afresh would still fail a transaction that has read and then writes
+        return JobResult(summary="The WAL is empty.", figures={"wal_bytes_before": 0, "wal_bytes": 0})
     with gate.writing(visit, "checkpoint"):
         emptied = wal.truncate(visit.db)
     figures: Figures = {"wal_bytes_before": before, "wal_bytes": _wal_bytes(visit)}

@@ -1,7 +1,8 @@
 """Rebuild each search index from its source rows, online. One without a source of its own is merged instead."""
 
 from maintd import gate, units
-from maintd.health import fts_quick
+from maintd.health import fts_full, fts_quick, pages
+from maintd.health.diagnose import refuse_on
 from maintd.jobtable import WEEKLY
 from maintd.model import JobResult, Status
 from maintd.profiles.layout import Layout
@@ -15,6 +16,8 @@ from maintd.visit import Visit
 
 def run(visit: Visit) -> JobResult:
     layout = visit.layout()
+    if layout.indexes and not layout.profile.stock:
+        layout = pages.surveyed(visit)
     held = {index.name: index.hold for index in layout.indexes if index.hold}
     fresh = [index.name for index in layout.indexes if not index.hold and _is_fresh(visit, layout, index)]
     due = [index for index in layout.indexes if not index.hold and index.name not in fresh]
@@ -28,7 +31,7 @@ def run(visit: Visit) -> JobResult:
     if others:
         said.append(f"{'Would merge' if visit.dry_run else 'Merged'} {' and '.join(i.name for i in others)}.")
     if fresh:
-        said.append(f"Little has changed in {' and '.join(fresh)} since the last rebuild.")
+        said.append(f"Little has changed in {' and '.join(fresh)} since it was last made compact.")
     said += [f"Left {name} alone: {reason}." for name, reason in held.items()]
     names = {"rebuilt": [i.name for i in derived], "merged": [i.name for i in others], "fresh": fresh, "held": held}
     return JobResult(
@@ -46,6 +49,8 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
         rows = rebuild(visit, layout, derived) if derived else {}
         if not any(index.inline and index.hold for index in layout.indexes):
             notes.settle_debt(visit.record)
+        if others:  # a merge that meets a bad leaf makes the application's writes fail
+            refuse_on(fts_full.check(visit, {index.name for index in layout.indexes if index not in others}))
         for index in others:
             merge(visit.db, index)
     for index in derived:
@@ -57,11 +62,18 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
 def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
     """Only a run of every job may pass an index over. Whoever names this job gets a rebuild."""
     record = visit.record
-    if not (index.derived and record.rebuilt.get(index.name) and set(WEEKLY) <= set(visit.jobs)):
-        return False
-    if record.index_debt or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
+    if not set(WEEKLY) <= set(visit.jobs) or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
         return False
     with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
-        if not (fts_quick.structure(reader, index) or fts_quick.coverage(reader, index)):
-            return freshness.fingerprint(reader, index) == record.rebuilt[index.name]
+        if index.module == "fts5" and fts_quick.structure(reader, index):
+            return False
+        if not index.derived:
+            return freshness.is_compact(reader, index)
+        if (record.index_debt and index.inline) or fts_quick.coverage(reader, index):
+            return False
+        # A large segment that is not as we made it may be damaged.
+        as_made = record.rebuilt.get(index.name)
+        if as_made and freshness.fingerprint(reader, index) not in (as_made, None):
+            return False
+        return freshness.is_compact(reader, index)
     return False

@@ -59,7 +59,9 @@ class Space:
 def decide(space: Space, settings: VacuumSettings, *, held: bool) -> Method:
     if space.auto_vacuum == AUTO_VACUUM_INCREMENTAL:
         return Method.INCREMENTAL if space.free_bytes else Method.NONE
-    if not space.free_bytes and not (settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE):
+    # Turning incremental mode on gains nothing today, so that alone is no reason to disturb a holder.
+    converts = settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE and not held
+    if not space.free_bytes and not converts:
         return Method.NONE
     if not held or space.stall_s <= settings.max_stall_s:
         return Method.FULL
@@ -130,6 +132,8 @@ def _full(visit: Visit, layout: Layout, space: Space) -> float:
     finally:
         if not visit.control.stop.is_set():
             leftovers.sweep(db)
+    if Space.of(visit).free_bytes:  # the pages of the indexes that pinned the rowids
+        _in_slices(visit)
     return stall_s
 
 

@@ -57,8 +57,8 @@ class Profile:
             return replace(index, source=feed.source if feed and copy_is_gone else index.own_copy())
         if feed and (feed.conditional or not feed.verbatim):
             return replace(index, source=feed.source)
-        plain = feed is not None and (feed.source.table or "").lower() == (index.option("content") or "").lower()
-        return replace(index, source=index.external(), derived=plain)
+        # The application may also take rows out with code of its own. `search.habits` finds out whether it does.
+        return replace(index, source=index.external(), derived=fts.mirrors(index), may_lack="1")
 
     def lost_definitions(self, schema: Schema, connection: Connection | None = None) -> list[Definition]:
         """Search tables and triggers that ought to be there and are not, rebuilt from what is left."""

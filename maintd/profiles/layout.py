@@ -1,5 +1,8 @@
 """A database's schema together with its meaning, and what is missing from it."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from maintd.model import Definition
 from maintd.profiles import Profile, detect
 from maintd.sqlite import fts, sqltext
@@ -11,15 +14,25 @@ from maintd.sqlite.schema import Schema, is_virtual
 class Layout:
     """What a database holds and what that means, read from one snapshot."""
 
-    def __init__(self, connection: Connection, known: list[Definition], wanted: Schema | None = None) -> None:
-        """`known` is the last good schema. `wanted` is taken for stored, for a copy that is about to get it."""
+    def __init__(
+        self,
+        connection: Connection,
+        known: list[Definition],
+        wanted: Schema | None = None,
+        foreign: Mapping[str, str] | None = None,
+    ) -> None:
+        """`known` is the last good schema. `wanted` is taken for stored, for a copy that is about to get it.
+
+        `foreign` gives the tables and search indexes whose rows have shown that we cannot reproduce them, and why.
+        """
+        self.foreign = foreign or {}
         self.stored = Schema.read(connection).plus(wanted.definitions if wanted else [])
         self.profile: Profile = detect(self.stored)
         remembered = self._remembered(connection, Schema(known))
         self.lost = remembered + self.profile.lost_definitions(self.stored.plus(remembered), connection)
         """Search tables, views and triggers that should be there and are not."""
         self.schema = self.stored.plus(self.lost)
-        self.indexes: list[SearchIndex] = self.profile.indexes(self.schema, connection)
+        self.indexes = less_foreign(self.profile.indexes(self.schema, connection), self.foreign)
 
     @property
     def derived_tables(self) -> set[str]:
@@ -28,18 +41,21 @@ class Layout:
             shadow
             for index in self.indexes
             for shadow in index.shadows
-            if index.rebuildable and (index.derived or shadow != f"{index.name}_content")
+            if index.rebuildable
+            and (index.reproducible or index.off_limits)
+            and (index.derived or shadow != f"{index.name}_content")
         }
 
     def _remembered(self, connection: Connection, known: Schema) -> list[Definition]:
         """What the last good schema had for an index that is still partly there.
 
         An application may drop or change such things itself, so they count as lost only while all else is as it was.
+        Of an application that we do not know, a missing trigger is always taken for a migration.
         """
         missing = [d for d in known.definitions if not self.stored.counterpart(d)]
         if not missing:
             return []
-        unchanged = set(self.stored.definitions) <= set(known.definitions)
+        unchanged = self.profile.stock and set(self.stored.definitions) <= set(known.definitions)
         lost = []
         for index in fts.describe(known):
             if self.profile.is_switched_off(index.name, connection):
@@ -58,3 +74,8 @@ class Layout:
                 }
                 lost += [t for t in index.triggers if unchanged and sqltext.trigger_event(t.sql) not in events]
         return [d for d in missing if d in lost and (d.type != "table" or is_virtual(d))]
+
+
+def less_foreign(indexes: list[SearchIndex], foreign: Mapping[str, str]) -> list[SearchIndex]:
+    """Those that we cannot reproduce are data, like any table."""
+    return [replace(i, derived=False, foreign=foreign[i.name]) if i.name in foreign else i for i in indexes]

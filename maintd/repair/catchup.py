@@ -31,7 +31,9 @@ def catch_up(store: Path, late: Path, cuts_at_nul: bool | None) -> int:
             raise BusyError("The application changed its schema during the repair.", "Try again.")
         changed = {table.name: f"temp.changed{number}" for number, table in enumerate(tables)}
         count = sum(_note_changes(db, table, keys) for table, keys in changed.items())
-        indexes = [index for index in layout.indexes if index.rebuildable and count]
+        indexes = [
+            index for index in layout.indexes if index.rebuildable and f"{index.name}_data" not in changed and count
+        ]
         touched = {index: _touched(db, index, changed) for index in indexes}
         editor = Editor(indexes, cuts_at_nul)
         for index, ids in touched.items():

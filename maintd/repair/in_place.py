@@ -6,14 +6,12 @@ from maintd import files, profiles
 from maintd.backups import raw_copies
 from maintd.health import definitions
 from maintd.model import Definition, Harm
-from maintd.profiles.layout import Layout
 from maintd.repair.case import Case, Rung
 from maintd.restore.writeback import require_alone
-from maintd.search.rebuild import rebuild
+from maintd.search import mending
 from maintd.sqlite import fts, integrity, raw
 from maintd.sqlite.connection import open_reader, quote
 from maintd.sqlite.faults import catching_damage
-from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
 
@@ -123,33 +121,13 @@ def _reindex(case: Case) -> None:
             writer.execute(f"REINDEX main.{quote(name)}")
 
 
-def _hurt_search_indexes(case: Case, layout: Layout) -> list[SearchIndex]:
-    hurt = _hurt(case, Harm.SEARCH)
-    return [
-        index
-        for index in layout.indexes
-        if not index.off_limits
-        and (index.rebuildable or (index.module != "fts5" and index.option("content") != ""))
-        and hurt.intersection([index.name, index.option("content"), *(trigger.name for trigger in index.triggers)])
-    ]
-
-
-def _rebuild_search(case: Case) -> None:
-    visit, layout = case.visit, case.visit.layout()
-    indexes = _hurt_search_indexes(case, layout)
-    with visit.db.read() as reader:
-        backfill = layout.profile.backfill_pending(reader)
-    online = [i for i in (layout.indexes if backfill else indexes) if i.rebuildable and not i.off_limits]
-    if online:
-        rebuild(visit, layout, online)
-    for index in (index for index in indexes if not index.rebuildable):
-        # FTS3 and FTS4 have no online rebuild.
-        with visit.db.slice() as writer, visit.db.stalling(writer, f"Rebuilding {index.name}", visit.db.max_stall_s):
-            writer.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('rebuild')")
+def _rebuildable(case: Case) -> set[str]:
+    """Not an index that has lost text of its own: a rebuild would wipe the last trace of that."""
+    return _hurt(case, Harm.SEARCH) - {finding.name for finding in case.diagnosis.findings if finding.rows_affected}
 
 
 def _search_fits(case: Case) -> bool:
-    return bool(_hurt(case, Harm.SEARCH) and _hurt_search_indexes(case, case.visit.layout()))
+    return bool(_rebuildable(case) and mending.fitting(case.visit.layout(), _rebuildable(case)))
 
 
 RUNGS = (
@@ -159,5 +137,5 @@ RUNGS = (
     Rung("restore_definitions", lambda case: bool(_replacements(case)), _restore_definitions),
     # Before the search indexes, whose sources may be read through these.
     Rung("reindex", lambda case: bool(_hurt(case, Harm.INDEX)), _reindex),
-    Rung("rebuild_fts", _search_fits, _rebuild_search),
+    Rung("rebuild_fts", _search_fits, lambda case: mending.mend(case.visit, _rebuildable(case))),
 )

@@ -148,7 +148,7 @@ def _from_backup(case: Case) -> None:
     news = f"No row survives in {visit.target.path}: all since the backup of {when(origin.created_at)} is lost."
     if not case.consents(f"{news} Restore that backup?"):
         raise AttentionError(news, "Run `maintd repair --allow-loss` or `maintd restore` to return to it.")
-    origins.make_whole(visit, origin.plain, origin.schema, origin.cuts_at_nul)
+    origins.make_whole(visit, origin.plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
     if kept := replace_store(visit, origin.plain, "repair", wal_mode=origin.wal, keep=not case.options.no_backup):
         case.figures["replaced_copy"] = str(kept)
     case.written_back = True

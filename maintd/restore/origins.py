@@ -9,10 +9,9 @@ from maintd.backups import sources
 from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.health.diagnose import diagnose
-from maintd.model import Harm
-from maintd.search import notes
+from maintd.model import Harm, SearchSettings
+from maintd.search import mending, notes
 from maintd.search.complete import complete
-from maintd.search.rebuild import rebuild
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
@@ -70,16 +69,24 @@ def _open_backup(visit: Visit, copy: sources.Copy, plain: Path) -> Origin:
 
 
 def make_whole(
-    visit: Visit, plain: Path, schema: Schema, cuts_at_nul: bool | None = None, *, donor: Path | None = None
+    visit: Visit,
+    plain: Path,
+    schema: Schema,
+    cuts_at_nul: bool | None = None,
+    *,
+    donor: Path | None = None,
+    search_settings: SearchSettings | None = None,
 ) -> None:
     """Give a private copy its search indexes, views and triggers, and put it through the full check."""
     with visit.to_copy(plain) as copy:
         notes.assume_nul_rule(copy.record, cuts_at_nul)
+        if search_settings:
+            notes.take_settings(copy.record, search_settings)
         complete(copy, schema, donor)
         diagnosis = diagnose(copy, quick=False)
-        if diagnosis.harms == {Harm.SEARCH}:  # the indexes that it came with, or was given, are bad
-            layout = copy.layout()
-            rebuild(copy, layout, [i for i in layout.indexes if i.rebuildable and not i.off_limits], compact=False)
+        only_derived = not any(finding.rows_affected for finding in diagnosis.findings)
+        if diagnosis.harms == {Harm.SEARCH} and only_derived:  # the indexes that it came with, or was given, are bad
+            mending.mend(copy, {finding.name for finding in diagnosis.findings})
             diagnosis = diagnose(copy, quick=False)
     if not diagnosis.healthy or diagnosis.quick:
         said = diagnosis.summary() or " ".join(diagnosis.notes)

@@ -46,7 +46,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
     if visit.dry_run:
         return JobResult(summary=f"Would restore {plan}", figures=figures)
 
-    origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul)
+    origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
     if to is not None:
         create(visit, plain, to, origin.wal)
         return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})

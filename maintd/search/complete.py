@@ -8,7 +8,7 @@ from maintd.search import parallel
 from maintd.search.staging import FORMAT_VERSION, shadow_table
 from maintd.search.transplant import transplant
 from maintd.sqlite import nul
-from maintd.sqlite.connection import column, value
+from maintd.sqlite.connection import Connection, column, quote, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import CREATION_ORDER, Schema, define
 from maintd.visit import Visit
@@ -24,8 +24,9 @@ def complete(copy: Visit, schema: Schema, donor: Path | None = None) -> None:
         layout = Layout(writer, [], wanted=schema)
         empty = [i for i in layout.indexes if i.rebuildable and f"{i.name}_data" not in stored]
         for definition in sorted(layout.schema.definitions, key=lambda d: CREATION_ORDER.index(d.type)):
-            if not stored.counterpart(definition):
+            if definition.type != "trigger" and not stored.counterpart(definition):
                 define(writer, definition)
+        _add_triggers(writer, stored, schema.plus(layout.schema.definitions))
         present = Schema.read(writer)
         for index in empty:
             for part, name in zip(index.parts, index.shadows, strict=True):
@@ -39,6 +40,15 @@ def complete(copy: Visit, schema: Schema, donor: Path | None = None) -> None:
             layout.profile.end_backfill(writer)
 
 
+def _add_triggers(writer: Connection, stored: Schema, wanted: Schema) -> None:
+    """Triggers fire in an order that follows from that of their definitions, so one cannot just be added."""
+    triggers = wanted.of_type("trigger")
+    if not all(map(stored.counterpart, triggers)):
+        for trigger in triggers:
+            writer.execute(f"DROP TRIGGER IF EXISTS {quote(trigger.name)}")
+            define(writer, trigger)
+
+
 def _fill(copy: Visit, index: SearchIndex) -> None:
     """Nobody else uses the file, so unlike the online rebuild this has nothing to track, stage or swap."""
     size = " + ".join(f"total(octet_length({name}))" for name in index.values)
@@ -50,7 +60,8 @@ def _fill(copy: Visit, index: SearchIndex) -> None:
     with copy.db.slice() as writer:
         for part in {"idx", "docsize"}.intersection(index.parts):
             writer.execute(f"DELETE FROM {index.shadow(part)}")
-        writer.execute(f"REPLACE INTO {index.shadow('config')} VALUES ('version', ?)", (FORMAT_VERSION,))
+        settings = copy.record.search_settings.get(index.name, {}) | {"version": FORMAT_VERSION}
+        writer.executemany(f"REPLACE INTO {index.shadow('config')} VALUES (?, ?)", settings.items())
         if "content" in index.parts and index.source != index.own_copy():
             content = index.shadow("content")
             with copy.db.stalling(writer, "copying the text", None):

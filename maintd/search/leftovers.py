@@ -55,7 +55,7 @@ def drop_triggers(db: Database) -> None:
     """The least that an interrupted rebuild owes the application. Neither a stop request nor low disk holds it back."""
     with (
         suppress(SqliteError, MaintdError),
-        closing(Database(db.path, Control(), db.max_stall_s)) as hurried,
+        closing(Database(db.path, Control(), db.max_stall_s, private=db.private)) as hurried,
         hurried.writer() as writer,
     ):
         hurried.lock(writer, patience_s=1)

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.schema import Schema
 
 PAGES_PER_STEP = 16
 
 
 def merge(db: Database, index: SearchIndex) -> None:
     table = quote(index.name)
+    with db.read() as reader:
+        if index.module != "fts5" and f"{index.name}_stat" not in Schema.read(reader):
+            return  # FTS3 would add that table to the application's schema
 
     def steps(writer: Connection) -> Iterator[None]:
         pages = -PAGES_PER_STEP  # the sign asks FTS5, once, to merge all segments and not only full levels

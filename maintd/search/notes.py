@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+from maintd.model import SearchSettings
 from maintd.sqlite import nul
-from maintd.sqlite.connection import Connection
+from maintd.sqlite.connection import Connection, rows
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.state import Record
 
@@ -32,3 +34,19 @@ def settle_debt(record: Record) -> None:
 
 def note_rebuilt(record: Record, index: SearchIndex, fingerprint: str | None) -> None:
     record.rebuilt[index.name] = fingerprint or ""
+
+
+def learn_settings(record: Record, live: Connection, indexes: list[SearchIndex]) -> None:
+    """Where damage hides an index's settings, the last ones seen stand."""
+    settings = {}
+    for index in (index for index in indexes if index.module == "fts5"):
+        settings[index.name] = record.search_settings.get(index.name, {})
+        with catching_damage():
+            stored = dict(rows(live, f"SELECT k, v FROM {index.shadow('config')} WHERE typeof(k) = 'text'"))
+            if stored.pop("version", None):
+                settings[index.name] = {k: v for k, v in stored.items() if isinstance(v, int | float | str)}
+    take_settings(record, {name: its for name, its in settings.items() if its})
+
+
+def take_settings(record: Record, settings: SearchSettings) -> None:
+    record.search_settings = settings

@@ -9,38 +9,45 @@ from typing import Any
 import apsw
 
 from maintd import files
+from maintd.sqlite import reserved, standins
 
 Connection = apsw.Connection
 LIBRARY_VERSION = apsw.SQLITE_VERSION_NUMBER
 BUSY_TIMEOUT_MS = 5_000
 
 
-def _open(path: Path, flags: int) -> Connection:
-    connection = Connection(str(path), flags=flags | apsw.SQLITE_OPEN_URI)
+def _open(path: Path, flags: int, like: Path | None = None) -> Connection:
+    connection = Connection(str(path), flags=flags | apsw.SQLITE_OPEN_URI, vfs=reserved.vfs_for(like or path))
     connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
     connection.set_busy_timeout(BUSY_TIMEOUT_MS)
     return connection
 
 
 def open_reader(path: Path) -> Connection:
-    return _open(path.absolute(), apsw.SQLITE_OPEN_READONLY)
+    connection = _open(path.absolute(), apsw.SQLITE_OPEN_READONLY)
+    standins.lend_collations(connection)
+    return connection
 
 
-def open_writer(path: Path) -> Connection:
-    """Never creates the file, and reads nothing yet, so it works on a malformed schema."""
-    connection = _open(path.absolute(), apsw.SQLITE_OPEN_READWRITE)
+def open_writer(path: Path, like: Path | None = None) -> Connection:
+    """Never creates the file, and reads nothing yet, so it works on a malformed schema.
+
+    It writes page checksums if the file has them, or if `like` has, whose pages it is about to get.
+    """
+    connection = _open(path.absolute(), apsw.SQLITE_OPEN_READWRITE, like)
     connection.wal_autocheckpoint(0)
     return connection
 
 
-def open_scratch(path: Path, header: str = "") -> Connection:
+def open_scratch(path: Path, header: str = "", like: Path | None = None) -> Connection:
     """A private file, created if need be, that a crash may ruin because nothing depends on it yet.
 
-    `header` holds the pragmas that must come before anything else is done to a new file.
+    `header` holds the pragmas that must come before anything else is done to a new file. `like` is as for a writer.
     """
     if not path.exists():
         files.create(path).close()
-    connection = Connection(str(path.absolute()), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
+    flags = apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
+    connection = Connection(str(path.absolute()), flags=flags, vfs=reserved.vfs_for(like or path))
     connection.execute(
         f"{header}; PRAGMA synchronous=OFF; PRAGMA cache_size=-32000; PRAGMA secure_delete=OFF"
     ).fetchall()
@@ -55,7 +62,10 @@ def cap_growth(connection: Connection, path: Path) -> None:
 
 def open_frozen(path: Path) -> Connection:
     """Read a copy that nobody changes, without locks and without creating sidecars."""
-    return Connection(_uri(path, frozen=True), flags=apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
+    flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+    connection = Connection(_uri(path, frozen=True), flags=flags, vfs=reserved.vfs_for(path))
+    standins.lend_collations(connection)
+    return connection
 
 
 def open_throwaway(path: Path) -> Connection:
@@ -116,6 +126,23 @@ def without_triggers(connection: Connection) -> Iterator[None]:
         yield
     finally:
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
+
+
+def tables_written_by(connection: Connection, sql: str) -> set[str]:
+    """Through triggers and foreign keys too. The statement is only compiled."""
+    written = set()
+
+    def note(action: int, table: str | None, *_: object) -> int:
+        if table and action in (apsw.SQLITE_INSERT, apsw.SQLITE_UPDATE, apsw.SQLITE_DELETE):
+            written.add(table)
+        return apsw.SQLITE_OK
+
+    connection.authorizer = note
+    try:
+        connection.execute(f"EXPLAIN {sql}", can_cache=False).fetchall()
+    finally:
+        connection.authorizer = None
+    return written
 
 
 def rows(connection: Connection, sql: str, *args: Any) -> list[tuple[Any, ...]]:

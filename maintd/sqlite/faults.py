@@ -55,12 +55,9 @@ _UNSUPPORTED = re.compile(r"no such (tokenizer|module|function|collation)|unknow
 def classify(error: BaseException) -> Fault:
     if _UNSUPPORTED.search(str(error)):
         return Fault.UNSUPPORTED
+    if getattr(error, "extendedresult", None) == apsw.SQLITE_IOERR_DATA:  # a page fails its checksum
+        return Fault.DAMAGE
     return _BY_TYPE.get(type(error), Fault.OTHER)
-
-
-def unsupported(message: str) -> SqliteError:
-    """An error such as SQLite raises for what it lacks."""
-    return apsw.SQLError(message)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -98,6 +95,7 @@ def catching_damage() -> Catching:
 def describe(error: BaseException) -> str:
     """SQLite's message without what it quotes, which on a damaged page can be a row's text."""
     text = re.sub(r"^\w+Error: ", "", str(error))
+    text = re.sub(r"(?s)(malformed database schema) \(.*", r"\1", text)
     return re.split(r"""\s*(?:- )?(?:near |unrecognized token: )["']""", text)[0].rstrip(": ")[:160] or "syntax error"
 
 

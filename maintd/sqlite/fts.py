@@ -1,7 +1,9 @@
 """What the stored schema says about each full-text index, and where its rows come from."""
 
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from maintd.model import Definition
 from maintd.sqlite import sqltext
@@ -45,7 +47,13 @@ class SearchIndex:
     hold: str | None = None
     """Why routine work leaves the index exactly as it is, and no check compares it with its source."""
     off_limits: bool = False
-    """Not even probed or repaired: we cannot open it, or the application has switched it off."""
+    """Never written to or searched: we lack its tokenizer, or the application has switched it off."""
+    foreign: str | None = None
+    """Why its rows show that we could not make it again as the application would."""
+    may_lack: str = "0"
+    """SQL that is true of the `source` rows which the application may have left out."""
+    other_source: Source | None = None
+    """What else it may rightly hold: if inline, another form of the text; otherwise, more rows."""
 
     @property
     def name(self) -> str:
@@ -78,14 +86,34 @@ class SearchIndex:
         return True
 
     @property
+    def switched_off(self) -> bool:
+        """By the application, which means to fill it again."""
+        return self.off_limits and self.can_tokenize
+
+    @property
     def rebuildable(self) -> bool:
         return self.module == "fts5" and self.source is not None
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether a rebuild is sure to give what the application had: from a proven source, or from its own text."""
+        if self.off_limits or self.foreign or self.option("compress"):
+            return False
+        return self.inline if self.module != "fts5" else self.rebuildable and (self.derived or self.inline)
 
     @property
     def rows(self) -> str:
         """The source, for use after FROM."""
         assert self.source
         return f"({self.source.select})"
+
+    @property
+    def all_rows(self) -> str:
+        """As `rows`, with those that only the other source has."""
+        if not self.other_source:
+            return self.rows
+        more = f"SELECT * FROM ({self.other_source.select}) WHERE id NOT IN (SELECT id FROM {self.rows})"
+        return f"(SELECT * FROM {self.rows} UNION ALL {more})"
 
     @property
     def trigram(self) -> bool:
@@ -95,6 +123,10 @@ class SearchIndex:
     def values(self) -> list[str]:
         """The source's names for the columns."""
         return [f"c{number}" for number in range(len(self.columns))]
+
+    @property
+    def indexed_columns(self) -> list[int]:
+        return [at for at, spec in enumerate(self.column_specs) if not spec.upper().endswith("UNINDEXED")]
 
     @property
     def parts(self) -> list[str]:
@@ -216,3 +248,36 @@ def feed(index: SearchIndex) -> Feed | None:
 def _new_column(expression: tuple[sqltext.Token, ...]) -> str | None:
     is_plain = len(expression) == 3 and expression[0].name.lower() == "new" and expression[1].text == "."
     return expression[2].name if is_plain else None
+
+
+def mirrors(index: SearchIndex) -> bool:
+    """Whether its triggers do nothing but keep an external-content index level with every row of its table."""
+    found, content = feed(index), (index.option("content") or "").lower()
+    if not (found and found.verbatim) or any(trigger.table.lower() != content for trigger in index.triggers):
+        return False
+    keys = {found.source.key.lower(), (index.option("content_rowid") or "rowid").lower()}
+    if len(keys - {"rowid"}) > 1:
+        return False
+    net: Counter[str | None] = Counter()
+    for trigger in index.triggers:
+        tokens = sqltext.tokenize(trigger.sql)
+        begin = sqltext.find(tokens, "BEGIN") or 0
+        if sqltext.find(tokens[:begin], "WHEN") is not None:
+            return False
+        for _, group in groupby(tokens[begin + 1 :], key=lambda token: token.text == ";"):
+            statement = list(group)
+            if any(token.name.lower() == index.name.lower() for token in statement):
+                if not all(map(_is_plain, statement)):
+                    return False
+                words = {token.word for token in statement}
+                removes, edits = words & {"DELETE", "'DELETE'"}, "UPDATE" in words
+                net[sqltext.trigger_event(trigger.sql)] += 0 if edits else -1 if removes else 1
+    return net["UPDATE"] == 0 and net["DELETE"] <= 0
+
+
+def _is_plain(token: sqltext.Token) -> bool:
+    """No choice, no operator, and no call, whose arguments would lie a bracket deeper."""
+    is_mark = len(token.text) == 1 and not token.text.isalnum() and token.text != "_"
+    if is_mark:
+        return token.text in ".,=" or (token.text in "()" and token.depth == 0)
+    return token.word not in ("SELECT", "CASE", "AND", "OR")

@@ -1,27 +1,50 @@
-"""SQLite's own check of b-trees, the free list and indexes, turned into findings that name what is hurt."""
+"""SQLite's own check of b-trees, the free list, indexes and R-trees, turned into findings that name what is hurt."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from maintd.model import Finding, Harm
-from maintd.sqlite.connection import Connection, quote
-from maintd.sqlite.faults import Fault, SqliteError, classify, describe
-from maintd.sqlite.schema import OURS, is_virtual, master_rows
+from maintd.sqlite import orderings, standins
+from maintd.sqlite.connection import Connection, quote, value
+from maintd.sqlite.faults import Catching, Fault, catching_damage
+from maintd.sqlite.orderings import Ordering
+from maintd.sqlite.schema import OURS, is_virtual, master_rows, module_of
 
-MAX_COMPLAINTS = 100_000
+MAX_COMPLAINTS = 2**31 - 1
+"""An index of the application's own making draws one for each row, and must not use them up."""
+_STRAY_SHARE = 0.1
+"""Damage spoils a few of an index's entries. Where more differ, it was made by other rules than ours."""
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    foreign: dict[str, str] = field(default_factory=dict)
+    """By table: why our SQLite cannot reproduce its key or one of its indexes. That is no damage."""
+    breaches: list[str] = field(default_factory=list)
+    """The tables with rows that break a constraint, as a migration or an import can leave them."""
 
 
 def check(connection: Connection, derived_tables: Collection[str] = ()) -> list[Finding]:
+    return examine(connection, derived_tables).findings
+
+
+def examine(connection: Connection, derived_tables: Collection[str] = (), *, stock: bool = False) -> Verdict:
     """Reads every page. Give it a connection of its own: it cannot use virtual tables afterwards.
 
     With their modules gone, SQLite leaves the search indexes alone. It would judge them by our NUL
-    rule and take ten times as long.
+    rule and take ten times as long. A `stock` application overrides nothing and keeps its constraints.
     """
-    connection.drop_modules(None)
+    standins.lend_collations(connection, lenient=True)
     connection.execute("PRAGMA ignore_check_constraints=ON")
-    reader = _Complaints(connection, derived_tables)
+    reader = _Complaints(connection, derived_tables, stock)
+    reader.check_rtrees()
+    connection.drop_modules(None)
     if failure := reader.run(f"({MAX_COMPLAINTS})"):
         # A bad page ended the pass early, so ask table by table.
+        reader.astray.clear()
         for table in reader.tables:
             if (said := reader.run(f"({quote(table)})")) and not reader.blames(table):
                 reader.add(table, said)
@@ -31,68 +54,86 @@ def check(connection: Connection, derived_tables: Collection[str] = ()) -> list[
 
 
 class _Complaints:
-    def __init__(self, connection: Connection, derived_tables: Collection[str]) -> None:
+    def __init__(self, connection: Connection, derived_tables: Collection[str], stock: bool) -> None:
         self._connection = connection
         self._derived = set(derived_tables)
-        master = [row for row in master_rows(connection) if row.root_page and not is_virtual(row.definition)]
-        self._roots = {row.root_page: row.definition.name for row in master}
-        self._indexes = {row.definition.name: row.definition.table for row in master if row.definition.type == "index"}
-        self.tables = [row.definition.name for row in master if row.definition.type == "table"]
+        self._stock = stock
+        self._master = master_rows(connection)
+        trees = [row for row in self._master if row.root_page and not is_virtual(row.definition)]
+        self._roots = {row.root_page: row.definition.name for row in trees}
+        self._indexes = {row.definition.name: row.definition.table for row in trees if row.definition.type == "index"}
+        self.tables = [row.definition.name for row in trees if row.definition.type == "table"]
         self.findings: dict[str, Finding] = {}
+        self.astray: Counter[str] = Counter()
+        """By index or WITHOUT ROWID table: the rows that are not where our SQLite looks for them."""
         self._miscounted: list[str] = []
-        self._pragma = "integrity_check"
+        self._breaches: dict[str, None] = {}
 
-    def run(self, argument: str) -> str | None:
+    def check_rtrees(self) -> None:
+        for table in (row.definition for row in self._master if module_of(row.definition) in ("rtree", "rtree_i32")):
+            with catching_damage() as damage:
+                said = value(self._connection, "SELECT rtreecheck('main', ?)", table.name)
+            if damage or said != "ok":
+                self.add(table.name, f"this R-tree is broken ({damage or said.splitlines()[0]})")
+
+    def run(self, argument: str) -> str:
         """Returns what SQLite said if it could not finish."""
-        try:
-            for (text,) in self._connection.execute(f"PRAGMA main.{self._pragma}{argument}"):
+        pragma = f"PRAGMA main.integrity_check{argument}"
+        with Catching(Fault.DAMAGE) as damage:
+            standins.execute(self._connection, f"EXPLAIN {pragma}", lenient=True)
+            for (text,) in self._connection.execute(pragma):
                 for line in text.splitlines():
                     if line != "ok" and not line.startswith("***"):
                         self._read(line)
-        except SqliteError as error:
-            if classify(error) is Fault.UNSUPPORTED and self._pragma != "quick_check":
-                # Without the application's collations and functions, index order cannot be judged. Pages can.
-                self._pragma = "quick_check"
-                self._connection.collation_needed(
-                    lambda db, name: db.create_collation(name, lambda a, b: (a > b) - (a < b))
-                )
-                return self.run(argument)
-            if classify(error) is not Fault.DAMAGE:
-                raise
-            return describe(error)
-        return None
+        return str(damage)
 
     def blames(self, table: str) -> bool:
-        return any(table in (name, self._indexes.get(name)) for name in self.findings)
+        return any(table in (name, self._indexes.get(name)) for name in (*self.findings, *self.astray))
 
     def _read(self, line: str) -> None:
+        astray = r"missing from index (.+)|of index (.+?) for row|^index (.+?) stores|KEY order for (.+)"
         if tree := re.match(r"Tree (\d+) ", line):
             detail = re.sub(r": btreeInitPage.*", " is unreadable", line.removeprefix(tree[0]))
             self.add(self._roots.get(int(tree[1]), "sqlite_master"), detail)
-        elif index := re.search(
-            r"(?:missing from|non-unique entry in) index (.+)|of index (.+?) for row|^index (.+?) stores", line
-        ):
-            name = index[1] or index[2] or index[3]
-            self.findings.setdefault(name, Finding(Harm.INDEX, name, "the index does not match its table"))
+        elif index := re.search(astray, line):
+            self.astray[next(filter(None, index.groups()))] += 1
         elif line.startswith("wrong # of entries in index "):
             self._miscounted.append(line.removeprefix("wrong # of entries in index "))
         elif line.startswith("Freelist"):
             self.findings.setdefault("free list", Finding(Harm.FREELIST, "free list", line.removeprefix("Freelist: ")))
         elif "never used" in line:
             self.findings.setdefault("file", Finding(Harm.PAGES, "file", "some pages belong to nothing"))
+        elif twice := re.match(r"non-unique entry in index (.+)", line):
+            if self._stock:
+                self.astray[twice[1]] += 1
+            self._breaches[self._indexes.get(twice[1], twice[1])] = None
+        elif column := re.search(r"value in (.+?)\.[^.]*$", line):
+            if self._stock:
+                self.add(column[1], line)
+            self._breaches[column[1]] = None
         else:
-            named = re.search(r"(?:value in|order for) (.+?)(?:\.[^.]*)?$", line)
-            self.add(named[1] if named else "sqlite_master", line)
+            self.add("sqlite_master", line)
 
     def add(self, name: str, detail: str) -> None:
         if name in self._indexes or name in self._derived or name.startswith((OURS, "sqlite_stat")):
             finding = Finding(Harm.PAGES, name, detail)
         else:
             finding = Finding(Harm.FILE if name == "sqlite_master" else Harm.TABLE, name, detail, rows_affected=True)
-        if name not in self.findings or self.findings[name].harm is Harm.INDEX:
-            self.findings[name] = finding
+        self.findings.setdefault(name, finding)
 
-    def conclude(self) -> list[Finding]:
+    def conclude(self) -> Verdict:
+        verdict = Verdict()
+        for ordering in orderings.find(self._connection).values():
+            if reason := self._against_judging(ordering):
+                verdict.foreign.setdefault(ordering.table, reason)
+                del self.astray[ordering.name]
+                if ordering.partial and ordering.name in self._miscounted:
+                    self._miscounted.remove(ordering.name)
+        for name in self.astray:
+            if name in self._indexes:
+                self.findings.setdefault(name, Finding(Harm.INDEX, name, "the index does not match its table"))
+            else:
+                self.add(name, "its rows are out of order")
         for index in self._miscounted:
             table = self._indexes.get(index, index)
             if index not in self.findings and table not in self.findings:
@@ -101,4 +142,21 @@ class _Complaints:
         # An index cannot match a table that cannot be read; that is not the index's fault.
         hurt = {name for name, finding in self.findings.items() if finding.rows_affected}
         found = [f for f in self.findings.values() if f.harm is not Harm.INDEX or self._indexes.get(f.name) not in hurt]
-        return sorted(found, key=lambda finding: not finding.rows_affected)
+        verdict.findings = sorted(found, key=lambda finding: not finding.rows_affected)
+        verdict.breaches = [table for table in self._breaches if table not in verdict.foreign]
+        return verdict
+
+    def _against_judging(self, ordering: Ordering) -> str | None:
+        what = "its key" if ordering.name == ordering.table else f"its index {ordering.name}"
+        if ordering.lacks:
+            return f"{what} needs {ordering.lacks}, which only the application has"
+        astray = self.astray[ordering.name]
+        differs = astray or (ordering.partial and ordering.name in self._miscounted)
+        if not differs or ordering.name in self.findings or ordering.table in self.findings:
+            return None
+        with catching_damage():
+            rows = value(self._connection, f"SELECT count(*) FROM main.{quote(ordering.table)} NOT INDEXED")
+            widespread = not self._stock and astray > max(2, _STRAY_SHARE * rows)
+            if widespread or ordering.meets_differences(self._connection, in_text=not self._stock):
+                return f"{what} was made by other rules for text or numbers than those of maintd's SQLite"
+        return None

@@ -35,8 +35,9 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
         try:
             if not header.valid:
                 covered = _lend_header(path, new, wal)
-            with closing(open_writer(path)) as destination:
+            with closing(open_writer(path, like=new)) as destination:
                 destination.set_busy_timeout(LOCK_TRY_MS)
+                destination.execute("PRAGMA checksum_verification=OFF").fetchall()  # of the pages that it replaces
                 destination.execute("PRAGMA writable_schema=ON")  # or a file that was cut short is refused
                 backup = destination.backup("main", source, "main")
                 try:

@@ -113,6 +113,10 @@ class Header:
         return self._number(18, 1) == 2
 
     @property
+    def reserved_bytes(self) -> int:
+        return self._number(20, 1)
+
+    @property
     def library_version(self) -> int:
         """Of the SQLite that last wrote the first page."""
         return self._number(96)

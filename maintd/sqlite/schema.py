@@ -20,6 +20,13 @@ def is_virtual(definition: Definition) -> bool:
     return definition.type == "table" and definition.sql[:14].upper() == "CREATE VIRTUAL"
 
 
+def module_of(definition: Definition) -> str | None:
+    """Of a virtual table, in lower case."""
+    tokens = sqltext.tokenize(definition.sql) if is_virtual(definition) else ()
+    using = sqltext.find(tokens, "USING")
+    return tokens[using + 1].name.lower() if using and using + 1 < len(tokens) else None
+
+
 class Schema:
     """The application's definitions in stored order: not SQLite's own, and not ours."""
 

@@ -1,41 +1,48 @@
-"""Stand-ins for the collations and functions that only the application has, so that its schema can be parsed."""
+"""Stand-ins for the collations and functions that only the application has, so that its schema can be used.
+
+A stand-in that is really called raises, as unsupported. SQLite finishes the statement before a collation's error
+shows, so write with one only inside a transaction. A `lenient` stand-in answers NULL or "equal" instead: that is only
+for a caller who throws those answers away.
+"""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
-from maintd.sqlite.connection import Connection
-from maintd.sqlite.faults import SqliteError, unsupported
+import apsw
 
 _MISSING = re.compile(r"(?:no such|unknown) (collation sequence|function): ?(.+?)(?:\(\))?$")
 
 
-def execute(connection: Connection, sql: str, *, lenient: bool = False) -> list[str]:
-    """Run a statement, lending the connection whatever it lacks for that. Returns the names of what was lent.
+def lend_collations(connection: apsw.Connection, *, lenient: bool = False) -> None:
+    """Without its key's collation, a WITHOUT ROWID table cannot even be read from end to end."""
+    connection.collation_needed(lambda db, name: db.create_collation(name, _stand_in("collation", name, lenient)))
 
-    A stand-in that is really called raises, as unsupported, so it can never decide a value or an order.
-    A `lenient` one answers NULL or "equal" instead: that is only for a caller who throws those answers away.
-    """
+
+def execute(connection: apsw.Connection, sql: str, *, lenient: bool = False) -> list[str]:
+    """Run a statement, lending the connection whatever it lacks for that. Returns the names of what was lent."""
     lent: list[str] = []
     while True:
         try:
             connection.execute(sql, can_cache=False).fetchall()
-        except SqliteError as error:
+        except apsw.SQLError as error:
             missing = _MISSING.search(str(error))
             if not missing or missing[2] in lent:
                 raise
-            _lend(connection, missing[1], missing[2], lenient)
-            lent.append(missing[2])
+            kind, name = missing.groups()
+            if kind == "function":
+                connection.create_scalar_function(name, _stand_in(kind, name, lenient), deterministic=True)
+            else:
+                connection.create_collation(name, _stand_in("collation", name, lenient))
+            lent.append(name)
         else:
             return lent
 
 
-def _lend(connection: Connection, kind: str, name: str, lenient: bool) -> None:
-    def answer(*_: object) -> Any:
+def _stand_in(kind: str, name: str, lenient: bool) -> Callable[..., Any]:
+    def answer(*_: object) -> int | None:
         if not lenient:
-            raise unsupported(f"no such {kind}: {name}")
+            raise apsw.SQLError(f"no such {kind}: {name}")
         return None if kind == "function" else 0
 
-    if kind == "function":
-        connection.create_scalar_function(name, answer, deterministic=True)
-    else:
-        connection.create_collation(name, answer)
+    return answer

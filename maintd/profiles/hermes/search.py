@@ -13,6 +13,13 @@ INDEXES = ("messages_fts", "messages_fts_trigram")
 HIGH_WATER, PROGRESS = "fts_rebuild_high_water", "fts_rebuild_progress"
 TEXT_COLUMNS = ("content", "tool_name", "tool_calls")
 EVENTS = ("insert", "delete", "update")
+_WHOLE_TEXT = " || ' ' || ".join(f"ifnull({column}, '')" for column in TEXT_COLUMNS)
+"""Newer Hermes refills an inline index with this, although its triggers then cut long tool output."""
+_BEFORE_A_CHANGE_OF_SOURCE = """
+    EXISTS (SELECT 1 FROM messages_fts_trigram_docsize) AND NOT EXISTS (
+        SELECT 1 FROM messages AS earlier JOIN messages_fts_trigram_docsize AS listed ON listed.id = earlier.id
+        WHERE earlier.session_id = (SELECT session_id FROM messages WHERE id = source.id) AND earlier.id < source.id)"""
+"""Resuming a cron session in a chat brings its old messages into the trigram index's view, and nothing indexes them."""
 
 
 def notes(connection: Connection | None) -> set[str]:
@@ -29,12 +36,18 @@ def is_stale(index_name: str, keys: set[str]) -> bool:
 
 def with_source(index: SearchIndex) -> SearchIndex | None:
     """None unless it is one of Hermes's own, which hold nothing that `messages` does not."""
-    if index.name in INDEXES and index.insert_triggers:
-        if not index.inline:
-            return replace(index, source=index.external(), derived=True)
-        if feed := fts.feed(index):
-            return replace(index, source=feed.source, derived=True)
-    return None
+    if index.name not in INDEXES or not index.insert_triggers:
+        return None
+    if index.inline:
+        feed, whole = fts.feed(index), fts.Source(f"SELECT id, {_WHOLE_TEXT} AS c0 FROM messages")
+        return replace(index, source=feed.source, derived=True, other_source=whole) if feed else None
+    index = replace(index, source=index.external(), derived=True)
+    if index.trigram and index.option("content") != "messages":
+        # Its view goes by the session's source, which Hermes rewrites without indexing again.
+        values = ", ".join(f"{quote(name)} AS {alias}" for name, alias in zip(index.columns, index.values, strict=True))
+        every_message = fts.Source(f"SELECT id, {values} FROM messages")
+        return replace(index, may_lack=_BEFORE_A_CHANGE_OF_SOURCE, other_source=every_message)
+    return index
 
 
 def with_hold(index: SearchIndex, keys: set[str]) -> SearchIndex:
