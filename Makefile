@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HERMES := $(foreach release,0.13.0 0.16.0 0.19.0,.cache/hermes/$(release)/hermes_state.py)
+APPLICATIONS := $(foreach name,sqlite-utils django anki sqlite-vec,.cache/applications/$(name)/installed)
+MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,.cache/applications/$(name)/installed)
 
-.PHONY: demo test lint format docs bench torture clean
+.PHONY: demo test lint format docs bench torture schemas applications clean
 
 demo: .venv/installed
 	$(BIN)/maintd demo
 
-test: .venv/installed-dev $(HERMES)
+test: .venv/installed-dev $(HERMES) $(APPLICATIONS)
 	$(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/installed-dev
@@ -29,6 +31,13 @@ bench: .venv/installed-dev $(HERMES)
 torture: .venv/installed-dev $(HERMES)
 	$(BIN)/python -m tests.torture $(ARGS)
 
+schemas: .venv/installed-dev
+	$(BIN)/python -m tests.schemas $(ARGS)
+
+applications: .venv/installed-dev $(MORE_APPLICATIONS)
+	bash .ci/install-programs --applications
+	$(BIN)/pytest tests/applications/more_applications.py $(ARGS)
+
 clean:
 	rm -rf .venv .cache dist
 
@@ -45,3 +54,37 @@ clean:
 .cache/hermes/%/hermes_state.py: | .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile --ignore-requires-python \
 		--upgrade --target $(@D) hermes-agent==$*
+
+# Real applications, each in a folder of its own, which only its child processes see.
+PINS_sqlite-utils := sqlite-utils==4.4
+PINS_django := Django==5.2.20
+PINS_anki := anki==26.9.3
+PINS_sqlite-vec := sqlite-vec==0.1.9 apsw==3.55.0.0
+PINS_llm := llm==0.36
+PINS_ipython := ipython==9.19.1
+PINS_beets := beets==2.14.1
+INSTALL_APPLICATION = $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --target $(@D)
+
+.cache/applications/%/installed: | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL_APPLICATION) $(PINS_$*)
+	touch $@
+
+# Only what its data layer imports: all that it asks for comes to several gigabytes.
+.cache/applications/open-webui/installed: | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL_APPLICATION) --no-deps --ignore-requires-python open-webui==0.12.4
+	$(INSTALL_APPLICATION) aiohttp==3.14.5 aiosqlite==0.22.1 alembic==1.18.4 authlib==1.7.2 bcrypt==5.0.0 \
+		beautifulsoup4==4.14.3 fastapi==0.136.3 httpx==0.28.1 markdown==3.10.2 orjson==3.11.9 pillow==13.0.0 \
+		python-mimeparse==2.0.0 python-socketio==5.16.2 pytz==2026.2 redis==8.0.1 requests==2.34.2 \
+		'sqlalchemy[asyncio]==2.0.50' typer==0.29.5 uvicorn==0.54.0
+	touch $@
+
+.cache/applications/opencode/installed:
+	npm install --silent --ignore-scripts --prefix $(@D) opencode-ai@1.18.33
+	touch $@
+
+.cache/applications/crush/installed:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge crush=0.46.1
+	touch $@
