@@ -1,0 +1,21 @@
+"""Continuous backup: changes are found by page and stored by row. docs/continuous.md has the design and the bytes."""
+
+from maintd.points.capture import Captured, Capturer
+from maintd.points.chain import Chain, Point, describe
+from maintd.points.changes import UnwrittenChangeError
+from maintd.points.facts import Facts
+from maintd.points.log import PointLog, all_chains
+from maintd.points.materialise import materialise
+
+__all__ = [
+    "Captured",
+    "Capturer",
+    "Chain",
+    "Facts",
+    "Point",
+    "PointLog",
+    "UnwrittenChangeError",
+    "all_chains",
+    "describe",
+    "materialise",
+]

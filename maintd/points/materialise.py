@@ -1,0 +1,147 @@
+"""Making a plain SQLite file of a point, in the shape of a slim backup."""
+
+import errno
+import tempfile
+from array import array
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import IO
+
+from maintd import files
+from maintd.control import Control
+from maintd.errors import NoSpaceError
+from maintd.points.build import Builder, varint
+from maintd.points.chain import Point, replay
+from maintd.points.facts import MASTER, Facts
+from maintd.points.frames import ROWID
+from maintd.sqlite import faults, raw
+from maintd.sqlite.connection import Connection, cap_growth, open_scratch, quote, rows, transaction, value
+from maintd.sqlite.pages import record
+from maintd.sqlite.schema import OURS, surgery
+
+_LENGTH_BYTES = 4
+_PROGRESS_ENTRIES = 1_000
+_PROGRESS_OPS = 10_000
+_SIX_BYTE_INTEGER = 5
+
+
+def materialise(point: Point, out: Path, control: Control, *, like: Path | None = None) -> Facts:
+    """Create `out`, which must not exist: private, owned like `like` or its folder, and in rollback-journal mode.
+
+    It has all but the search indexes in `left_out`, which `search.complete` adds given `Schema(facts.schema)`.
+    It is not flushed, and an error removes it. For a while its folder holds the rows a second time.
+    """
+    file = files.create(out, like)
+    try:
+        with file, tempfile.TemporaryFile(dir=out.parent) as scratch:
+            spill = _Spill(scratch, out.parent, control)
+            control.step("reading the points")
+            facts, trees = replay(point, spill.put, control)
+            control.step("writing the rows", sum(facts.entries.values()))
+            unfilled = _write_trees(Builder(file, out.parent, facts.header), facts, trees, spill)
+        control.step("indexing", len(unfilled))
+        _fill_indexes(out, unfilled, control)
+    except BaseException as error:
+        raw.remove(out)
+        if isinstance(error, faults.SqliteError):
+            raise faults.explain(error, out) from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpaceError(f"The disk filled up while writing {out}.", "Free some space and try again.") from None
+        raise
+    return facts
+
+
+class _Spill:
+    """Entries wait on disk while the deltas are folded. An entry's token is its offset."""
+
+    def __init__(self, file: IO[bytes], folder: Path, control: Control) -> None:
+        self._file = file
+        self._folder = folder
+        self._control = control
+        self._size = self._checked_size = 0
+
+    def put(self, entries: list[bytes]) -> bytes:
+        offsets = array("Q")
+        for entry in entries:
+            if self._size + len(entry) > self._checked_size:
+                files.need_space(self._folder, len(entry) + files.FLUSH_BYTES, "the restored database")
+                self._checked_size = self._size + len(entry) + files.FLUSH_BYTES
+            offsets.append(self._size)
+            self._size += self._file.write(len(entry).to_bytes(_LENGTH_BYTES)) + self._file.write(entry)
+        return offsets.tobytes()
+
+    def get(self, tokens: bytearray) -> Iterator[bytes]:
+        offsets = memoryview(tokens).cast("Q")
+        for start in range(0, len(offsets), _PROGRESS_ENTRIES):
+            batch = offsets[start : start + _PROGRESS_ENTRIES]
+            for offset in batch:
+                self._file.seek(offset)
+                yield self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES)))
+            self._control.advance(len(batch))
+
+
+def _write_trees(builder: Builder, facts: Facts, trees: dict[str, bytearray], spill: _Spill) -> list[str]:
+    """Returns the names of the indexes that it left empty."""
+    master, roots, omitted = [], {}, set(facts.omitted)
+    for entry in spill.get(trees[MASTER]):
+        if ROWID.unpack_from(entry)[0] in omitted:
+            continue
+        row = record.decode(entry[ROWID.size :], len(entry) - ROWID.size)
+        assert row
+        name, root = row.values[1], row.values[3]
+        assert isinstance(name, bytes)
+        if root:
+            root = roots[name.decode(facts.header.encoding)] = builder.new_root()
+            entry = entry[: ROWID.size] + _master_record(row, root)
+        master.append(entry)
+    builder.write_tree(1, True, master)
+    for table, number in roots.items():
+        builder.write_tree(number, facts.trees.get(table, False), spill.get(trees.get(table, bytearray())))
+    builder.finish()
+    return [name for name in roots if name not in facts.trees]
+
+
+def _master_record(row: record.Record, root: int) -> bytes:
+    """A row of `sqlite_master` with another root page. Its texts keep their bytes."""
+    serials, body = b"", b""
+    for field in (*row.values[:3], root, *row.values[4:]):
+        if isinstance(field, bytes):
+            serials += varint(2 * len(field) + 13)
+            body += field
+        elif field is None:
+            serials += varint(0)
+        else:
+            serials += varint(_SIX_BYTE_INTEGER)
+            body += root.to_bytes(6)
+    return varint(1 + len(serials)) + serials + body
+
+
+def _fill_indexes(path: Path, names: list[str], control: Control) -> None:
+    with closing(open_scratch(path)) as copy:
+        cap_growth(copy, path)
+        copy.set_progress_handler(control.stop.is_set, _PROGRESS_OPS)
+        for name in names:
+            try:
+                copy.execute(f"REINDEX main.{quote(name)}")
+            except faults.SqliteError as error:
+                if faults.classify(error) is not faults.Fault.CONSTRAINT:
+                    raise
+                _fill_despite_duplicates(copy, name)
+            control.advance(1)
+
+
+def _fill_despite_duplicates(copy: Connection, name: str) -> None:
+    """The source had rows that break this UNIQUE index, so it gets the b-tree of an index that is not unique."""
+    table = value(copy, "SELECT tbl_name FROM sqlite_master WHERE type = 'index' AND name = ?", name)
+    keys = [
+        f"{quote(column)} COLLATE {collation} {'DESC' if descending else 'ASC'}"
+        for _, _, column, descending, collation, is_key in rows(copy, f"PRAGMA index_xinfo({quote(name)})")
+        if is_key
+    ]
+    stand_in, chosen = f"{OURS}stand_in", "WHERE type = 'index' AND name IN (?1, ?2)"
+    copy.execute(f"CREATE INDEX {stand_in} ON {quote(table)} ({', '.join(keys)})")
+    both = value(copy, f"SELECT sum(rootpage) FROM sqlite_master {chosen}", name, stand_in)
+    with transaction(copy), surgery(copy):
+        copy.execute(f"UPDATE sqlite_master SET rootpage = ?3 - rootpage {chosen}", (name, stand_in, both))
+    copy.execute(f"DROP INDEX {stand_in}")

@@ -1,0 +1,90 @@
+"""Which pages have been written since the last capture, going by the WAL. It takes no lock and holds nothing open."""
+
+import os
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from maintd.points import walindex
+from maintd.points.walindex import Position
+
+_MAX_FRAMES = 100_000
+"""Beyond this a sweep is about as quick, and needs no memory."""
+_SALTS_AT = 16
+
+
+class Trail:
+    def __init__(self, database: Path) -> None:
+        self._database = database
+        self._at: Position | None = None
+        self.pages: set[int] | None = None
+        """None once some write may have been missed."""
+
+    def restart(self, at: Position | None) -> None:
+        # A WAL that was never written has no salts, so it looks the same after a whole WAL has come and gone.
+        self._at = at if at and any(at.salts) else None
+        self.pages = set() if self._at else None
+
+    def follow(self, to: Position | None) -> bool:
+        """Note the frames up to `to`. False if they cannot all be seen, though a later look may still see them."""
+        if self._at is None or self.pages is None or to is None:
+            return False
+        if to == self._at:
+            return True
+        pages = None
+        with suppress(FileNotFoundError), walindex.opened_wal(self._database) as wal:
+            pages = _pages_between(wal, self._at, to)
+        if pages is None:
+            return False
+        self.pages |= pages
+        self._at = to
+        if len(self.pages) > _MAX_FRAMES:
+            self.restart(None)
+        return True
+
+
+def _pages_between(wal: int, old: Position, new: Position) -> set[int] | None:
+    same_round = old.salts == new.salts
+    start = old.frames if same_round else 0
+    if not (0 <= new.frames - start <= _MAX_FRAMES and (same_round or _is_next_round(old, new))):
+        return None
+    seen = []
+    for number in range(start + 1, new.frames + 1):
+        frame = walindex.frame_header(wal, new, number)
+        if frame is None or frame.salts != new.salts:
+            return None
+        seen.append(frame)
+    if not same_round:
+        rest = _rest_of_round(wal, old)
+        if rest is None or sum(frame.commits for frame in rest + seen) != (new.commits - old.commits) % 2**32:
+            return None
+        seen += rest
+    # The WAL is overwritten from its start. So if these two still stand, all that we have just read stood too.
+    if old.frames:
+        last = walindex.frame_header(wal, old, old.frames)
+        if last is None or (last.salts, last.checksum) != (old.salts, old.checksum):
+            return None
+    if os.pread(wal, len(new.salts), _SALTS_AT) != new.salts:
+        return None
+    return {frame.page for frame in seen}
+
+
+def _is_next_round(old: Position, new: Position) -> bool:
+    return old.frames > 0 and (int.from_bytes(new.salts[:4]) - int.from_bytes(old.salts[:4])) % 2**32 == 1
+
+
+def _rest_of_round(wal: int, old: Position) -> list[walindex.FrameHeader] | None:
+    """The frames written after `old` and before the WAL started over.
+
+    None if they run to the end of the file, where `journal_size_limit` may have cut some off. The count of commits
+    does not always show that: it starts afresh when SQLite recovers the WAL.
+    """
+    rest: list[walindex.FrameHeader] = []
+    for number in count(old.frames + 1):
+        frame = walindex.frame_header(wal, old, number)
+        if frame is None or len(rest) > _MAX_FRAMES:
+            break
+        if frame.salts != old.salts:
+            return rest
+        rest.append(frame)
+    return None

@@ -1,0 +1,95 @@
+"""Where the WAL stands, by the `-shm` file's header and the frames' own. https://sqlite.org/walformat.html"""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from maintd.sqlite import raw
+from maintd.sqlite.pages.logs import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
+
+_HEADER = struct.Struct("=I4xIBxHI4xII8s8x")
+_VERSION = 3_007_000
+_BACKFILLED_AT = 2 * _HEADER.size
+_FRAME = struct.Struct(">II8sII")
+
+
+class Position(NamedTuple):
+    salts: bytes
+    """They change each time the WAL starts over."""
+    frames: int
+    """How many are committed."""
+    checksum: tuple[int, int]
+    """Of the last of those."""
+    commits: int
+    page_size: int
+
+    def offset(self, frame: int) -> int:
+        """Of a frame's header. They count from 1."""
+        return WAL_HEADER_BYTES + (frame - 1) * (FRAME_HEADER_BYTES + self.page_size)
+
+
+class FrameHeader(NamedTuple):
+    page: int
+    commits: bool
+    salts: bytes
+    checksum: tuple[int, int]
+
+
+def position(database: Path) -> Position | None:
+    """None if there is no `-shm` file, or its header is being written."""
+    data = _read_shm(database, 2 * _HEADER.size, 0)
+    if len(data) < 2 * _HEADER.size or data[: _HEADER.size] != data[_HEADER.size :]:
+        return None
+    version, commits, ready, page_size, frames, first, second, salts = _HEADER.unpack_from(data)
+    if version != _VERSION or not ready:
+        return None
+    return Position(salts, frames, (first, second), commits, 65_536 if page_size == 1 else page_size)
+
+
+def backfilled(database: Path) -> int:
+    """How many frames a checkpoint has moved into the database."""
+    return int(struct.unpack("=I", _read_shm(database, 4, _BACKFILLED_AT).ljust(4, b"\0"))[0])
+
+
+def frame_header(wal: int, at: Position, frame: int) -> FrameHeader | None:
+    data = os.pread(wal, FRAME_HEADER_BYTES, at.offset(frame))
+    if len(data) < FRAME_HEADER_BYTES:
+        return None
+    page, size, salts, first, second = _FRAME.unpack(data)
+    return FrameHeader(page, size > 0, salts, (first, second))
+
+
+@contextmanager
+def opened_wal(database: Path) -> Iterator[int]:
+    """The `-wal` file carries no locks, so closing it drops none."""
+    descriptor = os.open(raw.sidecar(database, "-wal"), os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _read_shm(database: Path, amount: int, offset: int) -> bytes:
+    """Closing a descriptor of the `-shm` file would drop this process's locks on it.
+
+    So while SQLite has one we borrow that. While it has none there are no locks, unless another thread connects now.
+    """
+    shm = raw.sidecar(database, "-shm")
+    try:
+        wanted = shm.stat()
+        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+            if _is_open_on(descriptor, wanted):
+                return os.pread(descriptor, amount, offset)
+        with shm.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), amount, offset)
+    except FileNotFoundError:
+        return b""
+
+
+def _is_open_on(descriptor: int, file: os.stat_result) -> bool:
+    with suppress(OSError):  # one of them was the listing's own
+        return os.path.samestat(os.fstat(descriptor), file)
+    return False
