@@ -9,12 +9,13 @@ from pathlib import Path
 from maintd.errors import AttentionError, BusyError, DeferredError
 from maintd.points import walindex
 from maintd.points.walindex import Position
-from maintd.sqlite import raw
+from maintd.sqlite import faults, raw
 from maintd.sqlite.connection import Connection, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.pages.logs import FRAME_HEADER_BYTES
 
 _TRIES = 500
+_MAX_REFUSALS = 3
 
 
 @dataclass
@@ -37,24 +38,31 @@ def damaged(path: Path, detail: str) -> AttentionError:
 @contextmanager
 def viewing(db: Database) -> Iterator[View]:
     """Hold one read transaction. It keeps writers and checkpoints off every byte that the view reads."""
+    refusals = 0
     for _ in range(_TRIES):
-        before = walindex.position(db.path)
-        with db.read() as reader:
-            page_count = value(reader, "PRAGMA page_count")  # the first read takes the snapshot
-            position, backfilled = None, 0
-            if value(reader, "PRAGMA journal_mode") == "wal":
-                _require_shared_index(db.path)
-                # SQLite does not say which commit it reads. It is this one only if none came in between.
-                backfilled = walindex.backfilled(db.path)
-                position = walindex.position(db.path)
-                if position is None or position != before:
-                    continue
-            with (
-                db.long_read(reader, "a capture") as stall,
-                _pages(db.path, value(reader, "PRAGMA page_size"), position, backfilled) as page,
-            ):
-                yield View(db.path, reader, position, page_count, page, stall.check)
-            return
+        before, begun = walindex.position(db.path), False
+        try:
+            with db.read() as reader:
+                page_count = value(reader, "PRAGMA page_count")  # the first read takes the snapshot
+                position, backfilled, begun = None, 0, True
+                if value(reader, "PRAGMA journal_mode") == "wal":
+                    _require_shared_index(db.path)
+                    # SQLite does not say which commit it reads. It is this one only if none came in between.
+                    backfilled = walindex.backfilled(db.path)
+                    position = walindex.position(db.path)
+                    if position is None or position != before:
+                        continue
+                with (
+                    db.long_read(reader, "a capture") as stall,
+                    _pages(db.path, value(reader, "PRAGMA page_size"), position, backfilled) as page,
+                ):
+                    yield View(db.path, reader, position, page_count, page, stall.check)
+                return
+        except faults.SqliteError as error:
+            # A journal that is begun just as we look can pass for a hot one, which a reader may not roll back.
+            refusals += 1
+            if begun or refusals > _MAX_REFUSALS or faults.classify(error) is not faults.Fault.FORBIDDEN:
+                raise
     raise BusyError(f"{db.path} is written to so often that no capture could begin.", "Try again later.")
 
 
