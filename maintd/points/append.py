@@ -26,6 +26,8 @@ _SEGMENT_BYTES = 1_000_000
 _CHAIN_S = 7 * units.DAY
 _MIN_DELTA_BYTES = 4_000_000
 """Below this, deltas that outgrow a small base are still quick to replay."""
+_MIN_POINT_BYTES = 512
+"""A point counts as this large at least, since each takes time to replay however small it is."""
 
 
 @dataclass
@@ -80,7 +82,8 @@ class Tip:
     @property
     def wants_base(self) -> bool:
         age_s = abs((now() - self.point.chain.started_at).total_seconds())
-        return age_s > _CHAIN_S or self.delta_bytes > max(self.base_bytes, _MIN_DELTA_BYTES)
+        weight_bytes = max(self.delta_bytes, self.point.number * _MIN_POINT_BYTES)
+        return age_s > _CHAIN_S or weight_bytes > max(self.base_bytes, _MIN_DELTA_BYTES)
 
 
 class Appender:

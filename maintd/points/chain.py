@@ -21,7 +21,7 @@ SEALED, OPEN = ".points", ".open"
 STAMP = "%Y%m%dT%H%M%SZ"
 TOKEN_BYTES = 8
 """In memory, a tree is a bytearray with a token for each entry: its hash, or where to find it."""
-_NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)-(?P<key>[0-9a-f]{16})")
+_NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)-(?P<key>[0-9a-f]{16})", re.DOTALL)
 _SEGMENT = re.compile(r"(\d{8})\.(?:points|open)")
 _FEW_SPLICES = 32
 

@@ -186,3 +186,8 @@ def test_a_newer_format_is_refused_and_never_expired(scene, monkeypatch):
     with pytest.raises(UsageError, match="newer maintd"):
         scene.log.expire(0, 0, scene.control)
     assert 2 in [chain.serial for chain in scene.log.chains()]
+
+
+def test_many_small_points_bring_a_new_base_too(scene, monkeypatch):
+    monkeypatch.setattr(append, "_MIN_POINT_BYTES", append._MIN_DELTA_BYTES)
+    assert [scene.capture(TAG).point.number for _ in range(4)] == [1, 2, 0, 1]
