@@ -96,9 +96,9 @@ class Capturer:
         began, self._idle = time.monotonic(), False
         if (look := self._look()) != self._seen[0]:
             self._seen = look, time.monotonic()
-        if not self._path.exists():
-            raise AttentionError(f"{self._path} is missing.", "Run `maintd restore`.")
         try:
+            if not self._path.exists():
+                raise AttentionError(f"{self._path} is missing.", "Run `maintd restore`.")
             with self.log.locked(self._control):
                 captured = self._extend(partial(self._store, judge, cuts_at_nul, began), new_base)
         except faults.SqliteError as error:
@@ -200,7 +200,7 @@ class Capturer:
 
 def _stamp(path: Path) -> _Stamp:
     """None for an empty file too: merely reading a database can create its WAL."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         status = path.stat()
         if status.st_size:
             return status.st_ino, status.st_size, status.st_mtime_ns

@@ -85,7 +85,7 @@ def _read_shm(database: Path, amount: int, offset: int) -> bytes:
                 return os.pread(descriptor, amount, offset)
         with shm.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), amount, offset)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # SQLite will say what is wrong
         return b""
 
 

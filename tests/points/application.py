@@ -5,6 +5,7 @@ python application.py judge                  reads paths, and prints the digest 
 """
 
 import hashlib
+import marshal
 import random
 import sqlite3
 import sys
@@ -44,8 +45,8 @@ def digest(db):
     for kind, name, _, sql, stored in master:
         if kind == "table" and stored:
             rows = f'SELECT * FROM "{name}"' if "WITHOUT ROWID" in sql else f'SELECT _rowid_, * FROM "{name}"'
-            state.append(sorted(map(repr, db.execute(rows))))
-    return hashlib.sha1(repr(state).encode()).hexdigest()
+            state.append(sorted(marshal.dumps(row, 2) for row in db.execute(rows)))
+    return hashlib.sha1(marshal.dumps(state, 2)).hexdigest()
 
 
 class Writer:
@@ -53,7 +54,7 @@ class Writer:
         self.path, self.rng, self.serial = path, random.Random(seed), 0
         self.mode = ("wal", "wal", "delete", "wal", "truncate", "wal", "persist")[seed % 7]
         self.db = connect(path)
-        self.page_size = self.rng.choice((512, 1024, 4096, 65536))
+        self.page_size = self.rng.choice((512, 512, 1024, 1024, 4096, 4096, 4096, 65536))
         self.db.executescript(f"""
             PRAGMA page_size = {self.page_size};
             PRAGMA encoding = '{self.rng.choice(("UTF-8", "UTF-8", "UTF-16le", "UTF-16be"))}';
