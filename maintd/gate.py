@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from maintd.errors import DeferredError
 from maintd.health import continuity, incident, pages, preflight
-from maintd.health.diagnose import refuse_on
+from maintd.health.diagnose import diagnose, refuse_on
 from maintd.profiles import base
 from maintd.profiles.permits import WHOLE, Operation, Permits
 from maintd.search import leftovers
@@ -55,6 +55,9 @@ def require(visit: Visit, work: str) -> None:
     if needs.backup and visit.plain_backup is None:
         raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
     if needs.sound_pages:
+        # Upkeep would wipe the evidence, with no raw copy. The application may have healed itself since, though.
+        if visit.record.incident:
+            refuse_on(diagnose(visit, quick=False).findings)
         pages.require_sound(visit, visit.layout())
 
 

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,8 @@ import structlog
 from maintd import app_service, jobtable, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import DeferredError, Exit, MaintdError
+from maintd.doctor import routine
+from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
@@ -41,7 +42,7 @@ def run_jobs(
     """Pruning needs a backup of the same run, so asking for one brings the other."""
     asked = jobtable.in_order(jobs)
     wanted = jobtable.in_order(asked if dry_run else jobtable.with_needs(asked))
-    with _running(target, "run", dry_run) as run:
+    with _running(target, control, "run", dry_run) as run:
         if local := tuple(name for name in wanted if name not in jobtable.FOLLOWERS):
             _run_locally(run, target, control, local, full_check, wait_s)
         for row in map(jobtable.TABLE.__getitem__, jobtable.FOLLOWERS):
@@ -62,8 +63,10 @@ def _run_locally(
             visit.jobs = names
             if not run.dry_run:
                 clock.observe(visit.record)
-            if full_check:
-                _attempt(run, "check", lambda: _check(visit, quick=False))
+            if full_check and _attempt(run, "check", lambda: _check(visit, quick=False)).exit_code is Exit.ATTENTION:
+                names = tuple(
+                    name for name in names if name == "backup"
+                )  # which changes nothing, and judges for itself
             for name in names:
                 result = _attempt(run, name, partial(_job, visit, name))
                 no_backup = name == "backup" and result.status is Status.FAILED
@@ -74,6 +77,27 @@ def _run_locally(
 
 def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
     return attend(target, control, "probe" if quick else "check", lambda visit: _check(visit, quick), wait_s=wait_s)
+
+
+def is_at_work(target: Target) -> bool:
+    """Whether some maintd has the database's run lock."""
+    try:
+        with visiting(target, Control(), wait_s=0, dry_run=True):
+            return False
+    except (MaintdError, OSError) as error:
+        return isinstance(error, BusyError)
+
+
+def glance(target: Target, control: Control) -> Run | None:
+    """The part of a probe that needs no connection, for while a run has the lock. None if it finds nothing."""
+    with suppress(MaintdError, OSError, SqliteError):
+        if findings := preflight.look(Visit(target, control, state.load(target), dry_run=True)):
+            with _running(target, control, "probe", dry_run=False) as run:
+                run.diagnosis = Diagnosis.of(findings, quick=True)
+                failure = JobResult(status=Status.FAILED, summary=verdict(run.diagnosis), exit_code=Exit.ATTENTION)
+                _finish(run, "probe", failure, 0)
+            return run
+    return None
 
 
 def repair_is_due(target: Target, diagnosis: Diagnosis) -> bool:
@@ -98,7 +122,7 @@ def attend(
     must_exist: bool = True,
 ) -> Run:
     """A run of one piece of work. It is for the work to look at the holders before it opens the database."""
-    with _running(target, command, dry_run) as run, _opening(run, command):
+    with _running(target, control, command, dry_run) as run, _opening(run, command):
         if must_exist:
             preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
@@ -111,8 +135,11 @@ def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
     try:
         with visiting(target, control, wait_s=WAIT_S, dry_run=True) as visit:
             return work(visit)
-    except SqliteError as error:
-        raise explain(error, target.path) from None
+    except (SqliteError, AttentionError) as error:
+        failure = explain(error, target.path) if isinstance(error, SqliteError) else error
+    if failure.exit_code is Exit.ATTENTION:
+        check(target, control, quick=False)
+    raise failure
 
 
 def _job(visit: Visit, name: str) -> JobResult:
@@ -129,6 +156,7 @@ def _job(visit: Visit, name: str) -> JobResult:
 def _check(visit: Visit, quick: bool) -> JobResult:
     diagnosis = diagnose(visit, quick=quick)
     result = JobResult(summary=verdict(diagnosis), figures={"health": diagnosis.health, **diagnosis.figures})
+    result.figures["troubles"] = routine.troubles(visit.target, diagnosis)
     if not diagnosis.healthy:
         result.status, result.exit_code = Status.FAILED, Exit.ATTENTION
     elif diagnosis.figures.get("write_probe") == "busy":
@@ -141,7 +169,7 @@ def _check(visit: Visit, quick: bool) -> JobResult:
 
 
 @contextmanager
-def _running(target: Target, command: str, dry_run: bool) -> Iterator[Run]:
+def _running(target: Target, control: Control, command: str, dry_run: bool) -> Iterator[Run]:
     run = Run(
         run_id=uuid.uuid4().hex[:12], command=command, database=target.name, path=str(target.path), dry_run=dry_run
     )
@@ -155,6 +183,8 @@ def _running(target: Target, command: str, dry_run: bool) -> Iterator[Run]:
         _log(run, "run.finished", command=command, exit_code=run.exit_code, duration_s=run.duration_s, **sizes)
         if not dry_run:
             report.publish(target, run)
+    if dry_run and run.exit_code is Exit.ATTENTION:  # it is not recorded, but what it found must be
+        check(target, control, quick=False)
 
 
 @contextmanager
@@ -173,6 +203,10 @@ def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterato
         if not run.dry_run:
             app_service.resume(visit)
         yield visit
+        # Whatever ended the work has to be on record, or status and the alerts would not know of it.
+        if run.exit_code is Exit.ATTENTION and visit.record.diagnosis is earlier and not run.dry_run:
+            with suppress(SqliteError, MaintdError):
+                diagnose(visit, quick=False)
         if visit.record.diagnosis is not earlier:
             run.diagnosis = visit.record.diagnosis
 

@@ -53,7 +53,7 @@ class Record(Struct):
     """The last known good one."""
     marks: Marks | None = None
     history_missing: str | None = None
-    """Stays set until a repair, restore, undo or accept, even if the sequences catch up."""
+    """Stays set until a restore, undo or accept, even if the sequences catch up."""
     wal: bool | None = None
     cuts_at_nul: bool | None = None
     """Whether the application's trigram tokenizer stops at the first NUL."""

@@ -7,6 +7,7 @@ from typing import Literal
 from maintd import files
 from maintd.backups import catalog
 from maintd.config.settings import Target
+from maintd.errors import BusyError
 from maintd.model import now
 from maintd.sqlite import raw
 from maintd.visit import Visit
@@ -41,7 +42,9 @@ def keep(visit: Visit, reason: Reason, source: Path | None = None) -> Path:
     shutil.rmtree(partial, ignore_errors=True)
     try:
         files.make_folder(partial, like=target.path)
-        raw.copy(source or target.path, partial / target.path.name, visit.control, durable=True)
+        if not raw.copy(source or target.path, partial / target.path.name, visit.control, durable=True):
+            # An undo to it would bring back half a transaction.
+            raise BusyError(f"{target.path} kept changing while it was copied.", "Nothing was changed. Try again.")
         partial.rename(final)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

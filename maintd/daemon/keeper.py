@@ -24,35 +24,49 @@ log = structlog.get_logger()
 class Keeper:
     def __init__(self, target: Target, control: Control, turns: threading.Semaphore) -> None:
         self.target = target
-        self.child: Child | None = None
+        self.children: list[Child] = []
         self.probing = False
         self.retired = False
         self.wants_turn = False
         self._control = control
         self._turns = turns
         self._working = threading.Lock()
+        self._repairing = threading.Lock()
         self._no_repair_before = 0.0
 
     @property
     def busy(self) -> bool:
-        return self._working.locked()
+        return self._working.locked() or self._repairing.locked()
+
+    @property
+    def child(self) -> Child | None:
+        return next(iter(self.children), None)
 
     def probe(self) -> None:
-        if self.busy:
-            # Our own run has the lock, but the heartbeat and the reminders must go on.
-            report.publish(self.target, None)
-        elif not self._control.stop.is_set():
-            self.probing = True
-            try:
+        if self._control.stop.is_set():
+            return
+        self.probing = True
+        try:
+            if not (self.busy and runner.is_at_work(self.target)):
                 runner.check(self.target, self._control, quick=True, wait_s=0)
-            finally:
-                self.probing = False
-            self.start_due()
+            elif self._repairing.locked() or not runner.glance(self.target, self._control):
+                report.publish(self.target, None)  # the heartbeat and the reminders must go on
+        finally:
+            self.probing = False
+        self.start_due()
 
     def start_due(self) -> None:
+        """A repair does not wait for a run that has only its upload left."""
         self.wants_turn = False
-        if self._due() and self._working.acquire(blocking=False):
-            threading.Thread(target=self._work_off, name=f"run {self.target.name}", daemon=True).start()
+        work = self._due()
+        if work == REPAIR:
+            lock, task = self._repairing, self._repair
+            if self._working.locked() and runner.is_at_work(self.target):
+                return
+        else:
+            lock, task = self._working, self._work_off
+        if work and not self._repairing.locked() and lock.acquire(blocking=False):
+            threading.Thread(target=task, name=f"run {self.target.name}", daemon=True).start()
 
     def _due(self) -> Work | None:
         if self.retired or self._control.stop.is_set():
@@ -69,30 +83,37 @@ class Keeper:
             return REPAIR
         return schedule.due(self.target.schedule, standing, now())
 
+    def _repair(self) -> None:
+        try:
+            self._run(REPAIR)
+        finally:
+            self._repairing.release()
+        self.start_due()
+
     def _work_off(self) -> None:
         try:
-            while work := self._due():
-                if work == REPAIR:
-                    self._run(work)
-                elif self._turns.acquire(blocking=False):
-                    try:
-                        self._run(work)
-                    finally:
-                        self._turns.release()
-                else:
+            while (work := self._due()) and work != REPAIR:
+                if not self._turns.acquire(blocking=False):
                     # Waiting for a turn here would keep this database from being probed.
                     self.wants_turn = True
                     return
+                try:
+                    self._run(work)
+                finally:
+                    self._turns.release()
         finally:
             self._working.release()
+        if work:
+            self.start_due()
 
     def _run(self, work: Work) -> None:
         log.info("work.started", database=self.target.name, reason=work.reason, jobs=work.jobs)
-        self.child = child = Child(self.target, work)
+        child = Child(self.target, work)
+        self.children.append(child)
         if self._control.stop.is_set():
             child.process.terminate()
         run = child.result()
-        self.child = None
+        self.children.remove(child)
         if run is None and self._control.stop.is_set():
             return
         finished = run or child.report_crash()

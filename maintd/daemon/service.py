@@ -206,10 +206,10 @@ class Daemon:
         self.control.stop.set()
         self.scheduler.shutdown(wait=False)
         keepers = [*self.keepers.values(), *self._leaving]
-        for child in filter(None, [keeper.child for keeper in keepers]):
+        for child in [child for keeper in keepers for child in keeper.children]:
             child.process.terminate()
         while any(keeper.busy or keeper.probing for keeper in keepers) and time.monotonic() < deadline:
             time.sleep(0.02)
-        for child in filter(None, [keeper.child for keeper in keepers]):
+        for child in [child for keeper in keepers for child in keeper.children]:
             child.process.kill()
         log.info("daemon.stopped")

@@ -8,7 +8,7 @@ import msgspec
 
 from maintd import files, profiles, units
 from maintd.backups import raw_copies
-from maintd.doctor import machine
+from maintd.doctor import machine, routine
 from maintd.doctor.machine import Advice
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.health import pages, preflight
@@ -44,7 +44,7 @@ def examine(visit: Visit) -> JobResult:
         status=Status.FAILED if problems else Status.OK,
         exit_code=Exit.ATTENTION if problems else Exit.OK,
         summary=f"{units.count(problems, 'problem')} and {units.count(warnings, 'warning')}.",
-        figures={"advice": msgspec.to_builtins(advice)},
+        figures={"advice": msgspec.to_builtins(advice), "troubles": routine.by_check(advice, visit.record.diagnosis)},
     )
 
 

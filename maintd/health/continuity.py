@@ -90,9 +90,19 @@ def remember(visit: Visit, layout: Layout, marks: Marks) -> None:
 
 
 def start_afresh(visit: Visit) -> None:
-    """After a repair, restore, undo or accept, the database as it is now is where history stands."""
-    visit.record.history_missing = None
+    """After a restore, undo or accept, the database as it is now is where history stands.
+
+    A repair brings no history back by mending pages, so there it is for the ladder to say.
+    """
+    if not visit.repairing:
+        accept_loss(visit, of_everything=True)
+
+
+def accept_loss(visit: Visit, *, of_everything: bool) -> None:
+    """Of what is gone now. History that was found missing earlier stays so, unless it is included."""
     visit.record.marks = Marks()
+    if of_everything:
+        visit.record.history_missing = None
 
 
 def forget_schema(visit: Visit) -> None:

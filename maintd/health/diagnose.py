@@ -3,7 +3,7 @@
 from typing import Literal
 
 from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
-from maintd.health import continuity, fts_full, incident, pages, preflight
+from maintd.health import continuity, fts_full, incident, pages, preflight, set_aside
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health
 from maintd.sqlite.faults import catching_damage
@@ -49,7 +49,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
         if not findings:
             continuity.remember(visit, layout, probe.marks)
     diagnosis = Diagnosis.of(findings, quick=not complete)
-    diagnosis.notes, diagnosis.figures = probe.notes, probe.figures
+    diagnosis.notes, diagnosis.figures = [*set_aside.advice(visit), *probe.notes], probe.figures
     return incident.take_in(visit, diagnosis)
 
 

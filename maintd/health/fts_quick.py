@@ -75,13 +75,8 @@ def coverage(connection: Connection, index: SearchIndex, *, surplus_expected: bo
     if not index.inline and "docsize" not in index.parts:
         return None
     own = f"{index.shadow('content' if index.inline else 'docsize')} AS own"
-    alike = _alike(index, "source")
-    if index.other_source and index.inline:
-        alike = (
-            f"({alike} OR EXISTS (SELECT 1 FROM ({index.other_source.select}) AS other WHERE {_alike(index, 'other')}))"
-        )
     query = f"""SELECT count(*), count(own.id), total(own.id IS NULL AND NOT ({index.may_lack}))
-        FROM {index.rows} AS source LEFT JOIN {own} ON own.id = source.id AND {alike}"""
+        FROM {index.rows} AS source LEFT JOIN {own} ON own.id = source.id AND {_matches(index)}"""
     ((expected, matching, missing),) = rows(connection, query)
     if missing:
         return f"{missing:,.0f} of {expected:,} rows are missing from it or out of date"
@@ -91,9 +86,23 @@ def coverage(connection: Connection, index: SearchIndex, *, surplus_expected: bo
     return f"it holds {surplus:,} rows that no longer exist" if surplus and not surplus_expected else None
 
 
-def _alike(index: SearchIndex, alias: str) -> str:
-    texts = index.values if index.inline else []
-    return " AND ".join([f"own.id = {alias}.id", *(f"own.{name} IS {alias}.{name}" for name in texts)])
+def _matches(index: SearchIndex) -> str:
+    """SQL for whether the index's `own` row has the text of the `source` row."""
+
+    def alike(alias: str) -> str:
+        texts = index.values if index.inline else []
+        return " AND ".join([f"own.id = {alias}.id", *(f"own.{name} IS {alias}.{name}" for name in texts)])
+
+    if index.other_source and index.inline:
+        other = f"SELECT 1 FROM ({index.other_source.select}) AS other WHERE {alike('other')}"
+        return f"({alike('source')} OR EXISTS ({other}))"
+    return f"({alike('source')})"
+
+
+def differing_text(connection: Connection, index: SearchIndex) -> list[int]:
+    """The rows of which an inline index has another text than its source."""
+    both = f"{index.rows} AS source JOIN {index.shadow('content')} AS own USING (id)"
+    return column(connection, f"SELECT id FROM {both} WHERE NOT {_matches(index)}")
 
 
 def lost_text(connection: Connection, index: SearchIndex) -> str | None:

@@ -4,7 +4,7 @@ from maintd import gate, units
 from maintd.health import fts_full, fts_quick, pages
 from maintd.health.diagnose import refuse_on
 from maintd.jobtable import WEEKLY
-from maintd.model import JobResult, Status
+from maintd.model import Finding, Harm, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.search import freshness, leftovers, notes
 from maintd.search.merge import merge
@@ -46,6 +46,7 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
         if not (derived or others or leftovers.find(reader)):
             return {}
     with gate.writing(visit, "rebuild"):
+        _require_agreement(visit, layout, derived)
         rows = rebuild(visit, layout, derived) if derived else {}
         if not any(index.inline and index.hold for index in layout.indexes):
             notes.settle_debt(visit.record)
@@ -57,6 +58,16 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
             notes.note_rebuilt(visit.record, index, freshness.fingerprint(reader, index))
     return rows
+
+
+def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> None:
+    """Where an index has another text than a row, the row may be the damaged one. That is for the ladder to ask."""
+    witness = next((index for index in indexes if index.inline), None)
+    if witness and not layout.lost:
+        with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
+            if differing := fts_quick.differing_text(reader, witness):
+                detail = f"its text differs from that of {units.count(len(differing), 'row')}"
+                refuse_on([Finding(Harm.SEARCH, witness.name, detail)])
 
 
 def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:

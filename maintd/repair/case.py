@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from maintd.model import Diagnosis, Figures
+from maintd.repair.doubts import Inquiry
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
@@ -29,6 +31,10 @@ class Case:
     remarks: list[str] = field(default_factory=list)
     nothing_survived: bool = False
     written_back: bool = False
+
+    @cached_property
+    def inquiry(self) -> Inquiry:
+        return Inquiry(self.visit)
 
     def consents(self, question: str) -> bool:
         return self.options.allow_loss or self.visit.control.confirm(question)

@@ -1,16 +1,18 @@
-"""The mild rungs, which mend the file where it lies and change none of the application's rows."""
+"""The mild rungs, which mend the file where it lies and change none of the application's rows unasked."""
 
 from contextlib import closing
 
 from maintd import files, profiles
 from maintd.backups import raw_copies
+from maintd.errors import AttentionError
 from maintd.health import definitions
 from maintd.model import Definition, Harm
 from maintd.repair.case import Case, Rung
+from maintd.repair.doubts import BACKUP, Doubt
 from maintd.restore.writeback import require_alone
 from maintd.search import mending
 from maintd.sqlite import fts, integrity, raw
-from maintd.sqlite.connection import open_reader, quote
+from maintd.sqlite.connection import attached, open_reader, quote, without_triggers
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
@@ -116,9 +118,53 @@ def _hurt(case: Case, harm: Harm) -> set[str]:
 
 
 def _reindex(case: Case) -> None:
+    """Where the backup sides with the index, its entries are the last trace of the true rows: that is for salvage."""
     for name in sorted(_hurt(case, Harm.INDEX)):
+        doubt = case.inquiry.about_index(name)
+        if doubt and case.inquiry.backup:
+            case.remarks.append(f"The backup sided with the index {name} on these rows: {doubt}.")
+            continue
         with case.visit.db.slice() as writer:
             writer.execute(f"REINDEX main.{quote(name)}")
+        _note_unasked(case, doubt)
+
+
+def _note_unasked(case: Case, doubt: Doubt | None) -> None:
+    if doubt:
+        case.figures.setdefault("rows_in_doubt", {})[doubt.index] = doubt.rowids[:1000]
+        case.remarks.append(f"{doubt.index} had another version of these rows, and no backup could be asked: {doubt}.")
+
+
+def _search_doubts(case: Case) -> list[Doubt]:
+    """An index that has lost a trigger has missed the application's edits, so it is no witness."""
+    if not _hurt(case, Harm.SEARCH) or (layout := case.visit.layout()).lost:
+        return []
+    indexes = [index for index in mending.fitting(layout, _hurt(case, Harm.SEARCH)) if index.reproducible]
+    return list(filter(None, map(case.inquiry.about_search, indexes)))
+
+
+def _restore_rows(case: Case) -> None:
+    backup = case.inquiry.backup
+    assert backup
+    for doubt in {str(doubt): doubt for doubt in _search_doubts(case)}.values():
+        news = f"{doubt.index} and the backup agree with each other, and not with these rows: {doubt}."
+        if not case.consents(f"{news} Take the backup's version of them?"):
+            raise AttentionError(
+                f"{news} The rows themselves seem to be damaged. Nothing has been changed.",
+                "Run `maintd repair --allow-loss` to take the backup's version of them.",
+            )
+        db = case.visit.db
+        with db.writer() as writer, attached(writer, backup, BACKUP), without_triggers(writer), db.slice():
+            case.inquiry.put_back(writer, doubt)
+        case.figures.setdefault("rows_from_backup", {})[doubt.table] = doubt.rowids[:1000]
+        case.remarks.append(f"These rows have the backup's version again: {doubt}.")
+
+
+def _rebuild_search(case: Case) -> None:
+    doubts = [] if case.inquiry.backup else _search_doubts(case)
+    mending.mend(case.visit, _rebuildable(case))
+    for doubt in doubts:
+        _note_unasked(case, doubt)
 
 
 def _rebuildable(case: Case) -> set[str]:
@@ -137,5 +183,6 @@ RUNGS = (
     Rung("restore_definitions", lambda case: bool(_replacements(case)), _restore_definitions),
     # Before the search indexes, whose sources may be read through these.
     Rung("reindex", lambda case: bool(_hurt(case, Harm.INDEX)), _reindex),
-    Rung("rebuild_fts", _search_fits, lambda case: mending.mend(case.visit, _rebuildable(case))),
+    Rung("restore_rows", lambda case: bool(_search_doubts(case) and case.inquiry.backup), _restore_rows),
+    Rung("rebuild_fts", _search_fits, _rebuild_search),
 )

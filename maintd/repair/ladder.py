@@ -97,9 +97,11 @@ def _apply(case: Case, rung: Rung) -> str:
     visit, was_written = case.visit, case.written_back
     visit.control.step(f"rung {rung.name}")
     name = rung.apply(case) or rung.name
-    if name == "set_wal_aside":
-        continuity.start_afresh(visit)  # we may have recorded what the foreign WAL claimed
     fresh = case.written_back and not was_written
+    if name in ("set_wal_aside", "restore_backup"):  # of the first, we may have recorded what the foreign WAL claimed
+        continuity.accept_loss(visit, of_everything=True)
+    elif fresh and not case.figures["salvage"]["lossless"]:
+        continuity.accept_loss(visit, of_everything=False)
     if not case.nothing_survived or fresh:
         case.diagnosis = diagnose(visit, quick=False, agreement_check="done" if fresh else "last")
     structlog.get_logger().info("rung.finished", rung=name, health=case.diagnosis.health)

@@ -22,6 +22,8 @@ KINDS = (
     "job_deferred",
     "backup_overdue",
     "low_disk",
+    "bad_copy",
+    "surroundings",
 )
 ROUTINE = ("probe", "check", "run", *jobtable.TABLE)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
@@ -60,6 +62,7 @@ def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
         *_jobs(target, standing, at),
         *_backup(target, standing.measures, at),
         *_disk(target, standing),
+        *_found_by_others(target, standing),
     ]
 
 
@@ -116,3 +119,12 @@ def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
     if measures.free_bytes is not None and measures.free_bytes < wanted:
         detail = f"{units.size(measures.free_bytes)} is free; backups and repairs want {units.size(wanted)}."
         yield Problem("low_disk", "disk space is low", detail, command(target, "doctor"))
+
+
+def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
+    if bad := standing.measures.bad_copies:
+        detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup; replace or delete a bad archive."
+        yield Problem("bad_copy", "a stored copy is bad", detail, command(target, "backups verify"))
+    for check, text in standing.troubles.items():
+        title = f"the doctor's {check.replace('_', ' ')} check has found a problem"
+        yield Problem("surroundings", title, text, command(target, "doctor"), check)

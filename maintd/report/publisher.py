@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import get_args
 
 import structlog
 
@@ -32,7 +33,18 @@ def measure(target: Target) -> Measures:
     with suppress(OSError, MaintdError):
         if backup := catalog.newest_good(target):
             measures.backup_at, measures.backup_bytes = backup.created_at, backup.size_bytes
+        measures.bad_copies = _bad_copies(target, backup.created_at.timestamp() if backup else 0)
     return measures
+
+
+def _bad_copies(target: Target, since_s: float) -> list[str]:
+    """The manifests are read only if there is a mark: this goes with every probe."""
+    bad = []
+    for kind in get_args(catalog.Kind):
+        if any(catalog.folder(target, kind).glob(f"*{catalog.BAD_MARK}")):
+            marked = [copy for copy in catalog.backups(target, kind) if copy.mark.exists()]
+            bad += [copy.path.name for copy in marked if kind == "archive" or copy.mark.stat().st_mtime > since_s]
+    return bad
 
 
 def publish(target: Target, run: Run | None) -> None:

@@ -54,6 +54,8 @@ class Measures(Struct):
     """On the fuller of the database's and the backups' filesystems."""
     backup_at: datetime | None = None
     backup_bytes: int = 0
+    bad_copies: list[str] = []
+    """Archives that failed verification, and such backups until a good one has been taken since."""
 
 
 class Standing(Struct, kw_only=True):
@@ -75,6 +77,8 @@ class Standing(Struct, kw_only=True):
     slots: dict[str, datetime] = {}
     """When the daemon last served each line of the schedule."""
     retries: dict[str, Retry] = {}
+    troubles: dict[str, str] = {}
+    """What the doctor's checks found, each until it is made again."""
 
     @property
     def unhealthy(self) -> bool:
@@ -91,6 +95,8 @@ class Standing(Struct, kw_only=True):
         self._forget_what_is_over(run)
         for result in run.jobs:
             self._note(result, run.started_at)
+            troubles = self.troubles | result.figures.get("troubles", {})
+            self.troubles = {check: text for check, text in troubles.items() if text}
         # A probe cannot see all that a full check found, so its word does not end an incident.
         diagnosis = run.diagnosis
         if diagnosis and not (diagnosis.quick and diagnosis.healthy and incident_open and self.unhealthy):

@@ -1,6 +1,8 @@
 """Choosing the copy that a store comes back from, and making a whole store of it."""
 
+import shlex
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
@@ -8,10 +10,13 @@ import structlog
 from maintd.backups import sources
 from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
+from maintd.health import set_aside
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm, SearchSettings
+from maintd.salvage import salvage
 from maintd.search import mending, notes
 from maintd.search.complete import complete
+from maintd.sqlite import raw
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
@@ -20,6 +25,8 @@ __all__ = ["Origin", "make_whole", "newest", "origin", "unpack"]
 
 def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
     """The backup asked for, or the newest good one. The remote is asked only for what this machine lacks."""
+    if wanted and wanted.is_absolute() and visit.target.path.parent.is_dir() and wanted in set_aside.find(visit):
+        return _salvaged(visit, wanted, plain)
     copies = sources.find(visit, "backup", wanted)
     if wanted is None:
         return _first_good(visit, copies, plain)
@@ -48,6 +55,23 @@ def newest(visit: Visit, plain: Path, *, also_the_applications: bool, offsite: b
 
 def unpack(visit: Visit, path: Path, plain: Path) -> Origin:
     return _open_backup(visit, next(sources.find(visit, "backup", path.absolute())), plain)
+
+
+def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
+    def backup() -> Path | None:
+        found = newest(visit, visit.scratch("backup.db"), also_the_applications=True)
+        return found.plain if found else None
+
+    raw.remove(plain)
+    rejects = visit.scratch("rejected.jsonl")
+    report = salvage(path, plain, known=visit.record.schema, backup=backup, rejects=rejects, control=visit.control)
+    if not report.lossless:
+        repair = shlex.join(["maintd", "repair", "--allow-loss", "--db", str(path)])
+        raise BadCopyError(f"{path} is damaged. {report.summary()}", f"Run `{repair}`, and then restore it.")
+    written = datetime.fromtimestamp(path.stat().st_mtime, UTC)
+    return Origin(
+        path, plain, written, Schema(report.schema), bool(visit.record.wal if report.wal is None else report.wal)
+    )
 
 
 def _first_good(visit: Visit, copies: Iterable[sources.Copy], plain: Path) -> Origin | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from maintd import app_service, gate
 from maintd.backups import raw_copies
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
-from maintd.health import continuity, incident
+from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status
 from maintd.restore import origins
@@ -37,11 +37,11 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
         )
     figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
     plan = f"the backup of {when(origin.created_at)} to {to or path}."
-    changes = None
+    changes, better = None, "".join(f" {text}" for text in ([] if backup else set_aside.advice(visit)))
     if to is None and path.exists():
         changes = changes_since(visit, plain)
         cost, figures["lost"] = describe_loss(changes, origin.created_at)
-        plan += f" {cost}"
+        plan += f" {cost}{better}"
         _confirm(visit, f"This restores {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would restore {plan}", figures=figures)
@@ -61,7 +61,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) ->
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
-    summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes."
+    summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes.{better}"
     if kept:
         summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
