@@ -96,7 +96,8 @@ class Config:
         sections = {section: replace(getattr(self, section), **entry.get(section, {})) for section in keys.SECTIONS}
         sections["prune"] = replace(sections["prune"], sources=self.prune.sources | sections["prune"].sources)
         expire = tuple(entry.get("expire", ()))
-        return Target(path, name, self.state_home, entry.get("service"), expire=expire, **sections)
+        application: Entry = {key: entry.get(key) for key in ("service", "stop_command", "start_command")}
+        return Target(path, name, self.state_home, expire=expire, **application, **sections)
 
 
 def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:
@@ -119,12 +120,22 @@ def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> Non
         entry = _entry(reader, table, f"database[{number}]")
         _merge(reader, by_file.setdefault(_identity(entry["path"]), {}), entry, f"database[{number}]")
     config.entries = list(by_file.values())
+    for entry in config.entries:
+        _require_one_way_to_stop(reader, entry)
     names: set[str] = set()
     for name in (entry["name"] for entry in config.entries if "name" in entry):
         if name.casefold() in names:
             raise reader.refusal(f'name = "{name}"', "is given to two databases. Rename one of them.")
         names.add(name.casefold())
     config.missing_secrets = reader.missing_secrets
+
+
+def _require_one_way_to_stop(reader: keys.Reader, entry: Entry) -> None:
+    where = f"the [[database]] for {entry['path']}"
+    if ("stop_command" in entry) != ("start_command" in entry):
+        raise reader.refusal(where, "has only one of `stop_command` and `start_command`. Give both.")
+    if "stop_command" in entry and "service" in entry:
+        raise reader.refusal(where, "has both `service` and `stop_command`. Keep one way to stop the application.")
 
 
 def _with_sections(reader: keys.Reader, table: Entry, where: str) -> Entry:

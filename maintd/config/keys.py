@@ -50,6 +50,7 @@ _CRON = Key(values.cron_line, write=lambda line: line or "never")
 SECTIONS: dict[str, dict[str, Key]] = {
     "schedule": {
         "probe": Key(values.interval, "probe_s", _write_duration),
+        "capture": Key(values.interval_or_never, "capture_s", _write_duration),
         "backup": _CRON,
         "maintain": _CRON,
         "timezone": Key(values.timezone),
@@ -57,6 +58,7 @@ SECTIONS: dict[str, dict[str, Key]] = {
     "backup": {
         "keep_last": Key(values.at_least(1)),
         "keep_weekly": Key(values.at_least(0)),
+        "keep_points": Key(values.span, "keep_points_s", _write_duration),
         "indexes": _FLAG,
         "dir": _PATH,
         "max_size": Key(values.size, "max_size_bytes", _write_size),
@@ -86,7 +88,13 @@ SECTIONS: dict[str, dict[str, Key]] = {
     "metrics": {"textfile": _PATH, "listen": Key(values.loopback_address)},
 }
 TOP = {"discover": _FLAG}
-DATABASE = {"path": _PATH, "name": Key(values.file_name), "service": Key(values.unit_name)}
+DATABASE = {
+    "path": _PATH,
+    "name": Key(values.file_name),
+    "service": Key(values.unit_name),
+    "stop_command": Key(values.command),
+    "start_command": Key(values.command),
+}
 EXPIRE = {
     "table": Key(values.text),
     "column": Key(values.text),

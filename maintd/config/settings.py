@@ -15,6 +15,7 @@ class Schedule:
     """None is "never", here and below."""
     maintain: str | None = "17 2 * * 0"
     timezone: str | None = None
+    capture_s: float | None = 5
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class BackupSettings:
     dir: Path | None = None
     max_size_bytes: int | None = None
     offsite: str | None = field(default=None, repr=False)
+    keep_points_s: float = 7 * DAY
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class Target:
     expire: tuple[ExpireRule, ...] = ()
     ad_hoc: bool = field(default=False, compare=False)
     """Known only from the command line."""
+    stop_command: tuple[str, ...] | None = None
+    start_command: tuple[str, ...] | None = None
+    """Both or neither, and never beside `service`."""
 
     @property
     def key(self) -> str:

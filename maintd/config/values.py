@@ -118,6 +118,17 @@ def interval(value: object) -> float:
     return seconds
 
 
+def interval_or_never(value: object) -> float | None:
+    return None if value is False or str(value).strip().lower() in NEVER else interval(value)
+
+
+def span(value: object) -> float:
+    """How far back points reach. They cannot be kept for ever, and another key turns them off."""
+    if str(value).strip().lower() in (*NEVER, "forever") or (seconds := duration(value)) == 0:
+        raise ValueError('is not a length of time. Write one such as "7d"; schedule.capture = "never" keeps no points.')
+    return seconds
+
+
 def retention(value: object) -> float | None:
     if str(value).strip().lower() in (*NEVER, "forever"):
         return None
@@ -175,6 +186,14 @@ def unit_name(value: object) -> str:
     if not re.fullmatch(r"\w[\w.@:\\-]{0,254}", name := text(value)):
         raise ValueError('is not the name of a systemd unit. Write something like "hermes-gateway".')
     return name
+
+
+def command(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not value or not all(isinstance(word, str) for word in value):
+        raise ValueError('is not a list of words, and no shell will split it. Write ["docker", "stop", "hermes"].')
+    if not value[0].strip() or any("\0" in word for word in value):
+        raise ValueError("names no program, or holds NUL. Start the list with the program.")
+    return tuple(value)
 
 
 def expand(written: str) -> str:
