@@ -20,7 +20,7 @@ groups:
           summary: "{{ $labels.database }} on {{ $labels.instance }} lacks a recent backup. Run `maintd status`."
 
       - alert: MaintdNeedsAttention
-        expr: maintd_problems{kind=~"job_failed|job_deferred|low_disk"} > 0
+        expr: maintd_problems{kind=~"job_failed|job_deferred|low_disk|bad_copy|surroundings"} > 0
         for: 30m
         labels:
           severity: warning

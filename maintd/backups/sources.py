@@ -3,17 +3,20 @@
 import shutil
 import zipfile
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
-from maintd import files, profiles
-from maintd.backups import catalog, offsite, verify
+from maintd import files, profiles, units
+from maintd.backups import catalog, offsite, offsite_points, timeline, verify
 from maintd.backups.catalog import Backup, Kind
-from maintd.errors import BadCopyError
+from maintd.config import moments
+from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.model import SearchSettings
+from maintd.points import Point, materialise
+from maintd.points.log import find as find_in_chains
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import catching_damage
@@ -21,7 +24,7 @@ from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 Place = Literal["local", "application", "offsite"]
-Copy = Backup | offsite.RemoteCopy | Path
+Copy = Backup | offsite.RemoteCopy | Point | Path
 """A path is a file that the application made, or that a person named."""
 OURS: tuple[Place, ...] = ("local", "offsite")
 EVERYWHERE: tuple[Place, ...] = ("local", "application", "offsite")
@@ -39,9 +42,17 @@ class Origin:
     cuts_at_nul: bool | None = None
     kind: Kind = "backup"
     search_settings: SearchSettings = field(default_factory=dict)
+    point: Point | None = None
+    """Set if it is one, and not a backup."""
+
+    @property
+    def title(self) -> str:
+        return name_of(self.point) if self.point else f"the backup of {units.when(self.created_at)}"
 
 
 def name_of(copy: Copy) -> str:
+    if isinstance(copy, Point):
+        return f"the point of {moments.written(copy.time)}"
     return copy.path.name if isinstance(copy, Backup) else copy.name
 
 
@@ -71,9 +82,63 @@ def find(visit: Visit, kind: Kind, name: Path | None = None, places: Collection[
                 yield remote
 
 
+def freshest(visit: Visit, places: Collection[Place] = OURS) -> Iterator[Copy]:
+    """As `find` gives the backups, with the last good point in its place among them, here and then off-site."""
+    here = [place for place in places if place != "offsite"]
+    point = timeline.log_of(visit.target).find() if "local" in places else None
+    yield from _with_point(find(visit, "backup", places=here), point)
+    if "offsite" in places:
+        point = find_in_chains(offsite_points.fetched(visit, None), None)
+        yield from _with_point(find(visit, "backup", places=["offsite"]), point)
+
+
+def _with_point(backups: Iterator[Copy], point: Point | None) -> Iterator[Copy]:
+    for backup in backups:
+        if point and point.time >= taken_at(backup):
+            yield point
+            point = None
+        yield backup
+    if point:
+        yield point
+
+
+def taken_at(copy: Copy) -> datetime:
+    if isinstance(copy, Point):
+        return copy.time
+    if isinstance(copy, Backup) and copy.manifest:
+        return copy.manifest.created_at  # its name has only the second
+    return _modified(copy) if isinstance(copy, Path) else copy.created_at
+
+
+def point_at(visit: Visit, moment: datetime | None) -> Point:
+    """The newest at or before `moment`, or of all. The remote is asked only for what this machine lacks."""
+    log = timeline.log_of(visit.target)
+    point = log.find(moment)
+    if point is None:
+        point = find_in_chains(offsite_points.fetched(visit, moment), moment)
+    elif point.passed_over:
+        with suppress(MaintdError):  # the remote may have what is damaged here
+            other = find_in_chains(offsite_points.fetched(visit, moment), moment)
+            point = other if other and other.time > point.time else point
+    if point:
+        return point
+    ranges = []
+    if kept := log.kept():
+        ranges.append(f"from {moments.written(kept[0].time)} to {moments.written(kept[1].time)}")
+    if remote := offsite_points.chains(visit.target, visit.control):
+        ranges.append(f"off-site from {moments.written(remote[-1].started_at + timedelta(seconds=1))}")
+    if ranges and moment:
+        cause = f"There is no point as early as {moments.written(moment)}. They are kept {', and '.join(ranges)}."
+    else:
+        cause = f"There is no point of {visit.target.path} in {log.folder}."
+    raise UsageError(cause, "`maintd backups list` shows what can be restored.")
+
+
 def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
     """Unpack to `plain` and check the database. Raises BadCopyError, and remembers that of a local copy."""
     raw.remove(plain)
+    if isinstance(copy, Point):
+        return _open_point(visit, copy, plain)
     if isinstance(copy, Backup):
         path, manifest = copy.path, verify.open_backup(copy, plain, visit.control)
     elif isinstance(copy, offsite.RemoteCopy):
@@ -89,6 +154,18 @@ def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
         path, manifest = copy, verify.open_copy(copy, plain, visit.control)
     facts = (manifest.wal, manifest.cuts_at_nul, manifest.kind, manifest.search_settings)
     return Origin(path, plain, manifest.created_at, Schema(manifest.schema), *facts)
+
+
+def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
+    facts = materialise(point, plain, visit.control)
+    with catching_damage() as damage:
+        findings, _ = verify.inspect(plain, visit.control)
+    if damage or findings:
+        raise BadCopyError(
+            f"The database in {name_of(point)} is damaged: {damage or findings[0]}.", "Try an earlier time."
+        )
+    schema = Schema(facts.schema)
+    return Origin(point.chain.path, plain, point.time, schema, facts.header.wal, facts.cuts_at_nul, point=point)
 
 
 def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:

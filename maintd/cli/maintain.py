@@ -5,6 +5,7 @@ import click
 from maintd import runner
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.jobs import capture
 from maintd.model import JOBS
 
 wait_option = click.option(
@@ -18,7 +19,7 @@ wait_option = click.option(
 
 
 @click.command("run-now")
-@click.argument("jobs", nargs=-1, type=click.Choice(JOBS), metavar="[JOB]...")
+@click.argument("jobs", nargs=-1, type=click.Choice((*JOBS, "capture")), metavar="[JOB]...")
 @wait_option
 @dry_run_option
 @common_options
@@ -26,12 +27,17 @@ def run_now(invocation: Invocation, jobs: tuple[str, ...], wait: float, dry_run:
     """Run the maintenance jobs once, beside the running application.
 
     They go in the order backup, prune, fts, checkpoint, vacuum, truncate; all of them unless you name some.
-    Naming prune brings backup with it.
+    Naming prune brings backup with it. The job capture, which stores one point as the daemon does every few
+    seconds, runs only when named, and first.
     """
-    control = invocation.control
-    invocation.finish(
-        [runner.run_jobs(t, control, jobs or JOBS, dry_run=dry_run, wait_s=wait) for t in invocation.targets]
-    )
+    control, runs = invocation.control, []
+    others = tuple(job for job in jobs or JOBS if job != "capture")
+    for target in invocation.targets:
+        if "capture" in jobs:
+            runs.append(runner.attend(target, control, "capture", capture.run, dry_run=dry_run))
+        if others:
+            runs.append(runner.run_jobs(target, control, others, dry_run=dry_run, wait_s=wait))
+    invocation.finish(runs)
 
 
 @click.command()

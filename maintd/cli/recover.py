@@ -37,18 +37,30 @@ def repair(
 
 @click.command()
 @click.argument("backup", required=False)
+@click.option("--at", metavar="TIME", help="Return to the newest point at or before this time, or to the `latest`.")
 @click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
-@click.option("--session", metavar="ID", help="Bring back only this session, from an archive or backup, live.")
+@click.option("--session", metavar="ID", help="Bring back only this session, from an archive, backup or point, live.")
 @yes_option
 @dry_run_option
 @common_options
 def restore(
-    invocation: Invocation, backup: str | None, to: Path | None, session: str | None, yes: bool, dry_run: bool
+    invocation: Invocation,
+    backup: str | None,
+    at: str | None,
+    to: Path | None,
+    session: str | None,
+    yes: bool,
+    dry_run: bool,
 ) -> None:
-    """Return to a backup: the newest good one, or BACKUP, a file or a name from `backups list`.
+    """Return to a moment, or to BACKUP: a file or a name from `backups list`.
+
+    With neither, a lost, wiped or damaged database gets its last good point, and a sound one its newest backup.
+    TIME is ISO 8601, 14:05, "yesterday 18:00" or "2h ago", and local unless it names a zone.
 
     What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
     """
+    if backup and at is not None:
+        raise UsageError(f"Both the backup {backup} and --at were given.", "Give one. Quote a time that has spaces.")
     file = Path(backup).expanduser().absolute() if backup else None
     target = _target_of(invocation, file) if file and file.is_file() else invocation.one_target()
     if backup and file and not file.is_file():
@@ -59,8 +71,10 @@ def restore(
         if to:
             raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
         work = partial(sessions.restore_session, session=session, backup=file)
+        if at is not None:
+            work = partial(restoring.restore_session_at, session=session, at=at)
         _attend(invocation, [target], "restore-session", work, dry_run=dry_run)
-    work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes)
+    work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
     _attend(invocation, [target], "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
 
 

@@ -3,7 +3,7 @@
 import errno
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +15,9 @@ from maintd.errors import AttentionError, DeferredError, MaintdError, NoSpaceErr
 from maintd.model import Marks, now
 from maintd.points import walindex
 from maintd.points.append import Appender, Tip
-from maintd.points.chain import TOKEN_BYTES, Point
+from maintd.points.chain import TOKEN_BYTES, Point, describe
 from maintd.points.changes import PageMemory, Walk
-from maintd.points.facts import Facts
+from maintd.points.facts import Facts, unflatten
 from maintd.points.log import PointLog
 from maintd.points.plan import Plan, make_plan, read_header
 from maintd.points.trail import Trail
@@ -54,9 +54,14 @@ class Capturer:
     While one of its methods runs, no other thread of the process may open or close a connection to the database.
     """
 
-    def __init__(self, log: PointLog, control: Control, *, max_stall_s: float, audit_s: float = _AUDIT_S) -> None:
+    def __init__(
+        self, log: PointLog, control: Control, *, max_stall_s: float, audit_s: float = _AUDIT_S, era: int = 0
+    ) -> None:
         """`max_stall_s` is how long a capture may keep a holder's commits waiting, in rollback-journal mode."""
         self.log = log
+        self.era = era
+        self.foreign: Mapping[str, str] = {}
+        """The search indexes that could not be built again as they are, and why. A judge may set it."""
         self._control = control
         self._max_stall_s = max_stall_s
         self._audit_s = audit_s
@@ -83,6 +88,13 @@ class Capturer:
     def due(self) -> bool:
         """Whether a capture could find anything: the files have changed, or it is time for an audit."""
         return not self._idle or self._look() != self._seen[0] or time.monotonic() >= self._audit_at
+
+    def last_facts(self) -> Facts | None:
+        """Of the newest point. Quick inside a judge, where the log is locked."""
+        if self._tip and self._tip.is_current(self.log):
+            return unflatten(self._tip.facts)
+        point = self.log.find()
+        return describe(point) if point else None
 
     def capture(
         self, judge: Callable[[Connection], Marks], *, cuts_at_nul: bool | None = None, new_base: bool = False
@@ -143,7 +155,9 @@ class Capturer:
                 marks = judge(view.reader)
                 self._require_pages(view)
                 header = read_header(view)
-                plan = make_plan(view.reader, master_rows(view.reader), Layout(view.reader, []), self._plan)
+                plan = make_plan(
+                    view.reader, master_rows(view.reader), Layout(view.reader, [], foreign=self.foreign), self._plan
+                )
                 self._plan = plan
                 swept = self._find_changed_pages(view) or tip is None
                 trees = {}
@@ -164,6 +178,7 @@ class Capturer:
                 omitted=plan.omitted,
                 trees=plan.has_rowids,
                 entries={name: len(tree) // TOKEN_BYTES for name, tree in trees.items()},
+                era=self.era,
             )
             self._tip = appender.commit(facts, trees)
         return Captured(self._tip.point, appender.written_bytes, swept, time.monotonic() - began, read_s)

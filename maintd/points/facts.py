@@ -39,6 +39,8 @@ class Facts(Struct, kw_only=True):
     """The b-trees that are kept, and whether each has rowids."""
     entries: dict[str, int] = {}
     """How many each of them holds."""
+    era: int = 0
+    """Changes with each restore, repair or accept. The marks of one era say nothing about the next."""
 
     @property
     def rows(self) -> dict[str, int]:

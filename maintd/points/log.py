@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -50,18 +50,7 @@ class PointLog:
 
     def find(self, moment: datetime | None = None) -> Point | None:
         """The last one captured, of those whose time is not after `moment`. All that it rests on has been checked."""
-        damage = None
-        for chain in reversed(self.chains()):
-            found = None
-            try:
-                for point in chain.points():
-                    if moment is None or point.time <= moment:
-                        found = point
-            except BadCopyError as error:
-                damage = error.cause
-            if found:
-                return replace(found, passed_over=damage)
-        return None
+        return find(reversed(self.chains()), moment)
 
     def newest(self) -> Point | None:
         """As `find()`, but it reads only the last file, and so trusts the earlier ones until `verify` objects."""
@@ -133,14 +122,17 @@ class PointLog:
     def locked(self, control: Control) -> Iterator[None]:
         """Shut out every other writer of these chains."""
         files.make_folder(self.folder, like=self.database)
-        lock = self.folder / f".{self._key if self.shared else self.database.name}.lock"
-        descriptor = files.wait_for_lock(lock, _LOCK_PATIENCE_S, self.database, control.sleep)
+        descriptor = files.wait_for_lock(self.side_file("lock"), _LOCK_PATIENCE_S, self.database, control.sleep)
         if descriptor is None:
             raise BusyError(f"Another maintd is capturing {self.database}.", "Try again when it has finished.")
         try:
             yield
         finally:
             os.close(descriptor)
+
+    def side_file(self, suffix: str) -> Path:
+        """For what belongs with these chains."""
+        return self.folder / f".{self._key if self.shared else self.database.name}.{suffix}"
 
     def next_chain(self, started_at: datetime) -> Chain:
         serial = 1 + max((chain.serial for chain in self.chains()), default=0)
@@ -161,6 +153,22 @@ class PointLog:
 
     def _ours(self, chain: Chain) -> bool:
         return chain.database == self.database.name and (not self.shared or chain.key == self._key)
+
+
+def find(newest_first: Iterable[Chain], moment: datetime | None) -> Point | None:
+    """As `PointLog.find`. It takes no more of the chains than it needs."""
+    damage = None
+    for chain in newest_first:
+        found = None
+        try:
+            for point in chain.points():
+                if moment is None or point.time <= moment:
+                    found = point
+        except BadCopyError as error:
+            damage = error.cause
+        if found:
+            return replace(found, passed_over=damage)
+    return None
 
 
 def seal(chain: Chain) -> None:

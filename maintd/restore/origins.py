@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from maintd.backups import sources
+from maintd.backups import sources, timeline
 from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.health import set_aside
@@ -24,12 +24,17 @@ __all__ = ["Origin", "make_whole", "newest", "origin", "unpack"]
 
 
 def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
-    """The backup asked for, or the newest good one. The remote is asked only for what this machine lacks."""
+    """The backup asked for, or else the best copy. The remote is asked only for what this machine lacks.
+
+    To go back from a sound database is to go back to a backup. For any other, the least is lost with the last point.
+    """
     if wanted and wanted.is_absolute() and visit.target.path.parent.is_dir() and wanted in set_aside.find(visit):
         return _salvaged(visit, wanted, plain)
     copies = sources.find(visit, "backup", wanted)
     if wanted is None:
-        return _first_good(visit, copies, plain)
+        has_points = visit.target.backup.offsite or timeline.log_of(visit.target).chains()
+        backup = None if has_points and _needs_its_last_point(visit) else _first_good(visit, copies, plain)
+        return backup or (_first_good(visit, sources.freshest(visit), plain) if has_points else None)
     failure: MaintdError = UsageError(f"There is no backup {wanted}.", "`maintd backups list` shows them.")
     for copy in copies:
         try:
@@ -39,14 +44,31 @@ def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
     raise failure
 
 
-def newest(visit: Visit, plain: Path, *, also_the_applications: bool, offsite: bool = False) -> Origin | None:
+def _needs_its_last_point(visit: Visit) -> bool:
+    if timeline.hold(visit.target):
+        return True
+    try:
+        return not diagnose(visit, quick=False, agreement_check="done").healthy
+    except UsageError:  # there is no database at that path
+        return True
+    finally:
+        visit.reopen()
+
+
+def newest(
+    visit: Visit, plain: Path, *, also_the_applications: bool, offsite: bool = False, points: bool = False
+) -> Origin | None:
     """The newest copy that passes its check. A remote that cannot be reached counts as empty."""
+
+    def copies(*places: sources.Place) -> Iterable[sources.Copy]:
+        return sources.freshest(visit, places) if points else sources.find(visit, "backup", places=places)
+
     places: list[sources.Place] = ["local", "application"] if also_the_applications else ["local"]
-    found = _first_good(visit, sources.find(visit, "backup", places=places), plain)
+    found = _first_good(visit, copies(*places), plain)
     if found or not offsite:
         return found
     try:
-        return _first_good(visit, sources.find(visit, "backup", places=["offsite"]), plain)
+        return _first_good(visit, copies("offsite"), plain)
     except MaintdError as error:
         visit.control.check()
         structlog.get_logger().warning("backup.unusable", file="off-site", reason=error.cause)

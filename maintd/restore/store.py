@@ -1,70 +1,111 @@
 """Restore, undo and accept: the commands that decide where a database's history stands."""
 
 import os
+import shlex
+from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
-from maintd import app_service, gate
-from maintd.backups import raw_copies
+from maintd import app_service, gate, profiles
+from maintd.backups import catalog, raw_copies, sources, timeline
+from maintd.backups.sources import Origin
+from maintd.config import moments
 from maintd.errors import AttentionError, Exit, MaintdError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, Health, JobResult, Status
-from maintd.restore import origins
+from maintd.model import Figures, Health, JobResult, Status, now
+from maintd.restore import origins, sessions
 from maintd.restore.counts import changes_since, describe_loss, row_counts, what_is_lost
 from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
 from maintd.sqlite import overwrite, raw
-from maintd.sqlite.connection import open_scratch, value
+from maintd.sqlite.connection import open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
 from maintd.units import when
 from maintd.visit import Visit
 
 
-def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool) -> JobResult:
-    path = visit.target.path
+def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
+    """`at` is a time as a person typed it, in place of `backup`."""
+    path, moment = visit.target.path, None if at is None else moments.parse(at, now())
     if to is None and not visit.dry_run:
         _refuse_if_held(visit)
     if to is not None and (os.path.lexists(to) or not to.parent.is_dir()):
         problem = "already exists" if to.parent.is_dir() else "lies in a folder that does not exist"
         raise UsageError(f"{to} {problem}.", "Give --to a new file in an existing folder.")
     plain = visit.scratch("restored.db")
-    origin = origins.origin(visit, backup, plain)
+    if at is None:
+        origin = origins.origin(visit, backup, plain)
+    else:
+        origin = sources.open_copy(visit, sources.point_at(visit, moment), plain)
     if origin is None:
         raise MaintdError(
             f"There is no good backup of {path} in {visit.target.backup_dir}.", "Name one: `maintd restore FILE`."
         )
     figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
-    plan = f"the backup of {when(origin.created_at)} to {to or path}."
-    changes, better = None, "".join(f" {text}" for text in ([] if backup else set_aside.advice(visit)))
+    if origin.point:
+        figures["point_at"] = origin.created_at.isoformat()
+    plan = f"{origin.title} to {to or path}."
+    changes, better = None, "".join(f" {text}" for text in ([] if backup else _better(visit, origin, moment)))
     if to is None and path.exists():
         changes = changes_since(visit, plain)
         cost, figures["lost"] = describe_loss(changes, origin.created_at)
-        plan += f" {cost}{better}"
-        _confirm(visit, f"This restores {plan}", yes)
+        plan += f" {cost}"
+        confirm(visit, f"This restores {plan}{better}", yes)
     if visit.dry_run:
-        return JobResult(summary=f"Would restore {plan}", figures=figures)
+        return JobResult(summary=f"Would restore {plan}{better}", figures=figures)
 
     origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
     if to is not None:
         create(visit, plain, to, origin.wal)
-        return JobResult(summary=f"Restored {plan} It passes the full check.", figures=figures | {"file": str(to)})
+        summary = f"Restored {plan} It passes the full check.{better}"
+        return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())
     repeated = last if last and last.command == "restore" and same else None
-    kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
+    with timeline.paused(visit.target, visit.control):
+        kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
     kept = Path(repeated.raw_copy) if repeated and kept else kept
     continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
-    summary = f"Restored the backup of {when(origin.created_at)} to {path}; the full check passes.{better}"
+    summary = f"Restored {origin.title} to {path}; the full check passes.{better}"
     if kept:
         summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
+
+
+def _better(visit: Visit, origin: Origin, moment: datetime | None) -> Iterator[str]:
+    """Where more is to be had than the copy that was chosen holds."""
+    target = visit.target
+    if target.path.parent.is_dir():
+        yield from set_aside.advice(visit)
+    if origin.point:
+        if origin.point.passed_over:
+            yield f"Later points may be lost: {origin.point.passed_over}"
+        later = (b for b in catalog.backups(target) if b.good and origin.created_at < b.created_at <= (moment or now()))
+        if (backup := next(later, None)) and not timeline.hold(target):
+            yield f"The backup {backup.path.name} was taken later, at {when(backup.created_at)}."
+    elif (point := timeline.log_of(target).newest()) and point.time > origin.created_at:
+        command = shlex.join(["maintd", "restore", "--at", "latest", "--db", str(target.path)])
+        yield f"There are later points, up to {moments.written(point.time)}: `{command}` returns to the last."
+
+
+def restore_session_at(visit: Visit, session: str, at: str) -> JobResult:
+    point = sources.point_at(visit, moments.parse(at, now()))
+    origin = sources.open_copy(visit, point, visit.scratch(sources.name_of(point)))
+    with closing(open_frozen(origin.plain)) as copy:
+        known = profiles.detect(origin.schema).sessions
+        if known and not known.holds(copy, session):
+            raise UsageError(
+                f"There is no session {session} in {origin.title}.", "`maintd diff TIME` names those that are gone."
+            )
+    return sessions.restore_session(visit, session, origin.plain)
 
 
 def undo(visit: Visit, *, yes: bool) -> JobResult:
@@ -87,15 +128,16 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     plan = f"the {last.command} of {when(last.at)}. {cost}"
     if last.command == "repair":
         plan += " The damage comes back."
-    _confirm(visit, f"This takes back {plan}", yes)
+    confirm(visit, f"This takes back {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would take back {plan}", figures={"lost": lost})
 
     # The record changes last: an undo that is cut off and run again must finish, and not take itself back.
     if opens:
-        kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
+        with timeline.paused(visit.target, visit.control):
+            kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
     else:
-        with app_service.stopped(visit), gate.writing(visit, "replace"):
+        with timeline.paused(visit.target, visit.control), app_service.stopped(visit), gate.writing(visit, "replace"):
             require_alone(visit)
             kept = raw_copies.keep(visit, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))
@@ -111,12 +153,16 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
 
 def accept(visit: Visit, *, yes: bool) -> JobResult:
     diagnosis = diagnose(visit, quick=True)
-    if diagnosis.healthy:
-        return JobResult(status=Status.SKIPPED, summary="No history is missing, so there is nothing to accept.")
-    if diagnosis.health is not Health.HISTORY_MISSING:
+    held = timeline.hold(visit.target)
+    if diagnosis.health is Health.HISTORY_MISSING:
+        plan = f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history."
+    elif not diagnosis.healthy:
         return JobResult(status=Status.FAILED, summary=verdict(diagnosis), exit_code=Exit.ATTENTION)
-    plan = f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history."
-    _confirm(visit, f"This accepts that {plan}", yes)
+    elif held:
+        plan = f"{held.reason.rstrip('.')}. Captures resume, and in time the earlier points expire."
+    else:
+        return JobResult(status=Status.SKIPPED, summary="No history is missing, so there is nothing to accept.")
+    confirm(visit, f"This accepts that {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would accept that {plan}")
     continuity.start_afresh(visit)
@@ -126,10 +172,11 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
 
 def _refuse_if_held(visit: Visit) -> None:
     if not visit.target.service:
-        require_alone(visit)
+        with timeline.paused(visit.target, visit.control):
+            require_alone(visit)
 
 
-def _confirm(visit: Visit, statement: str, yes: bool) -> None:
+def confirm(visit: Visit, statement: str, yes: bool) -> None:
     if not (yes or visit.dry_run or visit.control.confirm(f"{statement} Go ahead?")):
         raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")
 

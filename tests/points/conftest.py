@@ -1,6 +1,8 @@
 import pytest
 
 from tests.points.support import NOTES, Scene, application
+from tests.support import points
+from tests.support.app import script
 
 
 @pytest.fixture
@@ -15,3 +17,10 @@ def scene(blank):
     blank.app.script(f"PRAGMA journal_mode = WAL; {NOTES} PRAGMA wal_checkpoint; INSERT INTO tags VALUES ('first')")
     blank.capture()
     return blank
+
+
+@pytest.fixture
+def notes(tmp_path, make_target):
+    """The settings of a small database with a sequence."""
+    script(tmp_path / "notes.db", points.NOTES)
+    return make_target(tmp_path / "notes.db")

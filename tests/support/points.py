@@ -1,0 +1,34 @@
+"""Capturing and going back, in the test's own process."""
+
+from functools import partial
+
+from maintd.jobs import capture as capturing
+from maintd.model import now
+from maintd.restore import store
+from tests.support import managed
+from tests.support.app import script
+
+NOTES = """
+    PRAGMA journal_mode = WAL;
+    CREATE TABLE notes (id INTEGER PRIMARY KEY AUTOINCREMENT, body TEXT);
+    WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 500)
+    INSERT INTO notes (body) SELECT 'note ' || i || ' ' || hex(randomblob(20)) FROM n;
+"""
+
+
+def capture(target, statements=None, expect=0):
+    """Returns a time at which that point is the newest."""
+    if statements:
+        script(target.path, statements)
+    managed.attend(target, capturing.run, expect=expect)
+    return now().isoformat()
+
+
+def restore(target, *, at=None, to=None, expect=0):
+    work = partial(store.restore, backup=None, to=to, yes=True, at=at)
+    return managed.attend(target, work, expect=expect, must_exist=False)
+
+
+def lose(path):
+    for file in path.parent.glob(f"{path.name}*"):
+        file.unlink()
