@@ -45,6 +45,11 @@ class DoomedFile(Struct, frozen=True):
     stamp: tuple[int, int] | None
 
 
+class ArchivedSession(Struct, frozen=True, array_like=True):
+    archive: str
+    fingerprint: str
+
+
 class Record(Struct):
     """Written only under the database's run lock; anybody may read it."""
 
@@ -72,6 +77,8 @@ class Record(Struct):
     """When each was brought back, which counts as activity."""
     doomed_files: dict[str, DoomedFile] = {}
     """By name, from before a prune's first deletion until it has tidied up."""
+    archived_sessions: dict[str, ArchivedSession] = {}
+    """Those that are in an archive and still in the database, until the application deletes them."""
     foreign: dict[str, str] = {}
     """The tables and search indexes that our SQLite cannot reproduce, and why, as the last check of pages found."""
     breaches: list[str] = []

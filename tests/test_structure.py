@@ -15,8 +15,9 @@ OWNERS = {
     "health/pages.py": {"foreign", "breaches"},
     "app_service.py": {"stopped_service"},
     "jobs/clock.py": {"clock", "clock_jumped"},
-    "restore/sessions.py": {"restored_sessions"},
+    "restore/adding.py": {"restored_sessions"},
     "profiles/hermes/pruning.py": {"doomed_files"},
+    "profiles/hermes/preserving.py": {"archived_sessions"},
 }
 
 

@@ -12,6 +12,7 @@ from maintd import files, profiles
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import UsageError
 from maintd.profiles.contents import records
+from maintd.profiles.expired import Expired, Name
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -64,13 +65,15 @@ class Archives:
 
     def _rows(self, id: str) -> Iterator[dict[str, Any]]:
         gathered = self._visit.scratch("session.db")
-        found = None
+        found, name = None, Name.of(id, self._visit.target)
         for copy, profile in self._each():
             if profile.sessions and profile.sessions.holds(copy.connection, id):
                 found = profile.sessions
                 found.gather(gathered, copy.plain, id)
-            elif id in (table.name for table in Schema.read(copy.connection).tables):
-                yield from records(copy.connection, id)
+            elif table := Schema.read(copy.connection).get(id):
+                yield from records(copy.connection, table.name)
+            elif not profile.sessions or id.partition(":")[0].lower() in name.likely:
+                yield from Expired(copy.connection).export(name)
         if found:
             with closing(open_frozen(gathered)) as session:
                 yield from found.export(session)

@@ -25,7 +25,7 @@ offsite_option = click.option("--offsite", is_flag=True, help="Also fetch the ar
 
 @click.group()
 def archive() -> None:
-    """What has been pruned. `restore --session ID` brings a session back."""
+    """What has been pruned. `restore --session ID` brings a session, or an expired row, back."""
 
 
 def _collect(invocation: Invocation, offsite: bool, read: Callable[[Archives], Rows]) -> tuple[Rows, list[str]]:
@@ -93,7 +93,7 @@ def search(invocation: Invocation, text: str, limit: int, offsite: bool) -> None
 @offsite_option
 @common_options
 def export(invocation: Invocation, id: str, offsite: bool) -> None:
-    """Print one session, or one table's expired rows, as JSON Lines."""
+    """Print as JSON Lines one session, one table's expired rows, or one expired row with all that went with it."""
 
     def work(visit: Visit) -> tuple[IO[bytes], list[str]]:
         archives = Archives(visit, offsite=offsite)

@@ -1,6 +1,5 @@
 """Where a database's bytes are, and about how many of them pruning would free."""
 
-import time
 from collections import Counter
 
 from msgspec import Struct
@@ -9,9 +8,9 @@ from maintd import files
 from maintd.backups import catalog
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
+from maintd.profiles import circumstances
 from maintd.profiles.contents import Entry
 from maintd.profiles.layout import Layout
-from maintd.profiles.retention import Circumstances
 from maintd.sqlite import raw
 from maintd.sqlite.connection import quote, rows, value
 from maintd.visit import Visit
@@ -73,8 +72,7 @@ def measure(visit: Visit, top: int) -> Size:
         sources=sorted(sources.values(), key=lambda source: -source.size_bytes),
         largest_sessions=sessions[:top],
     )
-    given = Circumstances(target, visit.record, layout.stored, layout.indexes, time.time())
-    if retention := layout.profile.retention(given):
+    if retention := layout.profile.retention(circumstances.of(target, visit.record, layout)):
         with db.read() as reader, db.long_read(reader, "planning the prune"):
             retention.plan(reader)
             size.prunable_rows = dict(+retention.planned)

@@ -1,6 +1,5 @@
 """Delete what has expired, but only rows that this run's verified backup holds exactly as they are."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,22 +7,23 @@ from pathlib import Path
 
 from maintd import files, gate, units, workfiles
 from maintd.backups import catalog, container, snapshot, verify
-from maintd.errors import DeferredError, MaintdError
+from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.jobs import clock
 from maintd.model import Figures, JobResult, Status, now
+from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
-from maintd.profiles.retention import BACKUP, Circumstances, Retention
+from maintd.profiles.retention import BACKUP, Retention
 from maintd.search import notes
+from maintd.sqlite import skeleton
 from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
-from maintd.sqlite.schema import Schema, define
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
 def run(visit: Visit) -> JobResult:
     target, layout = visit.target, visit.layout()
-    retention = layout.profile.retention(
-        Circumstances(target, visit.record, layout.stored, layout.indexes, time.time())
-    )
+    archives = tuple(archive.path.name for archive in catalog.backups(target, "archive") if archive.good)
+    retention = layout.profile.retention(circumstances.of(target, visit.record, layout, archives))
     if retention is None:
         return JobResult(status=Status.SKIPPED, summary="No retention rule applies.")
     if clock.take_jump(visit.record):
@@ -43,15 +43,14 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
         retention.plan(copy)
     figures: Figures = {"archives_expired": _expire_archives(visit)}
     if not retention.planned.total():
+        figures |= _archive(visit, retention, backup)
         return _result("Pruned", retention.deleted, retention, figures | retention.finish())
     if layout.lost:
         raise DeferredError(
             f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
         )
     with gate.writing(visit, "prune", +retention.planned):
-        if visit.target.prune.archive:
-            archive = _archive(visit, retention, backup)
-            figures |= {"archive": str(archive), "archive_bytes": files.size_of(archive)}
+        figures |= _archive(visit, retention, backup)
         _delete(visit, layout, retention, backup)
         visit.control.step("removing pruned files")
         return _result("Pruned", retention.deleted, retention, figures | retention.finish())
@@ -81,24 +80,31 @@ def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) ->
         visit.db.drain(with_progress, expecting=layout.stored)
 
 
-def _archive(visit: Visit, retention: Retention, backup: Path) -> Path:
+def _archive(visit: Visit, retention: Retention, backup: Path) -> Figures:
+    if not (visit.target.prune.archive and retention.planned + retention.preserved):
+        retention.note_archive(None)
+        return {}
+    path = _write_archive(visit, retention, backup)
+    retention.note_archive(path.name)
+    return {"archive": str(path), "archive_bytes": files.size_of(path)}
+
+
+def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
     visit.control.step("archiving")
     target, plain = visit.target, visit.scratch("archive.db")
     catalog.prepare(target, "archive")
-    with closing(open_frozen(backup)) as model:
-        archive = snapshot.start_like(model, plain)
-        schema = Schema.read(model)
     with (
-        closing(archive),
+        closing(open_frozen(backup)) as model,
+        closing(snapshot.start_like(model, plain)) as archive,
         attached(archive, backup, BACKUP),
         visit.db.stalling(archive, "archiving", None),
         transaction(archive),
     ):
-        for table in schema.tables:
-            define(archive, table)
+        skeleton.create(archive, model, Schema.read(model), retention.keys(model))
         retention.archive(archive)
+    expected = retention.planned + retention.preserved
     findings, rows = verify.inspect(plain, visit.control)
-    if findings or any(rows.get(table, 0) < count for table, count in retention.planned.items() if table in rows):
+    if findings or any(rows.get(table, 0) < count for table, count in expected.items() if table in rows):
         raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
     path, manifest = catalog.next_copy(target, "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
     container.pack(plain, path, manifest, visit.control, like=target.path)
@@ -120,11 +126,23 @@ def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figu
     spared = ", ".join(
         f"{count:,} {reason.replace('_', ' ')}" for reason, count in retention.spared.most_common() if count
     )
-    summary = f"{verb} {gone}." if gone else "Nothing is old enough to prune."
+    held_back = retention.left_out or retention.notes or +retention.preserved
+    summary = f"{verb} {gone}." if gone else "Nothing to prune." if held_back else "Nothing is old enough to prune."
+    for noun, count in (+retention.preserved).items():
+        summary += f" For the archive only, until the application deletes them: {count:,} {noun}."
     if "archive" in figures:
         summary += f" Archived in {units.size(figures['archive_bytes'])}."
     if spared:
         summary += f" Spared: {spared}."
+    left_out = [f"Left out {table}: {reason}." for table, reason in retention.left_out.items()]
+    summary = " ".join([summary, *left_out, *retention.notes])
+    if retention.left_out:
+        figures["left_out"] = retention.left_out
+    if +retention.preserved:
+        figures["archived_only"] = dict(+retention.preserved)
+    status = Status.OK if gone or +retention.preserved else Status.DEFERRED if left_out else Status.SKIPPED
     totals = dict.fromkeys(retention.planned, 0) | dict(counts)
     figures = {"deleted": totals, "spared": dict(+retention.spared), **figures}
-    return JobResult(status=Status.OK if gone else Status.SKIPPED, summary=summary, figures=figures)
+    if retention.refused:
+        return JobResult(status=Status.FAILED, exit_code=Exit.USAGE, summary=summary, figures=figures)
+    return JobResult(status=status, summary=summary, figures=figures)

@@ -1,6 +1,6 @@
 """Which rows go with an expired row, by the declared foreign keys, and which rows hold it back."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +13,21 @@ Row = tuple[str, tuple[Any, ...]]
 """A table, and the row's key in it."""
 KEYS_AT_ONCE = 500
 FOLLOWING = ("CASCADE", "NO ACTION")
+SPARE, UNLINK = "spare", "unlink"
+"""What a rule can make of a key that declares no action."""
+HOLDING = ("RESTRICT", SPARE)
+EVERY_ROW = "*"
+"""In place of a row's label."""
+
+
+def label(shape: Shape) -> str:
+    """SQL for a row's primary key as people type it: parts joined by commas, and blobs in hex."""
+    parts = (
+        f"iif(typeof({name}) = 'blob', lower(hex({name})), ifnull(CAST({name} AS TEXT), ''))"
+        for name in map(quote, shape.primary_key or shape.key)
+    )
+    joined = " || ',' || ".join(parts)
+    return f"(({joined}) COLLATE BINARY)"
 
 
 class Tables:
@@ -54,14 +69,14 @@ class Closure:
         self.size_bytes: dict[Row, int] = {}
         self.kept: set[Row] = set()
         """By their own table's rule."""
-        self._links: dict[Row, list[tuple[Row, str]]] = defaultdict(list)
+        self._links: dict[Row, list[tuple[Row, Reference]]] = defaultdict(list)
         frontier = list(starts)
         while frontier:
             found: dict[Row, None] = {}
             for selection, args in tables.select(self._measure(connection, tables, frontier)):
                 for reference in tables.referring[selection.table]:
                     for parent, child in _pairs(connection, tables, reference, selection, args):
-                        self._links[parent].append((child, reference.on_delete))
+                        self._links[parent].append((child, reference))
                         if reference.on_delete in FOLLOWING and child not in self.size_bytes:
                             found[child] = None
             frontier = list(found)
@@ -84,41 +99,62 @@ class Closure:
                     self.kept.add(row)
         return free
 
+    def links(self) -> Iterator[tuple[Row, Row, Reference]]:
+        """Each parent and child, with the key between them."""
+        return ((parent, child, key) for parent, links in self._links.items() for child, key in links)
+
+    def children(self, row: Row, actions: Collection[str]) -> list[Row]:
+        return [child for child, key in self._links.get(row, ()) if key.on_delete in actions]
+
     def free(self, starts: Iterable[Row], also_kept: Collection[Row] = ()) -> list[Row]:
-        """Those of `starts` that can go without taking a kept row along, or leaving a RESTRICT key dangling."""
-        above = defaultdict(list)
-        for parent, links in self._links.items():
-            for child, action in links:
-                if action in FOLLOWING:
-                    above[child].append(parent)
-        held = {*self.kept, *also_kept}
+        """Those of `starts` that can go without taking a kept row along, or leaving a key dangling."""
         free = [row for row in starts if row in self.size_bytes]
+        above = defaultdict(list)
+        causes = Counter(free)  # why a row would go: it is a start, or a parent takes it along
+        for parent in self._links:
+            causes.update(self.children(parent, FOLLOWING))
+            for child in self.children(parent, (*FOLLOWING, *HOLDING)):
+                above[child].append(parent)
+
+        def staying_with(row: Row) -> list[Row]:
+            """Following children too settles a long chain of rows in one round."""
+            children = self.children(row, FOLLOWING)
+            causes.subtract(children)
+            return [*above.get(row, ()), *(child for child in children if not causes[child])]
+
+        held: set[Row] = set()
+        staying = [*self.kept, *also_kept]
         while True:
-            held = set(_post_order(held, lambda row: above.get(row, ()), set()))
+            post_order(staying, staying_with, held)
             free = [row for row in free if row not in held]
             going = set(self.below(free))
-            restricted = {
-                row
-                for row in going
-                if any(action == "RESTRICT" and child not in going for child, action in self._links.get(row, ()))
-            }
-            if not restricted:
+            staying = [row for row in going if not going.issuperset(self.children(row, HOLDING))]
+            if not staying:
                 return free
-            held |= restricted
 
     def below(self, starts: Iterable[Row], seen: set[Row] | None = None) -> list[Row]:
         """These rows and all that goes with them, children first. What is in `seen` is left out, and it grows."""
+        return post_order(starts, lambda row: self.children(row, FOLLOWING), set() if seen is None else seen)
 
-        def children(row: Row) -> list[Row]:
-            return [child for child, action in self._links.get(row, ()) if action in FOLLOWING]
-
-        return _post_order(starts, children, set() if seen is None else seen)
+    def referrers(self, chosen: Collection[Row], action: str) -> Iterator[tuple[Reference, Row]]:
+        """The other rows that point to one of these by a key with this action."""
+        inside = set(chosen)
+        for row in chosen:
+            for child, key in self._links.get(row, ()):
+                if key.on_delete == action and child not in inside:
+                    yield key, child
 
     def referrers_first(self, chosen: list[Row]) -> list[Row]:
-        """Deleting a parent edits its SET NULL children, which would then no longer equal the backup."""
-        wanted = set(chosen)
-        ordered = _post_order(chosen, lambda row: [child for child, _ in self._links.get(row, ())], set())
-        return [row for row in ordered if row in wanted]
+        """A row that points to another must go first: it would hold that one back, or be edited when it goes."""
+        seen = set(chosen)
+        members = {row: [row, *self.below(self.children(row, FOLLOWING), seen)] for row in chosen}
+        owners = {member: row for row, group in members.items() for member in group}
+
+        def referring(row: Row) -> list[Row]:
+            children = (child for member in members[row] for child, _ in self._links.get(member, ()))
+            return [owners[child] for child in children if child in owners]
+
+        return post_order(chosen, referring, set())
 
 
 def _pairs(
@@ -138,7 +174,7 @@ def _pairs(
         yield (reference.parent, row[: len(key)]), (reference.child, row[len(key) :])
 
 
-def _post_order(starts: Iterable[Row], after: Callable[[Row], Iterable[Row]], seen: set[Row]) -> list[Row]:
+def post_order(starts: Iterable[Row], after: Callable[[Row], Iterable[Row]], seen: set[Row]) -> list[Row]:
     """Without recursion: a chain of replies can be any length."""
     ordered = []
     stack: list[tuple[Row | None, Iterator[Row]]] = [(None, iter(starts))]

@@ -42,11 +42,16 @@ class Contents:
                 shape = Shape.of(archive, entry.id)
                 for row in records(archive, entry.id):
                     if found := excerpt(text, *row.values()):
-                        yield Hit(entry.id, ", ".join(str(row[name]) for name in shape.primary_key or shape.key), found)
+                        yield Hit(entry.id, ", ".join(_typed(row[n]) for n in shape.primary_key or shape.key), found)
 
     def sessions(self, connection: Connection) -> list[Entry]:
         """Every session with its size, which takes a pass over the messages."""
         return []
+
+
+def _typed(part: Any) -> str:
+    """Part of a key, as `restore --session` takes it."""
+    return base64.b64decode(part["base64"]).hex() if isinstance(part, dict) else str(part)
 
 
 def records(connection: Connection, table: str, rest: str = "", *args: Any) -> Iterator[dict[str, Any]]:

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
-from maintd.errors import UsageError
 from maintd.model import Figures
-from maintd.profiles.closure import Closure, Row, Tables
-from maintd.profiles.expire_rules import UNCHANGED, condition
+from maintd.profiles import expire_keys
+from maintd.profiles.closure import SPARE, UNLINK, Closure, Row, Tables
+from maintd.profiles.expire_rules import Condition, condition, restored_lately, subject
+from maintd.profiles.expire_safety import broken_index, objection
 from maintd.profiles.retention import BACKUP, CHANGED, Retention
-from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, quote, rows, value
-from maintd.sqlite.constraints import all_or_nothing
+from maintd.sqlite.constraints import all_or_nothing, without_checks
+from maintd.sqlite.faults import Catching, Fault
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS, in_steps
+from maintd.sqlite.relations import Reference
 from maintd.sqlite.schema import name_list
 
 SCANNED_ROW_BYTES = 4
@@ -22,19 +24,12 @@ SCANNED_ROW_BYTES = 4
 class ExpireRetention(Retention):
     def plan(self, connection: Connection) -> None:
         self._tables = Tables(connection, self.given.schema)
-        conditions = [condition(connection, self.given, rule) for rule in self.given.target.expire]
+        settings = [(subject(connection, self.given, rule)[0], rule.references) for rule in self.given.target.expire]
+        expire_keys.settle(connection, self._tables, settings)
+        conditions = self._conditions(connection)
         roots: list[Row] = []
         for table in dict.fromkeys(rule.table for rule in conditions):
-            # Of several rules for one table, any one keeps a row.
-            rules = [rule for rule in conditions if rule.table == table]
-            old, kept = " AND ".join(rule.old for rule in rules), " OR ".join(rule.kept for rule in rules)
-            self._tables.expired[table] = expired = f"({old} AND NOT ({kept}))"
-            source, key = f"FROM main.{quote(table)} WHERE", name_list(self._tables.shapes[table].key)
-            roots += [(table, row) for row in rows(connection, f"SELECT {key} {source} {expired}")]
-            undated = " OR ".join(rule.implausible for rule in rules)
-            self.spared["keep_where"] += value(connection, f"SELECT count(*) {source} {old} AND ({kept})")
-            self.spared["implausible_time"] += value(connection, f"SELECT count(*) {source} {undated}")
-            self.planned[table] += 0
+            roots += self._expired_rows(connection, table, [rule for rule in conditions if rule.table == table])
 
         closure = Closure(connection, self._tables, roots)
         free = closure.free(roots)
@@ -47,24 +42,62 @@ class ExpireRetention(Retention):
         self.planned.update(tables)
         scans = {table: SCANNED_ROW_BYTES * self._tables.rows_scanned(connection, table) for table in tables}
         self._bytes = {row: closure.size_bytes[row] + scans[row[0]] for row in self._doomed}
-        self._require_search_triggers()
         indexed = any(self._indexes(table) for table in tables)
         self._step_bytes = TRIGGER_STEP_BYTES if indexed else STEP_BYTES
+        self._name_the_setting(closure, [row for row in roots if row not in self._doomed])
 
-    def _require_search_triggers(self) -> None:
-        touched = {table.lower() for table in +self.planned}
-        for index in self.given.indexes:
-            fired = any(sqltext.trigger_event(trigger.sql) == "DELETE" for trigger in index.triggers)
-            if (content := index.option("content")) and content.lower() in touched and not fired:
-                raise UsageError(
-                    f"No trigger takes deleted rows of {content} out of {index.name}, so that index would break. "
-                    f"{UNCHANGED}",
-                    "Remove the rule, and delete with the application.",
-                )
+    def _conditions(self, connection: Connection) -> list[Condition]:
+        found = []
+        for rule in self.given.target.expire:
+            table, _ = subject(connection, self.given, rule)
+            if reason := broken_index(self.given, self._tables, table):
+                self.refused.append(table)
+            if reason := reason or objection(connection, self.given, self._tables, table):
+                self._leave_out(table, reason)
+                continue
+            with Catching(Fault.UNSUPPORTED) as lacking:
+                found.append(condition(connection, self.given, rule))
+            if lacking:
+                self._leave_out(table, f"{rule.column} needs an extension of the application's ({lacking})")
+        return found
+
+    def _leave_out(self, table: str, reason: str) -> None:
+        """Nor may another rule cascade into it."""
+        self.left_out[table] = reason
+        self._tables.expired[table] = "0"
+
+    def _expired_rows(self, connection: Connection, table: str, rules: list[Condition]) -> list[Row]:
+        """Of several rules for one table, any one keeps a row."""
+        if all(rule.suspicion for rule in rules):
+            self._leave_out(table, rules[0].suspicion or "")
+        if table in self.left_out:
+            return []
+        shape = self._tables.shapes[table]
+        old, kept = " AND ".join(rule.old for rule in rules), " OR ".join(rule.kept for rule in rules)
+        restored = restored_lately(self.given, table, shape)
+        self._tables.expired[table] = expired = f"({old} AND NOT ({kept}) AND NOT {restored})"
+        source = f"FROM main.{quote(table)} WHERE"
+        undated = " OR ".join(rule.implausible for rule in rules)
+        self.spared["keep_where"] += value(connection, f"SELECT count(*) {source} {old} AND ({kept})")
+        self.spared["restored"] += value(connection, f"SELECT count(*) {source} {old} AND NOT ({kept}) AND {restored}")
+        self.spared["implausible_time"] += value(connection, f"SELECT count(*) {source} {undated}")
+        self.planned[table] += 0
+        return [(table, key) for key in rows(connection, f"SELECT {name_list(shape.key)} {source} {expired}")]
+
+    def _name_the_setting(self, closure: Closure, spared: list[Row]) -> None:
+        holding = (key for key, row in closure.referrers(closure.below(spared), SPARE) if row not in self._doomed)
+        if names := sorted({f"{key.child}.{'+'.join(key.child_columns)}" for key in holding}):
+            self.notes.append(
+                f"Rows stay because of {', '.join(names)}, with no ON DELETE action. In the rule, "
+                'references = "unlink" clears such keys, and references = "cascade" deletes their rows too.'
+            )
+
+    def keys(self, connection: Connection) -> list[Reference]:
+        return [expire_keys.as_declared(key) for keys in self._tables.referring.values() for key in keys]
 
     def archive(self, connection: Connection) -> None:
         for selection, args in self._tables.select(row for group in self._groups for row in group):
-            connection.execute(selection.copy(BACKUP), args)
+            connection.execute(selection.archive(connection, BACKUP), args)
 
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         batch: list[Row] = []
@@ -83,9 +116,9 @@ class ExpireRetention(Retention):
         yield from self._delete_batch(writer, batch)
 
     def _delete_batch(self, writer: Connection, roots: list[Row]) -> Iterator[None]:
-        going, held = self._cleared(writer, roots)
+        closure, going, held = self._cleared(writer, roots)
         with all_or_nothing(writer) as attempt:
-            self._remove(writer, going)
+            attempt.stands = self._remove(writer, closure, going)
         if attempt.stands:
             self.deleted.update(table for table, _ in going)
             self.spared[CHANGED] += held
@@ -95,14 +128,14 @@ class ExpireRetention(Retention):
         for root in roots if not attempt.stands and len(roots) > 1 else ():
             yield from self._delete_batch(writer, [root])
 
-    def _cleared(self, writer: Connection, starts: list[Row]) -> tuple[list[Row], int]:
+    def _cleared(self, writer: Connection, starts: list[Row]) -> tuple[Closure, list[Row], int]:
         """What may go now, being condemned still, archived, and equal to the backup; and how many starts may not."""
         closure = Closure(writer, self._tables, starts)
         changed = {row for row in closure.size_bytes if row not in self._doomed}
         if self._differs(writer, closure.size_bytes):
             changed.update(row for row in closure.size_bytes if self._differs(writer, [row]))
         free = closure.free(starts, changed)
-        return closure.below(free), sum(row in closure.size_bytes for row in starts) - len(free)
+        return closure, closure.below(free), sum(row in closure.size_bytes for row in starts) - len(free)
 
     def _differs(self, writer: Connection, chosen: Iterable[Row]) -> bool:
         return any(value(writer, selection.unsaved(BACKUP), *args) for selection, args in self._tables.select(chosen))
@@ -110,9 +143,16 @@ class ExpireRetention(Retention):
     def _indexes(self, table: str) -> list[SearchIndex]:
         return [i for i in self.given.indexes if any(trigger.table.lower() == table.lower() for trigger in i.triggers)]
 
-    def _remove(self, writer: Connection, going: list[Row]) -> None:
+    def _remove(self, writer: Connection, closure: Closure, going: list[Row]) -> bool:
+        editor = self.given.editor
+        for key, row in closure.referrers(going, UNLINK):
+            selection, args = next(self._tables.select([row]))
+            changes = ", ".join(f"{quote(name)} = NULL" for name in expire_keys.clearable(writer, key))
+            if not editor.update(writer, selection, changes, *args):
+                return False
         for selection, args in self._tables.select(going):
-            self.given.editor.delete(writer, selection, *args)
+            editor.delete(writer, selection, *args)
+        return True
 
     def _delete_huge(self, writer: Connection, group: list[Row]) -> Iterator[None]:
         """The dependants first, in pieces. If the row comes back to life meanwhile, so do they."""
@@ -120,15 +160,14 @@ class ExpireRetention(Retention):
         removed: list[list[Row]] = []
         reason = CHANGED
         for piece in [*in_steps(((row, self._bytes[row]) for row in dependants), self._step_bytes), [root]]:
-            going, held = self._cleared(writer, piece)
+            closure, going, held = self._cleared(writer, piece)
             if held or self._differs(writer, [root]) or not self._still_expired(writer, root):
                 break
             with all_or_nothing(writer) as attempt:
                 # A cycle of keys, or a trigger that touches the row, allows no half-way state.
                 attempt.stands = piece == [root] or root not in going
                 if attempt.stands:
-                    self._remove(writer, going)
-                    attempt.stands = not self._differs(writer, [root])
+                    attempt.stands = self._remove(writer, closure, going) and not self._differs(writer, [root])
             if not attempt.stands:
                 reason = "referenced" if piece == [root] else "too_large_to_split"
                 break
@@ -139,7 +178,8 @@ class ExpireRetention(Retention):
             return
         self.spared[reason] += 1
         for going in reversed(removed):
-            with all_or_nothing(writer):  # refused if the application has deleted their parent itself
+            # Refused if the application has deleted their parent itself.
+            with without_checks(writer), all_or_nothing(writer):
                 for selection, args in self._tables.select(reversed(going)):
                     self.given.editor.insert(writer, selection.table, selection.copy(BACKUP), *args)
             yield
@@ -158,6 +198,8 @@ class Both(Retention):
         self._parts = (own, rules)
         for part in self._parts:
             part.spared, part.planned, part.deleted = self.spared, self.planned, self.deleted
+            part.preserved, part.left_out, part.notes = self.preserved, self.left_out, self.notes
+            part.refused = self.refused
 
     def plan(self, connection: Connection) -> None:
         for part in reversed(self._parts):  # a rule that is refused is refused early
@@ -170,6 +212,12 @@ class Both(Retention):
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         for part in self._parts:
             yield from part.delete(writer, bypass=bypass)
+
+    def keys(self, connection: Connection) -> list[Reference]:
+        return self._parts[1].keys(connection)
+
+    def note_archive(self, name: str | None) -> None:
+        self._parts[0].note_archive(name)
 
     def can_bypass(self) -> bool:
         return self._parts[0].can_bypass()

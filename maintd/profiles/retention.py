@@ -10,6 +10,7 @@ from maintd.model import Figures
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.edits import Editor
 from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.relations import Reference, references
 from maintd.sqlite.schema import Schema
 from maintd.state import Record
 
@@ -25,6 +26,13 @@ class Circumstances:
     schema: Schema
     indexes: list[SearchIndex]
     now_s: float
+    refusals: dict[str, str] | None = None
+    """Why the rows of a table may not be changed."""
+    archives: tuple[str, ...] = ()
+    """The names of those that are good."""
+
+    def refusal(self, table: str) -> str | None:
+        return (self.refusals or {}).get(table)
 
     @property
     def editor(self) -> Editor:
@@ -41,6 +49,13 @@ class Retention(ABC):
         self.planned: Counter[str] = Counter()
         self.deleted: Counter[str] = Counter()
         """Both by plural noun, such as "sessions" or a table's name."""
+        self.preserved: Counter[str] = Counter()
+        """To be archived and not deleted, because the application will delete them itself."""
+        self.left_out: dict[str, str] = {}
+        """The tables that cannot be pruned safely, each with the reason."""
+        self.refused: list[str] = []
+        """Those of them whose rule can never be followed, which is a fault of the configuration."""
+        self.notes: list[str] = []
 
     @abstractmethod
     def plan(self, connection: Connection) -> None:
@@ -53,6 +68,13 @@ class Retention(ABC):
     @abstractmethod
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         """Delete in small steps, each checked again first. Any yield may be a commit, and the last one ever."""
+
+    def keys(self, connection: Connection) -> list[Reference]:
+        """The foreign keys for the archive, each with the action that the plan has given it."""
+        return references(connection, self.given.schema)
+
+    def note_archive(self, name: str | None) -> None:  # noqa: B027  (most archive only what they delete)
+        """This pass's archive is safely stored, or it needed none."""
 
     def can_bypass(self) -> bool:
         """Whether rows may go without their search triggers firing, given that a rebuild follows."""

@@ -16,6 +16,8 @@ class Outcome:
     messages: int = 0
     files: int = 0
     notes: list[str] = field(default_factory=list)
+    unmarked: bool = False
+    """The application had marked it as deleted, and would refuse to continue it."""
 
 
 class Reinstating(Protocol):

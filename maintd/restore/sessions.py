@@ -1,21 +1,20 @@
 """Adding history to a live store: one session from a copy, or messages from transcript files."""
 
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 
-from maintd import gate, profiles, units
-from maintd.backups import sources
+from maintd import profiles, units
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, Exit, UsageError
+from maintd.errors import Exit, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
+from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
 from maintd.profiles.sessions import Sessions
+from maintd.restore.adding import adding, named_copy
+from maintd.restore.rows import restore_rows
 from maintd.sqlite import holders
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -23,11 +22,14 @@ from maintd.visit import Visit
 
 def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResult:
     """`backup` is a file or, if it is not absolute, the name of a backup or archive."""
-    _open(visit)
+    refuse_on(preflight.look(visit))
+    has_sessions = visit.layout().profile.sessions is not None
     visit.reopen()  # fetching and unpacking can take long, and need no connection
+    if not has_sessions or any(session.lower().startswith(f"{r.table.lower()}:") for r in visit.target.expire):
+        return restore_rows(visit, session, backup)
     shelf, gathered = Shelf(visit), visit.scratch("session.db")
     if backup:
-        used = gather(_named(visit, shelf, backup), session, gathered)
+        used = gather(named_copy(visit, shelf, backup), session, gathered)
     else:
         used = (
             gather(shelf.local("archive"), session, gathered)
@@ -45,7 +47,7 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
     outcome = work.outcome
     lacking = outcome.session_added or outcome.messages or outcome.files
     if not visit.dry_run:
-        with _adding(visit, layout, session):
+        with adding(visit, layout, layout.profile.counted, [session]):
             visit.control.step("restoring the session", outcome.messages)
             work.carry_out()
     counts = f"{units.count(outcome.messages, 'message')} and {units.count(outcome.files, 'transcript file')}"
@@ -71,14 +73,6 @@ def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = F
     return used
 
 
-def _named(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
-    copies = chain(sources.find(visit, "archive", backup), sources.find(visit, "backup", backup))
-    for opened in shelf.each(copies):
-        yield opened
-        return
-    raise UsageError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
-
-
 def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:
     if one_of_many and not preflight.look(visit) and not visit.layout().profile.sessions:
         return JobResult(status=Status.SKIPPED, summary="Only Hermes has transcript files.")
@@ -94,7 +88,7 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
         elif gap.too_large_to_add_live and holders.find(visit.target.path):
             put_off.append(gap.session)
         else:
-            with _adding(visit, layout, gap.session):
+            with adding(visit, layout, layout.profile.counted, [gap.session]):
                 visit.db.drain(gap.steps, expecting=layout.stored)
             if gap.added:
                 added[gap.session] = gap.added
@@ -125,17 +119,6 @@ def _open(visit: Visit) -> tuple[Layout, Sessions, Circumstances]:
     if sessions is None:
         raise UsageError(
             f"{visit.target.path} is not a Hermes store, so maintd knows of no sessions in it.",
-            "Choose another with --db PATH. `maintd archive export TABLE` prints expired rows.",
+            "Choose another with --db PATH.",
         )
-    return layout, sessions, Circumstances(visit.target, visit.record, layout.stored, layout.indexes, time.time())
-
-
-@contextmanager
-def _adding(visit: Visit, layout: Layout, session: str) -> Iterator[None]:
-    if layout.lost:
-        raise AttentionError(f"{layout.lost[0].name} is missing, so nothing was changed.", "Run `maintd repair`.")
-    with gate.writing(visit, "add rows", layout.profile.counted):
-        # Saved before the first write: a session that came back only in part must not be pruned either.
-        visit.record.restored_sessions[session] = time.time()
-        visit.save()
-        yield
+    return layout, sessions, circumstances.of(visit.target, visit.record, layout)

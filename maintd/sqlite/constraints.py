@@ -33,11 +33,30 @@ def all_or_nothing(writer: Connection) -> Iterator[Attempt]:
     writer.execute("RELEASE attempt; PRAGMA defer_foreign_keys=OFF")
 
 
+@contextmanager
+def without_checks(writer: Connection) -> Iterator[None]:
+    """For rows that return to a table which held them as they are, whatever its CHECK constraints say."""
+    writer.execute("PRAGMA ignore_check_constraints=ON")
+    try:
+        yield
+    finally:
+        writer.execute("PRAGMA ignore_check_constraints=OFF")
+
+
+def compile_with_keys(connection: Connection, statement: str) -> None:
+    """Raise what SQLite has against a write, with the triggers and foreign keys that it would set off."""
+    _compile(connection, statement, apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+
+
 def compile_strictly(connection: Connection, query: str) -> None:
     """Raise what SQLite has against a query. By itself it would take a misspelt "column" for a string."""
-    before = connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, -1)
-    connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)
+    _compile(connection, query, apsw.SQLITE_DBCONFIG_DQS_DML, 0)
+
+
+def _compile(connection: Connection, statement: str, option: int, setting: int) -> None:
+    before = connection.config(option, -1)
+    connection.config(option, setting)
     try:
-        connection.execute(f"EXPLAIN {query}", can_cache=False).fetchall()
+        connection.execute(f"EXPLAIN {statement}", can_cache=False).fetchall()
     finally:
-        connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, before)
+        connection.config(option, before)

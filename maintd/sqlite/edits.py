@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from maintd.sqlite import nul
+from maintd.sqlite import nul, sqltext
 from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.relations import Selection
@@ -11,7 +11,7 @@ from maintd.sqlite.schema import name_list
 
 
 class Editor:
-    """`delete` and `insert` change a table and let its triggers fire. `unindex` and `index` stand in for those."""
+    """`delete`, `insert` and `update` fire a table's triggers. `unindex` and `index` stand in for those."""
 
     def __init__(self, indexes: Iterable[SearchIndex], cuts_at_nul: bool | None) -> None:
         self._indexes = [index for index in indexes if nul.affects(index)]
@@ -29,6 +29,16 @@ class Editor:
         for at, (index, _) in enumerate(fed):
             nul.after_insert(writer, index, [keys[at] for keys in added], self._cuts_at_nul)
         return len(added)
+
+    def update(self, writer: Connection, selection: Selection, changes: str, *args: Any) -> bool:
+        """False, with nothing done, if a trigger might index one of the rows again by the wrong NUL rule."""
+        for index, key in self._fed_by(selection.table):
+            if any(sqltext.trigger_event(trigger.sql) == "UPDATE" for trigger in index.triggers):
+                ids = column(writer, f"SELECT {key} FROM {selection.source('main')}", *args)
+                if any(nul.rules_used(writer, index, ids).values()):
+                    return False
+        writer.execute(f"UPDATE main.{quote(selection.table)} AS chosen SET {changes} WHERE {selection.where}", args)
+        return True
 
     def unindex(self, writer: Connection, index: SearchIndex, ids: list[int]) -> None:
         """Unless the index keeps its own text, the source must still have these rows as they were indexed."""

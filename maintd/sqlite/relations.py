@@ -48,6 +48,11 @@ class Selection:
         chosen = f"SELECT {names} FROM {self.source(database)}"
         return f"INSERT INTO main.{quote(self.table)} ({names}) {chosen} ON CONFLICT DO NOTHING"
 
+    def archive(self, archive: Connection, database: str) -> str:
+        """As `copy`, into a table of `skeleton`, which also takes the values of generated columns."""
+        names = [*self.shape.everything, *Shape.of(archive, self.table).columns]
+        return self.copy(database, list(dict.fromkeys(names)))
+
     def unsaved(self, database: str) -> str:
         """SQL that yields a row if `database` lacks an identical copy of any chosen row of `main`."""
         return f"{differences(self.table, self.shape, database, 'main', self.where, removed=False)} LIMIT 1"

@@ -45,7 +45,8 @@ def ids(app, table="chat"):
     ("key", "chats", "children"),
     [
         ("ON DELETE CASCADE", [2], [(2,)]),
-        ("", [2], [(2,)]),
+        ("NOT NULL", [2], [(2,)]),
+        ("", [1, 2], [(1,), (2,)]),
         ("ON DELETE SET NULL", [2], [(None,), (2,)]),
         ("ON DELETE RESTRICT", [1, 2], [(1,), (2,)]),
         ("ON DELETE SET NULL NOT NULL", [1, 2], [(1,), (2,)]),
@@ -57,10 +58,72 @@ def test_each_kind_of_key(app, prune, key, chats, children):
     assert (ids(app), app.sql("SELECT * FROM child")) == (chats, children)
 
 
+@pytest.mark.parametrize(
+    ("setting", "key", "chats", "children"),
+    [
+        ("spare", "NOT NULL", [1, 2], [(1,), (2,)]),
+        ("spare", "ON DELETE CASCADE", [2], [(2,)]),
+        ("cascade", "", [2], [(2,)]),
+        ("cascade", "ON DELETE RESTRICT", [1, 2], [(1,), (2,)]),
+        ("unlink", "", [2], [(None,), (2,)]),
+        ("unlink", "NOT NULL", [2], [(2,)]),
+    ],
+)
+def test_the_references_setting_decides_for_keys_without_an_action(app, prune, setting, key, chats, children):
+    app.script(f"{CHATS} CREATE TABLE child (chat REFERENCES chat {key}); INSERT INTO child VALUES (1), (2)")
+    prune(replace(RULE, references=setting))
+    assert (ids(app), app.sql("SELECT * FROM child")) == (chats, children)
+
+
+def test_a_chain_stays_with_a_word_on_the_setting_until_that_unlinks_it(app, prune):
+    app.script(f"""CREATE TABLE chat (id INTEGER PRIMARY KEY, at, previous REFERENCES chat);
+        INSERT INTO chat VALUES (1, {OLD}, NULL), (2, {OLD}, 1), (3, {NEW}, 2), (4, {NEW}, 3)""")
+    assert all(words in prune().summary for words in ("chat.previous", 'references = "unlink"'))
+    assert "references" not in prune(replace(RULE, references="unlink")).summary
+    assert app.sql("SELECT id, previous FROM chat") == [(3, None), (4, 3)]
+
+
+@pytest.mark.parametrize(("count", "at", "words"), [(2, NEW - 978_307_200, "Apple"), (100, OLD, "all 100 dated rows")])
+def test_a_rule_that_would_empty_its_table_waits_to_be_confirmed(app, prune, count, at, words):
+    app.script(f"""CREATE TABLE chat (id INTEGER PRIMARY KEY, at);
+        WITH n (i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {count}) INSERT INTO chat SELECT i, {at} FROM n""")
+    result = prune()
+    assert (result.status, words in result.summary, len(ids(app))) == ("deferred", True, count)
+    prune(replace(RULE, keep_where="false"))
+    assert ids(app) == []
+
+
+@pytest.mark.parametrize(
+    "zone", [".123456789 +0000 UTC", ".5 +0200 CEST m=+12.5", " -0500 EST", "+0200", "+02", " UTC"]
+)
+def test_times_as_other_languages_print_them(app, prune, zone):
+    app.sql("CREATE TABLE chat (id INTEGER PRIMARY KEY, at)")
+    app.sql(
+        "INSERT INTO chat VALUES (1, datetime('now', '-92 days') || ?1), (2, datetime('now', '-88 days') || ?1)", zone
+    )
+    prune(replace(RULE, unit="iso"))
+    assert ids(app) == [2]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        "CREATE VIEW v AS SELECT * FROM chat; CREATE VIRTUAL TABLE f USING fts5(at, content=v, content_rowid=id)",
+        "CREATE VIRTUAL TABLE f USING fts4(at, content=chat)",
+        "CREATE VIRTUAL TABLE f USING fts5(at, content=''); "
+        "CREATE TRIGGER i AFTER INSERT ON chat BEGIN INSERT INTO f (rowid, at) VALUES (new.id, new.at); END",
+    ],
+)
+def test_a_rule_that_would_break_an_index_is_refused_and_the_others_go_on(app, prune, index):
+    app.script(f"{CHATS} CREATE TABLE other AS SELECT * FROM chat; {index}")
+    assert "would break" in prune(RULE, replace(RULE, table="other"), expect=2).summary
+    assert (ids(app), ids(app, "other")) == ([1, 2], [2])
+
+
 def test_odd_names_and_keys_and_what_is_archived(app, prune, tmp_path):
     app.script("""
         CREATE TABLE "order" ("group" TEXT COLLATE NOCASE, n BLOB, "last used", PRIMARY KEY ("group", n)) WITHOUT ROWID;
-        CREATE TABLE "line item" (id TEXT PRIMARY KEY, g, n, FOREIGN KEY (g, n) REFERENCES "order");
+        CREATE TABLE "line item" (id TEXT PRIMARY KEY, g NOT NULL, n NOT NULL, FOREIGN KEY (g, n) REFERENCES "order");
         CREATE TABLE note (item REFERENCES "line item" (id) ON DELETE CASCADE, text);
         INSERT INTO "order" VALUES ('a', x'00', '2020-01-01T10:00:00Z'), ('a', x'01', datetime()), ('b', 1, NULL);
         INSERT INTO "line item" VALUES ('old', 'A', x'00'), ('new', 'a', x'01');
@@ -93,7 +156,7 @@ def test_a_kept_descendant_spares_its_ancestors(app, prune, action):
 def test_a_cycle_of_keys(app, prune):
     app.script(f"""
         CREATE TABLE chat (id INTEGER PRIMARY KEY, at, last REFERENCES message);
-        CREATE TABLE message (id INTEGER PRIMARY KEY, chat REFERENCES chat);
+        CREATE TABLE message (id INTEGER PRIMARY KEY, chat NOT NULL REFERENCES chat);
         INSERT INTO chat VALUES (1, {OLD}, 10), (2, {NEW}, 20); INSERT INTO message VALUES (10, 1), (20, 2);
     """)
     prune()
@@ -201,14 +264,14 @@ def test_in_a_hermes_store_rules_cover_the_other_tables(make_store, make_target)
     ("name", "table", "columns", "old", "new", "key"),
     [
         ("opencode", "session", "time_updated", OLD * 1000, NEW * 1000, "ON DELETE CASCADE"),
-        ("goose", "sessions", "updated_at", "'2020-01-01 10:00:00'", "datetime()", ""),
+        ("goose", "sessions", "updated_at", "'2020-01-01 10:00:00'", "datetime()", "NOT NULL"),
         ("open-webui", "chat", "updated_at, pinned, archived, share_id", OLD, NEW, "ON DELETE CASCADE"),
         ("crush", "sessions", "updated_at", OLD, NEW, "ON DELETE CASCADE"),
     ],
 )
 def test_the_examples(app, prune, name, table, columns, old, new, key):
     example = Path(__file__).parents[2] / "config" / "apps" / f"{name}.toml"
-    assert "UNTESTED against the real application" in example.read_text()
+    assert ("UNTESTED against the real application" in example.read_text()) == (name == "goose")
     app.script(f"""
         CREATE TABLE {table} (id TEXT PRIMARY KEY, {columns});
         CREATE TABLE said (owner REFERENCES {table} (id) {key});

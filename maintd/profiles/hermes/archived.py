@@ -1,5 +1,6 @@
 """Sessions in archives and backups: listing, searching, and gathering one into a small file of its own."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any
 from maintd.profiles.contents import Contents, Entry, Hit, excerpt, records
 from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.pruning import FILES
-from maintd.profiles.hermes.rows import SessionRows, weight
-from maintd.sqlite.connection import Connection, attached, listed, open_scratch, rows, transaction, value
-from maintd.sqlite.relations import Selection
-from maintd.sqlite.schema import Schema, Shape, define
+from maintd.profiles.hermes.rows import PROMPT_POINTERS, SessionRows, weight
+from maintd.sqlite import skeleton
+from maintd.sqlite.connection import Connection, attached, listed, open_frozen, open_scratch, rows, transaction, value
+from maintd.sqlite.relations import Selection, references
+from maintd.sqlite.schema import Schema, Shape
 
 CHILDREN = "maintd_children"
 """In a gathered session: those that had it for their parent."""
+_NO_SESSION = "(no session)"
 
 
 class HermesContents(Contents):
@@ -26,9 +29,10 @@ class HermesContents(Contents):
         size = weight(Shape.of(connection, "messages").columns)
         query = f"SELECT session_id, count(*), sum({size}), max(timestamp) FROM messages GROUP BY 1"
         totals = {id: figures for id, *figures in rows(connection, query)}
+        own_bytes = _own_bytes(connection)
         entries = []
         for session in records(connection, "sessions", "ORDER BY started_at DESC"):
-            count, size_bytes, last = totals.get(session["id"], (0, 0, session["started_at"]))
+            count, size_bytes, last = totals.pop(session["id"], (0, 0, session["started_at"]))
             entries.append(
                 Entry(
                     kind="session",
@@ -37,9 +41,11 @@ class HermesContents(Contents):
                     title=str(session.get("title") or ""),
                     source=str(session["source"]),
                     last_active_s=transcripts.seconds(last),
-                    size_bytes=size_bytes,
+                    size_bytes=size_bytes + own_bytes[session["id"]],
                 )
             )
+        for id, (count, size_bytes, _) in totals.items():
+            entries.append(Entry(kind="session", id=str(id), rows=count, source=_NO_SESSION, size_bytes=size_bytes))
         return entries
 
     def search(self, archive: Connection, text: str) -> Iterator[Hit]:
@@ -53,6 +59,20 @@ class HermesContents(Contents):
         yield from super().search(archive, text)
 
 
+def _own_bytes(connection: Connection) -> Counter[str]:
+    """Each session's own row, and its share of the prompts that it uses."""
+    columns = Shape.of(connection, "sessions").columns
+    sizes: Counter[str] = Counter(dict(rows(connection, f"SELECT id, {weight(columns)} FROM sessions")))
+    pointers = [name for name in PROMPT_POINTERS if name in columns]
+    if pointers and (prompt_columns := Shape.of(connection, "system_prompts").columns):
+        prompts = dict(rows(connection, f"SELECT hash, {weight(prompt_columns)} FROM system_prompts"))
+        uses = [use for name in pointers for use in rows(connection, f"SELECT id, {name} FROM sessions")]
+        users = Counter(hash for _, hash in uses)
+        for id, hash in uses:
+            sizes[id] += prompts.get(hash, 0) // users[hash]
+    return sizes
+
+
 def holds(copy: Connection, session: str) -> bool:
     schema = Schema.read(copy)
     known = "messages" in schema and "parent_session_id" in Shape.of(copy, "sessions").columns
@@ -64,9 +84,9 @@ def gather(out: Path, plain: Path, session: str) -> None:
     with closing(open_scratch(out)) as copy, attached(copy, plain, "source"), transaction(copy):
         theirs, chosen = Schema.read(copy, "source"), (listed([session]),)
         if "sessions" not in Schema.read(copy):
-            for table in theirs.tables:
-                if table.name != FILES:
-                    define(copy, table)
+            tables = Schema(table for table in theirs.tables if table.name != FILES)
+            with closing(open_frozen(plain)) as model:
+                skeleton.create(copy, model, tables, references(model, tables))
             for selection in SessionRows(copy, Schema.read(copy)).everything:
                 copy.execute(selection.copy("source"), chosen)
             copy.execute(f"CREATE TABLE {FILES} (name TEXT PRIMARY KEY, data BLOB); CREATE TABLE {CHILDREN} (id)")

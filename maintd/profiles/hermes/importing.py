@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maintd.config.settings import Target
-from maintd.profiles.hermes import transcripts
+from maintd.profiles.hermes import membership, spool, transcripts
 from maintd.profiles.hermes.rows import weight
 from maintd.profiles.hermes.transcripts import Unsaved
 from maintd.profiles.retention import Circumstances
@@ -39,6 +39,7 @@ class Gap:
 
 def gaps(db: Database, target: Target) -> Iterator[Gap]:
     """One short read for each file, so that a store in rollback-journal mode is never held for long."""
+    spooled = spool.waiting(db.path)  # before the store: what the gateway takes out of the spool is stored by then
     for session, path in transcripts.every_transcript(db.path).items():
         db.control.check()
         try:
@@ -50,7 +51,8 @@ def gaps(db: Database, target: Target) -> Iterator[Gap]:
             has_row = bool(value(reader, "SELECT 1 FROM sessions WHERE id = ?", session))
             if not has_row and _was_deleted(reader, target, session, written_s):
                 continue
-            if not (unsaved := transcripts.compare(reader, session, messages)):
+            unsaved = transcripts.compare(reader, session, messages)
+            if not (unsaved := spool.without(unsaved, spooled.get(session, []))):
                 continue
             later = "FROM messages WHERE session_id = ? AND id >= ?"
             size = f"SELECT total({weight(Shape.of(reader, 'messages').columns)}) {later}"
@@ -118,7 +120,7 @@ class Import:
         names = name_list(name for name in self._columns if name not in ("id", "display_order"))
         writer.execute(f"CREATE TABLE {MOVED} AS SELECT id, {names} {later}", args)
         moving = Selection("messages", Shape.of(writer, "messages"), "session_id = ? AND id >= ?")
-        self._given.editor.delete(writer, moving, *args)
+        membership.delete_messages(writer, self._given, moving, *args)
         for id in ids:
             for item in items:
                 if item.before == id:

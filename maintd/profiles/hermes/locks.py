@@ -32,8 +32,16 @@ def holding(path: Path, work: Work, control: Control) -> Iterator[None]:
                 stack.callback(os.ftruncate, descriptor, 0)
                 os.ftruncate(descriptor, 0)
                 with suppress(OSError):
-                    os.write(descriptor, json.dumps({"pid": os.getpid(), "acquired_at": time.time()}).encode())
+                    os.write(descriptor, json.dumps(_holder()).encode())
         yield
+
+
+def _holder() -> dict[str, object]:
+    """Without the namespace, a Hermes in a container would look for our pid in its own, and take us for dead."""
+    record: dict[str, object] = {"pid": os.getpid(), "acquired_at": time.time()}
+    with suppress(OSError):  # only Linux has them
+        record["pidns"] = str(Path("/proc/self/ns/pid").stat().st_ino)
+    return record
 
 
 def repair_under_way(path: Path) -> bool:

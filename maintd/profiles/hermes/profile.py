@@ -12,7 +12,7 @@ from maintd.errors import UsageError
 from maintd.model import Definition, Figures
 from maintd.profiles.base import Profile, Work
 from maintd.profiles.expire import Both
-from maintd.profiles.hermes import archived, importing, locks, search, settings
+from maintd.profiles.hermes import advice, archived, importing, locks, preserving, search, settings
 from maintd.profiles.hermes.archived import HermesContents
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
@@ -98,7 +98,8 @@ class HermesProfile(Profile):
                     "Remove it. Sessions are pruned by the [prune] section.",
                 )
         prune, rules = circumstances.target.prune, super().retention(circumstances)
-        if all(window is None for window in (prune.older_than_s, *prune.sources.values())):
+        never = all(window is None for window in (prune.older_than_s, *prune.sources.values()))
+        if never and preserving.horizon_s(circumstances) is None:
             return rules
         return Both(SessionRetention(circumstances), rules) if rules else SessionRetention(circumstances)
 
@@ -106,14 +107,9 @@ class HermesProfile(Profile):
         return settings.own_retention_s(path, schema)
 
     def advice(self, target: Target, schema: Schema) -> Iterator[tuple[str, str, str]]:
-        theirs = self.own_retention_s(target.path, schema)
-        windows = (target.prune.older_than_s, *target.prune.sources.values())
-        if theirs is not None and any(ours is None or ours >= theirs for ours in windows):
-            yield (
-                "retention",
-                f"Hermes deletes sessions itself after {units.span(theirs)}, before maintd would archive them.",
-                f"Set sessions.auto_prune to false in {target.path.parent / 'config.yaml'}.",
-            )
+        yield from super().advice(target, schema)
+        for finding, remedy in advice.on_retention(target, schema):
+            yield "retention", finding, remedy
 
     def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
         found = [(gap.session, gap.has_row, len(gap.unsaved)) for gap in importing.gaps(db, target)]

@@ -6,8 +6,11 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from maintd.model import Figures
-from maintd.profiles.hermes import transcripts
-from maintd.profiles.hermes.rows import CHOSEN, SessionRows, copy_messages, take, weight
+from maintd.profiles.hermes import membership, spool, transcripts
+from maintd.profiles.hermes.pieces import Pieces
+from maintd.profiles.hermes.preserving import Preservation
+from maintd.profiles.hermes.recovery import PLACEHOLDER_SOURCE
+from maintd.profiles.hermes.rows import CHOSEN, SessionRows, copy_messages, weight
 from maintd.profiles.hermes.rules import RECENT, Rules, children_first
 from maintd.profiles.retention import BACKUP, CHANGED, Retention
 from maintd.sqlite import sqltext
@@ -38,32 +41,57 @@ class SessionRetention(Retention):
             for file in self._files.get(id, ())
             if file.suffix == ".jsonl" and transcripts.unsaved_messages(connection, id, file)
         }
+        self._kept |= dict.fromkeys(spool.waiting(path).keys() & old, "unsaved_transcript")
         verdicts = self._rules.verdicts(sessions, self._kept)
         self.spared.update(verdict for verdict in verdicts.values() if verdict and verdict != RECENT)
         self._doomed = children_first([id for id in old if not verdicts[id]], sessions)
+        for selection in self._rows.everything:
+            if self._doomed and (reason := self.given.refusal(selection.table)):
+                self.left_out["sessions"] = f"maintd cannot change {selection.table}: {reason}"
+                self._doomed = []
+        self._orphans = {id for id in self._doomed if sessions[id].orphaned}
+        self._preservation = Preservation(self.given)
+        staying = set(self._preservation.at_risk(connection)).difference(self._doomed)
+        self._preservation.plan(connection, sorted(staying), self._files)
+        self.preserved["sessions"] += len(self._preservation.due)
         left = self.given.record.doomed_files
         self._doomed_files = {name: file for name, file in left.items() if file.session not in sessions}
         self._gone = {file.session for file in self._doomed_files.values()}
         for id in self._doomed:
             self._doomed_files |= {file.name: DoomedFile(id, self._stamps[file]) for file in self._files.get(id, ())}
 
-        self._weight = weight(self._rows.messages.shape.columns)
-        totals = f"SELECT session_id, count(*), sum({self._weight}) FROM messages WHERE session_id {CHOSEN} GROUP BY 1"
+        size = weight(self._rows.messages.shape.columns)
+        totals = f"SELECT session_id, count(*), sum({size}) FROM messages WHERE session_id {CHOSEN} GROUP BY 1"
         measured = rows(connection, totals, listed(self._doomed))
         self._bytes = {id: size for id, _, size in measured}
-        self.planned.update(sessions=len(self._doomed), messages=sum(count for _, count, _ in measured))
+        large = [id for id, size in self._bytes.items() if size > WHOLE_STEPS * TRIGGER_STEP_BYTES]
+        self._pieces = Pieces(connection, self._rows, large)
+        self.planned.update(
+            sessions=len(self._doomed) - len(self._orphans), messages=sum(count for _, count, _ in measured)
+        )
         self._worth_a_rebuild = self.planned["messages"] > REBUILD_SHARE * value(
             connection, "SELECT count(*) FROM messages"
         )
 
     def archive(self, connection: Connection) -> None:
+        archived = [*self._doomed, *self._preservation.due]
         for selection in self._rows.everything:
-            connection.execute(selection.copy(BACKUP), (listed(self._doomed),))
+            connection.execute(selection.archive(connection, BACKUP), (listed(archived),))
+        if self._orphans:  # they get a session, so that they can be listed and brought back like any other
+            connection.execute(
+                "INSERT INTO main.sessions (id, source, started_at, ended_at) "
+                "SELECT session_id, ?2, min(timestamp), max(timestamp) FROM main.messages "
+                f"WHERE session_id {CHOSEN} GROUP BY 1",
+                (listed(self._orphans), PLACEHOLDER_SOURCE),
+            )
         connection.execute(f"CREATE TABLE {FILES} (session_id TEXT NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL)")
-        for id in self._doomed:
+        for id in archived:
             for file in self._files.get(id, ()):
                 with suppress(FileNotFoundError):
                     connection.execute(f"INSERT INTO {FILES} VALUES (?, ?, ?)", (id, file.name, file.read_bytes()))
+
+    def note_archive(self, name: str | None) -> None:
+        self._preservation.remember(name)
 
     def can_bypass(self) -> bool:
         # An inline index is whole in itself, and Hermes's searches join it to `messages`, so an entry left
@@ -79,8 +107,7 @@ class SessionRetention(Retention):
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         self._bypass = bypass
         self._step_bytes = STEP_BYTES if bypass else TRIGGER_STEP_BYTES
-        side_rows = (self._rows.sessions, *self._rows.cascading, *self._rows.undeclared)
-        self._unsaved = [selection.unsaved(BACKUP) for selection in side_rows]
+        self._unsaved = [selection.unsaved(BACKUP) for selection in self._rows.side_rows]
         self._unsaved_messages = self._rows.messages.unsaved(BACKUP)
         pending = deque(self._doomed)
         while pending:
@@ -93,7 +120,7 @@ class SessionRetention(Retention):
                 room -= self._bytes.get(batch[-1], 0) + 1_000
             self._delete_sessions(writer, self._cleared(writer, batch, [*self._unsaved, self._unsaved_messages]))
             yield
-        if prompts := self._rows.unused_prompts:
+        if self._doomed and (prompts := self._rows.unused_prompts):
             for hash in column(writer, f"SELECT hash FROM {BACKUP}.system_prompts"):
                 writer.execute(prompts.delete(), (listed([hash]),))
                 self.deleted["prompts"] += writer.changes()
@@ -153,31 +180,34 @@ class SessionRetention(Retention):
             for id in ids if len(ids) > 1 else ():
                 self._delete_sessions(writer, self._cleared(writer, [id], []))
             return False
-        self.deleted.update(sessions=len(ids), messages=messages)
+        self.deleted.update(sessions=len(set(ids) - self._orphans), messages=messages)
         self._gone.update(ids)
         return True
 
     def _delete_messages(self, writer: Connection, selection: Selection, chosen: str) -> int:
         if not self._bypass:
-            return self.given.editor.delete(writer, selection, chosen)
+            return membership.delete_messages(writer, self.given, selection, chosen)
         with without_triggers(writer):
             writer.execute(selection.delete(), (chosen,))
             return writer.changes()
 
     def _delete_huge(self, writer: Connection, id: str) -> Iterator[None]:
         """Oldest messages first, which leaves the session's age as it is. If it comes back to life, so do they."""
-        oldest = f"SELECT id, {self._weight} FROM messages WHERE session_id = ? ORDER BY timestamp"
         piece = self._rows.messages_by_id
         removed = 0
-        while self._cleared(writer, [id], self._unsaved):
-            ids = take(writer, oldest, (id,), self._step_bytes)
+        # Once a piece has gone, triggers may have edited the session, so the backup is no longer the measure.
+        while self._cleared(writer, [id], [] if removed else self._unsaved):
+            ids = self._pieces.oldest(writer, id, self._step_bytes)
             if value(writer, piece.unsaved(BACKUP), listed(ids)):
                 self._kept[id] = CHANGED
             elif len(ids) < len(
                 column(writer, "SELECT 1 FROM messages WHERE session_id = ? LIMIT ?", id, len(ids) + 1)
             ):
                 removed += self._delete_messages(writer, piece, listed(ids))
+                as_we_left_it = self._pieces.rest(writer, id)
                 yield
+                if self._pieces.rest(writer, id) != as_we_left_it:
+                    self._kept[id] = CHANGED
             elif self._delete_sessions(writer, [id]):
                 self.deleted["messages"] += removed
                 yield

@@ -11,6 +11,7 @@ from pathlib import Path
 from maintd import files
 from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.archived import CHILDREN
+from maintd.profiles.hermes.importing import TOMBSTONE
 from maintd.profiles.hermes.pruning import FILES
 from maintd.profiles.hermes.rows import SessionRows, copy_messages
 from maintd.profiles.retention import Circumstances
@@ -23,6 +24,7 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 
 SOURCE = "gathered"
 PLAIN_NAME = re.compile(r"\w[\w.@:+=-]{0,200}", re.ASCII)
+_MARKER = "FROM main.state_meta WHERE key = ?"
 
 
 class Reinstatement:
@@ -45,6 +47,9 @@ class Reinstatement:
             stored = _fingerprints(reader, self._session)
             self.outcome.session_added = not value(reader, "SELECT 1 FROM sessions WHERE id = ?", self._session)
             in_place = self._in_place(reader)
+            if "state_meta" in self._given.schema and value(reader, f"SELECT 1 {_MARKER}", TOMBSTONE + self._session):
+                self.outcome.unmarked = True
+                self.outcome.notes.append("Hermes's mark that it was deleted goes, so that it can be continued.")
         # A message may also be there under another id, after Hermes rewrote the session or we renumbered it.
         others = Counter(mark for id, mark in stored.items() if id not in in_place)
         self._missing = []
@@ -67,9 +72,14 @@ class Reinstatement:
             with attached(writer, self._gathered, SOURCE), self._db.slice():
                 self._given.schema.require(writer)
                 self._add_session(writer)
+                if "state_meta" in self._given.schema:
+                    writer.execute(f"DELETE {_MARKER}", (TOMBSTONE + self._session,))
                 shift = self._reserve_ids(writer)
             with closing(open_scratch(self._gathered)) as copy:
                 copy.execute(f"DELETE FROM messages WHERE id NOT {among()}", (listed(self._missing),))
+                if shift and "display_order" in Shape.of(copy, "messages").columns:  # it holds a message's id
+                    moved = "display_order IN (SELECT id FROM messages)"
+                    copy.execute(f"UPDATE messages SET display_order = display_order + ? WHERE {moved}", (shift,))
                 copy.execute("UPDATE messages SET id = id + ?1 WHERE ?1", (shift,))
             with attached(writer, self._gathered, SOURCE):
                 self._db.drain(self._add_the_rest, expecting=self._given.schema)

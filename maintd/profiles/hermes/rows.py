@@ -47,6 +47,11 @@ class SessionRows:
             self.unused_prompts = select("system_prompts", f"hash {CHOSEN} AND {' AND '.join(unused)}")
 
     @property
+    def side_rows(self) -> list[Selection]:
+        """All that goes with a session, but its messages."""
+        return [self.sessions, *self.cascading, *self.undeclared]
+
+    @property
     def everything(self) -> list[Selection]:
         """Parents before children."""
         return [*filter(None, [self.prompts]), self.sessions, self.messages, *self.cascading, *self.undeclared]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from maintd.profiles.retention import Circumstances
-from maintd.sqlite.connection import Connection, among, listed, quote, rows
+from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
 from maintd.sqlite.relations import references
 from maintd.sqlite.schema import Shape
 
@@ -25,10 +25,21 @@ class Session:
     """It is a continuation, if its parent ended by compression."""
     verdict: str | None
     """Why it stays, judged alone. None if it may go."""
+    orphaned: bool = False
+    """Only its messages are left."""
 
 
 class Rules:
-    def __init__(self, connection: Connection, given: Circumstances, routed_by_file: Collection[str]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        given: Circumstances,
+        routed_by_file: Collection[str],
+        *,
+        restores_count: bool = True,
+    ) -> None:
+        """`restores_count` takes a restore by maintd for activity, which Hermes does not."""
+        self._restored = given.record.restored_sessions if restores_count else {}
         self._given = given
         self._routed_by_file = routed_by_file
         schema, present = given.schema, Shape.of(connection, "sessions").columns
@@ -49,7 +60,8 @@ class Rules:
         reasons = {
             "pinned": optional("pinned"),
             "leased": exists("session_turn_leases", "conversation_id = s.id AND expires_at > ?1"),
-            "archived": optional("archived"),
+            # What Hermes has hidden for being idle is nobody's wish to keep it.
+            "archived": f"{optional('archived')} AND NOT ifnull({optional('auto_archived')}, 0)",
             "locked": exists("compression_locks", "session_id = s.id AND expires_at > ?1"),
             "runtime_ledger": " OR ".join(exists(table, f"{key} = s.id") for table, key in LEDGER.items()),
             "referenced": " OR ".join(
@@ -71,6 +83,7 @@ class Rules:
 
     def load(self, connection: Connection, ids: Iterable[str] | None = None) -> dict[str, Session]:
         """Every session, or these with the whole of their compression chains."""
+        ids = None if ids is None else list(ids)
         if ids is None:
             found = rows(connection, self._query, self._given.now_s)
         else:
@@ -88,7 +101,21 @@ class Rules:
             sessions[id] = Session(id, parent, end_reason == "compression", bool(may_continue), verdict)
             if flag in ("pinned", "leased"):
                 self._chains.add(id)
-        return sessions
+        return sessions | self._orphans(connection, None if ids is None else set(ids).difference(sessions))
+
+    def _orphans(self, connection: Connection, ids: set[str] | None) -> dict[str, Session]:
+        """Messages whose session was deleted with foreign keys off age together, as if it had ended."""
+        if ids is None:
+            ids = set(column(connection, "SELECT DISTINCT session_id FROM messages WHERE typeof(session_id) = 'text'"))
+        query = """
+            SELECT session_id, min(timestamp), max(timestamp) FROM messages WHERE session_id IN (
+                SELECT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM sessions WHERE sessions.id = value))
+            GROUP BY 1"""
+        found = {}
+        for id, first, last in rows(connection, query, listed(ids)) if ids else ():
+            verdict = self._judge(id, "", "", None, False, [first, last, None, first, last])
+            found[id] = Session(id, None, False, False, verdict, orphaned=True)
+        return found
 
     def _judge(
         self, id: str, source: str, end_reason: str, flag: str | None, routed: bool, times: list[float | None]
@@ -102,7 +129,7 @@ class Rules:
             return "implausible_time"
         if end_reason == "startup_orphan_reap":  # closed by Hermes for being idle: its age counts from then
             activity = max(activity, ended or 0)
-        activity = max(activity, self._given.record.restored_sessions.get(id, 0))
+        activity = max(activity, self._restored.get(id, 0))
         window = settings.sources.get(source, settings.older_than_s)
         if window is None or activity >= self._given.now_s - window:
             return RECENT

@@ -184,6 +184,13 @@ def tool_calls(stored: object) -> list[Any]:
     return stored if isinstance(stored, list) else []
 
 
+def are_same(one: Message, other: Message) -> bool:
+    """Two records of one message, of which either may lack the time."""
+    times = {seconds(message.get("timestamp")) for message in (one, other)} - {None}
+    identities = {_identity(str(m.get("role")), m.get("content"), m.get("tool_calls")) for m in (one, other)}
+    return len(times) <= 1 and len(identities) == 1
+
+
 def _identity(role: str, content: object, calls: object) -> tuple[str, ...]:
     """A message that only calls tools has no text, so the calls' ids tell it from the others."""
     ids = [str(call["id"]) for call in tool_calls(calls) if isinstance(call, dict) and call.get("id")]

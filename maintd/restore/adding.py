@@ -1,0 +1,34 @@
+"""What every way of adding history to a live database shares."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+from maintd import gate
+from maintd.backups import sources
+from maintd.backups.shelf import Opened, Shelf
+from maintd.errors import AttentionError, UsageError
+from maintd.profiles.layout import Layout
+from maintd.visit import Visit
+
+
+def named_copy(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
+    copies = chain(sources.find(visit, "archive", backup), sources.find(visit, "backup", backup))
+    for opened in shelf.each(copies):
+        yield opened
+        return
+    raise UsageError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
+
+
+@contextmanager
+def adding(visit: Visit, layout: Layout, tables: Iterable[str], names: Iterable[str]) -> Iterator[None]:
+    """`names` are the sessions or rows that pruning is to leave for a full retention period from now."""
+    if layout.lost:
+        raise AttentionError(f"{layout.lost[0].name} is missing, so nothing was changed.", "Run `maintd repair`.")
+    with gate.writing(visit, "add rows", tables):
+        # Saved before the first write: a session that came back only in part must not be pruned either.
+        visit.record.restored_sessions |= dict.fromkeys(names, time.time())
+        visit.save()
+        yield
