@@ -84,6 +84,8 @@ class Record(Struct):
     breaches: list[str] = []
     """The tables in which that check found rows that break a constraint."""
     search_settings: SearchSettings = {}
+    application_sqlite: int | None = None
+    """The last version in the file's header that was not maintd's own."""
 
     @property
     def wanted_copies(self) -> set[Path]:

@@ -51,4 +51,6 @@ def repair_under_way(path: Path) -> bool:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
+            except OSError:  # a share without locks, where nobody can hold one
+                continue
     return False
