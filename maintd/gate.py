@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from maintd.errors import DeferredError
+from maintd.errors import AttentionError, DeferredError
 from maintd.health import continuity, incident, pages, preflight
-from maintd.health.diagnose import diagnose, refuse_on
+from maintd.health.diagnose import diagnose, refuse_on, verdict
+from maintd.model import Harm
 from maintd.profiles import base
 from maintd.profiles.permits import WHOLE, Operation, Permits
 from maintd.search import leftovers
@@ -22,6 +23,8 @@ class _Needs:
     """The file opens, and no history is missing from it."""
     sound_pages: bool = True
     """And then what a killed run left in the file is swept first."""
+    mends_search: bool = False
+    """It may go on where only a search index is damaged, and then keeps a raw copy as a repair does."""
     permit: Operation | None = None
     backup: bool = False
     """One that this run has verified."""
@@ -34,7 +37,7 @@ _WORK = {
     "checkpoint": _Needs(sound_pages=False),
     "prune": _Needs(permit=Operation.CHANGE_ROWS, backup=True, lock="prune"),
     "add rows": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
-    "rebuild": _Needs(lock="rebuild"),
+    "rebuild": _Needs(mends_search=True, lock="rebuild"),
     "shrink": _Needs(lock="prune"),
     "vacuum": _Needs(permit=Operation.VACUUM, lock="prune"),
     "repair": _Needs(history=False, sound_pages=False, raw_copy=True, lock="repair"),
@@ -55,10 +58,17 @@ def require(visit: Visit, work: str) -> None:
     if needs.backup and visit.plain_backup is None:
         raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
     if needs.sound_pages:
-        # Upkeep would wipe the evidence, with no raw copy. The application may have healed itself since, though.
         if visit.record.incident:
-            refuse_on(diagnose(visit, quick=False).findings)
+            _require_healed(visit, but_for_search=needs.mends_search)
         pages.require_sound(visit, visit.layout())
+
+
+def _require_healed(visit: Visit, *, but_for_search: bool) -> None:
+    """Upkeep would wipe the evidence. The application may have healed itself since, though."""
+    diagnosis = diagnose(visit, quick=False)
+    derived = all(finding.harm is Harm.SEARCH and not finding.rows_affected for finding in diagnosis.findings)
+    if not diagnosis.healthy and not (but_for_search and derived):
+        raise AttentionError(verdict(diagnosis))
 
 
 @contextmanager
@@ -74,7 +84,7 @@ def writing(visit: Visit, work: str, objects: Iterable[str] = (WHOLE,)) -> Itera
     with ExitStack() as stack:
         if needs.lock:
             stack.enter_context(preflight.profile_of(visit).locking(path, needs.lock, visit.control))
-        if needs.raw_copy:
+        if needs.raw_copy or (needs.mends_search and visit.record.incident):
             incident.keep_raw_copy(visit)
         stack.enter_context(admission.admitted(path))
         if needs.sound_pages:

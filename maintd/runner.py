@@ -64,9 +64,8 @@ def _run_locally(
             if not run.dry_run:
                 clock.observe(visit.record)
             if full_check and _attempt(run, "check", lambda: _check(visit, quick=False)).exit_code is Exit.ATTENTION:
-                names = tuple(
-                    name for name in names if name == "backup"
-                )  # which changes nothing, and judges for itself
+                # A backup changes nothing, and judges for itself.
+                names = tuple(name for name in names if name == "backup")
             for name in names:
                 result = _attempt(run, name, partial(_job, visit, name))
                 no_backup = name == "backup" and result.status is Status.FAILED
@@ -127,6 +126,16 @@ def attend(
             preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
             _attempt(run, command, lambda: job(visit))
+    return run
+
+
+def beside(target: Target, control: Control, command: str, job: Job, *, dry_run: bool = False) -> Run:
+    """A run of work that only reads the database and its record, and so does not wait for the run lock."""
+    with _running(target, control, command, dry_run) as run, _opening(run, command):
+        preflight.require_file(target)
+        _attempt(run, command, lambda: job(Visit(target, control, state.load(target), dry_run=dry_run)))
+    if run.exit_code is Exit.ATTENTION and not dry_run:  # what it found must be on record
+        check(target, control, quick=False, wait_s=0)
     return run
 
 

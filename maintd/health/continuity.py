@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maintd.backups import catalog
+from maintd.backups import catalog, timeline
 from maintd.errors import AttentionError
 from maintd.model import Finding, Harm, Marks
 from maintd.profiles.layout import Layout
@@ -94,12 +94,15 @@ def start_afresh(visit: Visit) -> None:
 
     A repair brings no history back by mending pages, so there it is for the ladder to say.
     """
-    if not visit.repairing:
+    if visit.repairing:
+        timeline.start_afresh(visit.target)
+    else:
         accept_loss(visit, of_everything=True)
 
 
 def accept_loss(visit: Visit, *, of_everything: bool) -> None:
     """Of what is gone now. History that was found missing earlier stays so, unless it is included."""
+    timeline.start_afresh(visit.target)
     visit.record.marks = Marks()
     if of_everything:
         visit.record.history_missing = None
@@ -111,10 +114,14 @@ def forget_schema(visit: Visit) -> None:
 
 
 def recall(visit: Visit) -> None:
-    """If our record is gone, the newest backup remembers most of it."""
+    """If our record is gone, the newest backup or point remembers most of it."""
     record = visit.record
     if record.marks is None and (backup := catalog.newest_good(visit.target)) and backup.manifest:
         manifest = backup.manifest
         record.marks, record.schema, record.wal = manifest.marks, manifest.schema, manifest.wal
         notes.assume_nul_rule(record, manifest.cuts_at_nul)
         notes.owe_rebuild(record)  # a prune may have followed that backup, and been cut off before its rebuild
+    if record.marks is None and (facts := timeline.last_facts(visit.target)):
+        record.marks, record.schema, record.wal = facts.marks, facts.schema, facts.header.wal
+    # A capture looks far more often than a probe, and keeps what it finds beside the points.
+    record.history_missing = record.history_missing or timeline.missing_history(visit.target)

@@ -22,7 +22,11 @@ def findings(visit: Visit, layout: Layout) -> list[Finding]:
         derived = layout.derived_tables - {s for i in layout.indexes if i.name in foreign for s in i.shadows}
         with closing(open_reader(visit.target.path)) as reader, visit.db.long_read(reader, "checking the database"):
             verdict = integrity.examine(reader, derived, stock=layout.profile.stock)
-        visit.record.foreign, visit.record.breaches = foreign | verdict.foreign, verdict.breaches
+        record = visit.record
+        if verdict.findings:  # damage hides rows, and salvage needs what they showed last time
+            foreign = record.foreign | foreign
+            verdict.breaches = list(dict.fromkeys(record.breaches + verdict.breaches))
+        record.foreign, record.breaches = foreign | verdict.foreign, verdict.breaches
         visit.page_findings = verdict.findings
     return visit.page_findings
 

@@ -100,6 +100,7 @@ class Probe:
 
     def _write(self, layout: Layout) -> None:
         usable = [index for index in layout.indexes if not index.off_limits and index.name in layout.stored]
+        usable = [index for index in usable if not index.option("compress")]  # by a function of the application's
         like_the_application, failure = layout.profile.write_like_the_application, Catching()
         self.figures |= {"write_probe": "passed", "write_lock_s": 0}
         if layout.profile.stock:

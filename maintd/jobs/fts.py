@@ -3,6 +3,7 @@
 from maintd import gate, units
 from maintd.health import fts_full, fts_quick, pages
 from maintd.health.diagnose import refuse_on
+from maintd.health.doubts import Inquiry
 from maintd.jobtable import WEEKLY
 from maintd.model import Finding, Harm, JobResult, Status
 from maintd.profiles.layout import Layout
@@ -62,6 +63,10 @@ def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list
 
 def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> None:
     """Where an index has another text than a row, the row may be the damaged one. That is for the ladder to ask."""
+    if visit.record.incident and not layout.lost:
+        inquiry = Inquiry(visit)
+        doubts = filter(None, map(inquiry.about_search, indexes))
+        refuse_on([Finding(Harm.SEARCH, doubt.index, f"it has another version of {doubt}") for doubt in doubts])
     witness = next((index for index in indexes if index.inline), None)
     if witness and not layout.lost:
         with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):

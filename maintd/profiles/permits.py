@@ -38,7 +38,9 @@ class Permits:
             of_tables += [f"{name} stores values that were computed" for name in tables if _computes(model, name)]
             self._verdicts[Operation.COPY_ROWS, WHOLE] = next(iter(of_tables), None)
 
-            troubles |= {i.name: f"it feeds {i.name}, and {i.hold}" for i in layout.indexes if not i.can_tokenize}
+            for index in (index for index in layout.indexes if not index.can_tokenize):
+                feeders = [index.name, *(trigger.table for trigger in index.triggers)]
+                troubles |= dict.fromkeys(feeders, f"it feeds {index.name}, and {index.hold}")
             troubles = {name.lower(): reason for name, reason in troubles.items()}
             for name in tables:
                 self._verdicts[Operation.CHANGE_ROWS, name] = _against_changes(model, name, troubles)
@@ -71,7 +73,9 @@ def _about(operation: Operation, name: str) -> str:
 def _build(model: Connection, layout: Layout) -> dict[str, str]:
     """Make the schema, empty. Returns what the tables and their indexes need that we lack, by table."""
     lacking = {}
-    for definition in sorted(layout.stored.definitions, key=lambda d: CREATION_ORDER.index(d.type)):
+    for definition in sorted(
+        layout.stored.definitions, key=lambda d: (CREATION_ORDER.index(d.type), not is_virtual(d))
+    ):
         # A shadow table is there already, and what rests on a table that is not there fails with it.
         with Catching(Fault.UNSUPPORTED) as missing, catching_damage():
             model.execute(definition.sql)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from maintd.health.doubts import Inquiry
 from maintd.model import Diagnosis, Figures
-from maintd.repair.doubts import Inquiry
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 

@@ -6,9 +6,9 @@ from maintd import files, profiles
 from maintd.backups import raw_copies
 from maintd.errors import AttentionError
 from maintd.health import definitions
+from maintd.health.doubts import BACKUP, Doubt
 from maintd.model import Definition, Harm
 from maintd.repair.case import Case, Rung
-from maintd.repair.doubts import BACKUP, Doubt
 from maintd.restore.writeback import require_alone
 from maintd.search import mending
 from maintd.sqlite import fts, integrity, raw

@@ -125,24 +125,31 @@ def define(connection: Connection, definition: Definition) -> None:
 
 def garbled(definitions: list[Definition]) -> list[Definition]:
     """The definitions that do not parse. One that only depends on such a definition is not among them."""
-    found = []
     ordered = sorted(definitions, key=lambda d: CREATION_ORDER.index(d.type) if d.type in CREATION_ORDER else 0)
-    with closing(open_memory()) as memory:
-        for definition in ordered:
-            tokens = sqltext.tokenize(definition.sql)
-            one_statement = definition.type == "trigger" or sqltext.find(tokens, ";") is None
-            if not (definition.type in CREATION_ORDER and tokens and tokens[0].word == "CREATE" and one_statement):
-                found.append(definition)
-                continue
-            try:
-                memory.execute(definition.sql)
-            except SqliteError as error:
-                excused = any(reason in str(error) for reason in ("no such table", "already exists"))
-                if not excused and classify(error) is not Fault.UNSUPPORTED:
-                    found.append(definition)
-            except ValueError:  # a NUL in the text
-                found.append(definition)
+    # Table by table: SQLite takes longer over each definition, the more it has already.
+    by_table: dict[str, list[Definition]] = {}
+    for definition in ordered:
+        by_table.setdefault(definition.table.lower(), []).append(definition)
+    found = []
+    for group in by_table.values():
+        with closing(open_memory()) as memory:
+            found += [definition for definition in group if not _parses(memory, definition)]
     return found
+
+
+def _parses(memory: Connection, definition: Definition) -> bool:
+    tokens = sqltext.tokenize(definition.sql)
+    one_statement = definition.type == "trigger" or sqltext.find(tokens, ";") is None
+    if not (definition.type in CREATION_ORDER and tokens and tokens[0].word == "CREATE" and one_statement):
+        return False
+    try:
+        memory.execute(definition.sql)
+    except SqliteError as error:
+        excused = any(reason in str(error) for reason in ("no such table", "already exists"))
+        return excused or classify(error) is Fault.UNSUPPORTED
+    except ValueError:  # a NUL in the text
+        return False
+    return True
 
 
 @dataclass(frozen=True)

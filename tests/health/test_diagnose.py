@@ -137,9 +137,15 @@ def test_no_alarm_when_hermes_has_marked_search_stale(make_store, make_target, l
     store = make_store(layout)
     assert_no_alarm(make_target(store))
     stores.damage(store, "fts-triggers-missing")
-    app.script(store, "INSERT INTO state_meta VALUES ('fts_stale', '1'); DELETE FROM messages_fts_data WHERE id = 10")
+    app.script(store, "INSERT INTO state_meta VALUES ('fts_stale', '1'); DELETE FROM messages_fts_data WHERE id > 10")
     assert_no_alarm(make_target(store))
     assert managed.run(make_target(store))["prune"].status == "ok"
+
+    # Hermes's own rebuild begins by dropping the index, which needs its structure record.
+    app.sql(store, "UPDATE messages_fts_data SET block = x'ffffffffffffffffffff' WHERE id = 10")
+    assert managed.check(make_target(store), quick=True).health == "damaged"
+    managed.repair(make_target(store))
+    app.sql(store, "DROP TABLE messages_fts")
 
 
 def test_a_tokenizer_that_we_lack_is_no_damage(make_store, make_target, tmp_path):

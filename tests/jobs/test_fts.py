@@ -129,7 +129,7 @@ def test_other_applications_indexes_lose_nothing(tmp_path, make_target):
         + "".join(f"INSERT INTO textless (rowid, body) VALUES ({n}, 'word');" for n in range(3)),
     )
     assert managed.check(make_target(path)).healthy
-    assert managed.run(make_target(path))["fts"].figures["merged"] == ["visible", "own", "textless", "old"]
+    assert managed.run(make_target(path), "fts")["fts"].figures["merged"] == ["visible", "own", "textless", "old"]
     hits = [
         app.value(path, f"SELECT count(*) FROM {t} WHERE {t} MATCH 'word'")
         for t in ("visible", "own", "textless", "old")
