@@ -1,5 +1,7 @@
 """doctor and size."""
 
+from functools import partial
+
 import click
 from rich.console import Console
 from rich.text import Text
@@ -48,10 +50,12 @@ def _render_advice(console: Console, run: Run) -> None:
 
 @click.command()
 @click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="How many sessions to list.")
+@click.option("--prunable", is_flag=True, help="Also list every session that the next prune would delete.")
 @common_options
-def size(invocation: Invocation, top: int) -> None:
+def size(invocation: Invocation, top: int, prunable: bool) -> None:
     """Show the bytes by table, index and session source, the largest sessions, and what pruning would free."""
-    sizes = [runner.consult(t, invocation.control, lambda visit: measure(visit, top)) for t in invocation.targets]
+    work = partial(measure, top=top, prunable=prunable)
+    sizes = [runner.consult(t, invocation.control, work) for t in invocation.targets]
 
     def render(console: Console) -> None:
         for number, measured in enumerate(sizes):
@@ -77,9 +81,11 @@ def _render_size(console: Console, size: Size) -> None:
     tables.append(output.table("Source", "Sessions", "Messages", "Size", indent=2))
     for source in size.sources:
         tables[-1].add_row(source.source, f"{source.sessions:,}", f"{source.messages:,}", units.size(source.size_bytes))
-    tables.append(output.table("Largest sessions", "Source", "Messages", "Size", "Title", indent=2))
-    for entry in size.largest_sessions:
-        tables[-1].add_row(entry.id, entry.source, f"{entry.rows:,}", units.size(entry.size_bytes or 0), entry.title)
+    for heading, entries in (("Largest sessions", size.largest_sessions), ("To be pruned", size.prunable_sessions)):
+        tables.append(output.table(heading, "Source", "Messages", "Size", "Title", indent=2))
+        for entry in entries:
+            room = units.size(entry.size_bytes or 0)
+            tables[-1].add_row(entry.id, entry.source, f"{entry.rows:,}", room, entry.title)
     for table in tables:
         if table.row_count:
             console.line()

@@ -44,9 +44,11 @@ class Size(Struct, kw_only=True):
     largest_sessions: list[Entry]
     prunable_rows: dict[str, int] = {}
     prunable_bytes: int = 0
+    prunable_sessions: list[Entry] = []
+    """Only on request."""
 
 
-def measure(visit: Visit, top: int) -> Size:
+def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
     """Each long read is a snapshot of its own, so that in rollback-journal mode the application gets in between."""
     refuse_on(preflight.look(visit))
     target, db, layout = visit.target, visit.db, visit.layout()
@@ -76,6 +78,8 @@ def measure(visit: Visit, top: int) -> Size:
         with db.read() as reader, db.long_read(reader, "planning the prune"):
             retention.plan(reader)
             size.prunable_rows = dict(+retention.planned)
+            going = set(retention.sessions() if prunable else ())
+            size.prunable_sessions = [entry for entry in sessions if entry.id in going]
             for table, count in size.prunable_rows.items():
                 # Taking the rows to be of average size, in the table and in all that indexes it.
                 share = count / value(reader, f"SELECT count(*) FROM {quote(table)}")

@@ -31,7 +31,11 @@ def run(visit: Visit) -> JobResult:
     if visit.dry_run:
         with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
             retention.plan(reader)
-        return _result("Would prune", retention.planned, retention, {})
+        result = _result("Would prune", retention.planned, retention, {})
+        if sessions := retention.sessions():
+            result.summary += f" {retention.cost()}"
+            result.figures["sessions"] = sessions
+        return result
     gate.require(visit, "prune")
     assert visit.plain_backup
     return _prune(visit, layout, retention, visit.plain_backup)
@@ -124,7 +128,8 @@ def _expire_archives(visit: Visit) -> int:
 def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figures) -> JobResult:
     gone = " and ".join(f"{count:,} {noun}" for noun, count in counts.items() if count)
     spared = ", ".join(
-        f"{count:,} {reason.replace('_', ' ')}" for reason, count in retention.spared.most_common() if count
+        f"{count:,} {reason.replace('_', ' ')} ({retention.release(reason)})"
+        for reason, count in (+retention.spared).most_common()
     )
     held_back = retention.left_out or retention.notes or +retention.preserved
     summary = f"{verb} {gone}." if gone else "Nothing to prune." if held_back else "Nothing is old enough to prune."

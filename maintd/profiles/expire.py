@@ -216,6 +216,15 @@ class Both(Retention):
     def keys(self, connection: Connection) -> list[Reference]:
         return self._parts[1].keys(connection)
 
+    def release(self, reason: str) -> str:
+        return self._parts[0].release(reason)
+
+    def cost(self) -> str:
+        return self._parts[0].cost()
+
+    def sessions(self) -> list[str]:
+        return self._parts[0].sessions()
+
     def note_archive(self, name: str | None) -> None:
         self._parts[0].note_archive(name)
 

@@ -17,6 +17,14 @@ from maintd.state import Record
 BACKUP = "backup"
 """The name under which the verified backup is attached while we archive and delete."""
 CHANGED = "changed_since_backup"
+_RELEASES = {
+    CHANGED: "until the next run",
+    "referenced": "until the rows that point to them are gone",
+    "implausible_time": "until their times are corrected",
+    "keep_where": "while the rule's keep_where is true of them",
+    "restored": "for one retention period from their restore",
+    "too_large_to_split": "only the application can delete them",
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,18 @@ class Retention(ABC):
     @abstractmethod
     def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
         """Delete in small steps, each checked again first. Any yield may be a commit, and the last one ever."""
+
+    def release(self, reason: str) -> str:
+        """What would let go of the rows that are spared for this reason."""
+        return _RELEASES.get(reason, "")
+
+    def cost(self) -> str:
+        """For the dry run: what the application will miss."""
+        return ""
+
+    def sessions(self) -> list[str]:
+        """The ids of those that are planned to go."""
+        return []
 
     def keys(self, connection: Connection) -> list[Reference]:
         """The foreign keys for the archive, each with the action that the plan has given it."""

@@ -18,6 +18,8 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     unmarked: bool = False
     """The application had marked it as deleted, and would refuse to continue it."""
+    too_large_to_add_live: bool = False
+    """So many stored messages must make way that the application would be kept waiting."""
 
 
 class Reinstating(Protocol):
@@ -27,7 +29,7 @@ class Reinstating(Protocol):
         """Only reads the store. Fills `outcome` with what is missing."""
 
     def carry_out(self) -> None:
-        """Only adds, so it can be run again."""
+        """Takes nothing away, so it can be run again."""
 
 
 class Unsaved(Protocol):
@@ -42,7 +44,23 @@ class Unsaved(Protocol):
     def steps(self, writer: Connection) -> Iterator[None]: ...
 
 
+class Conversation(Protocol):
+    """The sessions that the application shows, or deletes, together with one."""
+
+    def held_by(self, copy: Connection) -> list[str]:
+        """Those of them that a copy holds. Give the newest first."""
+
+    def members(self) -> list[str]:
+        """All that are known so far, in the order in which to restore them."""
+
+
 class Sessions(Protocol):
+    def titles(self, copy: Connection) -> dict[str, str]: ...
+
+    def conversation(self, session: str) -> Conversation: ...
+
+    def holds_messages(self, copy: Connection, session: str) -> bool: ...
+
     def holds(self, copy: Connection, session: str) -> bool: ...
 
     def gather(self, out: Path, plain: Path, session: str) -> None:

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from maintd import profiles, units
-from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import Exit, UsageError
+from maintd.backups.shelf import Opened
+from maintd.errors import BusyError, Exit, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
-from maintd.profiles.sessions import Sessions
-from maintd.restore.adding import adding, named_copy
+from maintd.profiles.sessions import Outcome, Sessions
+from maintd.restore.adding import adding
+from maintd.restore.gathering import Gathering
 from maintd.restore.rows import restore_rows
 from maintd.sqlite import holders
 from maintd.sqlite.schema import Schema
@@ -21,43 +22,57 @@ from maintd.visit import Visit
 
 
 def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResult:
-    """`backup` is a file or, if it is not absolute, the name of a backup or archive."""
-    refuse_on(preflight.look(visit))
-    has_sessions = visit.layout().profile.sessions is not None
-    visit.reopen()  # fetching and unpacking can take long, and need no connection
-    if not has_sessions or any(session.lower().startswith(f"{r.table.lower()}:") for r in visit.target.expire):
-        return restore_rows(visit, session, backup)
-    shelf, gathered = Shelf(visit), visit.scratch("session.db")
-    if backup:
-        used = gather(named_copy(visit, shelf, backup), session, gathered)
-    else:
-        used = (
-            gather(shelf.local("archive"), session, gathered)
-            or gather(shelf.local("backup"), session, gathered, first=True)
-            or gather(shelf.remote("archive"), session, gathered)
-            or gather(shelf.remote("backup"), session, gathered, first=True)
-        )
-    if not used:
-        where = f"{backup} does not hold" if backup else "No archive or backup holds"
-        raise UsageError(f"{where} the session {session}.{shelf.caveat()}", "`maintd archive list` shows the ids.")
+    """`session` is an id, a title, the start of either, or an expired row.
 
+    `backup` is a file or, if it is not absolute, the name of a backup or archive.
+    """
+    refuse_on(preflight.look(visit))
+    sessions, session = visit.layout().profile.sessions, session.strip()
+    if sessions is None or any(session.lower().startswith(f"{rule.table.lower()}:") for rule in visit.target.expire):
+        visit.reopen()
+        return restore_rows(visit, session, backup)
+    with visit.db.read() as reader:
+        live = sessions.titles(reader)
+    visit.reopen()  # fetching and unpacking can take long, and need no connection
+    found = Gathering(visit, sessions, backup)
+    session = found.find(session, live)
+
+    outcomes = {}
+    for id, gathered in found.files.items():
+        # The other parts that the store has are left as they are, unless an earlier restore may have been cut off.
+        if id == session or id not in live or id in visit.record.restored_sessions:
+            outcomes[id] = _reinstate(visit, id, gathered)
+    restored = [id for id, o in outcomes.items() if o.session_added or o.messages or o.files or o.unmarked]
+    messages, files = sum(o.messages for o in outcomes.values()), sum(o.files for o in outcomes.values())
+    summary = f"{session} is already whole."
+    if restored:
+        counts = f"{units.count(messages, 'message')} and {units.count(files, 'transcript file')}"
+        summary = (
+            f"{'Would restore' if visit.dry_run else 'Restored'} {session} from {', '.join(found.used)}: {counts}."
+        )
+    if others := [id for id in restored if id != session]:
+        summary += f" That includes the other parts of its conversation, and delegated work: {', '.join(others)}."
+    notes = dict.fromkeys(note for outcome in outcomes.values() for note in outcome.notes)
+    figures = {"session": session, "from": found.used, "messages": messages, "transcript_files": files}
+    return JobResult(
+        status=Status.OK if restored else Status.SKIPPED,
+        summary=" ".join([summary, *notes]) + found.shelf.caveat(),
+        figures=figures | {"sessions": restored},
+    )
+
+
+def _reinstate(visit: Visit, session: str, gathered: Path) -> Outcome:
     layout, sessions, given = _open(visit)
     work = sessions.reinstatement(visit.db, given, gathered, session)
     work.plan()
-    outcome = work.outcome
-    lacking = outcome.session_added or outcome.messages or outcome.files
-    if not visit.dry_run:
-        with adding(visit, layout, layout.profile.counted, [session]):
-            visit.control.step("restoring the session", outcome.messages)
-            work.carry_out()
-    counts = f"{units.count(outcome.messages, 'message')} and {units.count(outcome.files, 'transcript file')}"
-    verb = "Would restore" if visit.dry_run else "Restored"
-    summary = f"{verb} {session} from {', '.join(used)}: {counts}." if lacking else f"{session} is already whole."
-    return JobResult(
-        status=Status.OK if lacking else Status.SKIPPED,
-        summary=" ".join([summary, *outcome.notes]) + shelf.caveat(),
-        figures={"session": session, "from": used, "messages": outcome.messages, "transcript_files": outcome.files},
-    )
+    if visit.dry_run:
+        return work.outcome
+    if work.outcome.too_large_to_add_live and holders.find(visit.target.path):
+        raise BusyError(f"{session} is too large to put in order beside Hermes.", "Stop Hermes and try again.")
+    with adding(visit, layout, layout.profile.counted, [session]):
+        visit.control.step("restoring the session", work.outcome.messages)
+        work.carry_out()
+    return work.outcome
 
 
 def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = False) -> list[str]:

@@ -13,6 +13,7 @@ from maintd.jobs import clock
 from maintd.state import ClockReading
 from tests.support import app, managed, stores
 from tests.support.app import App
+from tests.support.cli import maintd
 from tests.support.managed import DAY, At, add_message, add_session, session_ids
 
 
@@ -257,3 +258,22 @@ def test_a_clock_that_jumps_defers_pruning_for_one_run(empty, hermes, make_targe
 )
 def test_suspend_and_downtime_are_not_jumps(after, jumped):
     assert clock.jumped(ClockReading(1e9, 500, "boot"), after) is jumped
+
+
+def test_the_dry_run_says_what_pruning_costs_and_what_would_release_the_rest(empty, hermes, make_target):
+    add_session(hermes, "old", 99, title="The visa form")
+    add_session(hermes, "open", 99, ended=False)
+    result = managed.run(make_target(empty), "prune", dry_run=True)["prune"]
+    assert all(words in result.summary for words in ("session_search", '"never"', "prune.abandoned = true"))
+    assert result.figures["sessions"] == ["old"]
+    assert "The visa form" in maintd("size", "--prunable", "--top=0").out
+
+
+def test_a_store_that_is_a_link_has_its_files_beside_the_link(empty, make_target, tmp_path):
+    real = empty.rename(tmp_path / "elsewhere.db")
+    empty.symlink_to(real)
+    (empty.parent / "sessions").mkdir()
+    (empty.parent / "sessions" / "old.jsonl").write_text('{"role": "user", "content": "only here"}')
+    with App(real) as hermes:
+        add_session(hermes, "old", 99)
+    assert managed.run(make_target(real), "prune")["prune"].figures["spared"] == {"unsaved_transcript": 1}

@@ -192,3 +192,96 @@ def test_a_session_comes_back_before_the_rebuild_has_cleared_its_entries(make_st
     restore(target)
     assert app.sql(store, MESSAGES) == before
     stores.assert_sound(store)
+
+
+def texts(hermes):
+    return [row[2] for row in hermes.sql(MESSAGES)]
+
+
+def rewrite(hermes, keep):
+    """As Hermes cuts a conversation short: what stays is written again under new ids."""
+    kept = hermes.sql(MESSAGES)[:keep]
+    hermes.sql("DELETE FROM messages WHERE session_id = 'old'")
+    for _, _, text, time in kept:
+        add_message(hermes, "old", text, time)
+
+
+@pytest.mark.parametrize(("keep", "later", "expected"), [(4, ["e"], "abcde"), (2, ["e"], "abe"), (2, [], "abcd")])
+def test_the_newest_version_wins_over_an_older_archive(hermes, target, keep, later, expected):
+    add_session(hermes, "old", 100, texts="abcd")
+    managed.run(target, "prune")
+    restore(target)
+    rewrite(hermes, keep)
+    for text in later:
+        add_message(hermes, "old", text)
+    managed.run(target, "backup")
+    hermes.script("DELETE FROM messages; DELETE FROM sessions")
+    restore(target)
+    assert "".join(texts(hermes)) == expected
+
+
+@pytest.mark.parametrize("layout", ["0.19.0", stores.NEWER])
+@pytest.mark.parametrize(("keep", "later"), [(0, []), (0, [PICTURE]), (2, []), (2, [PICTURE, "a"])])
+def test_turns_that_were_cut_off_return_in_order_and_are_counted(make_store, make_target, layout, keep, later):
+    target = make_target(make_store(layout, sessions=0, messages=0))
+    with App(target.path) as hermes:
+        add_session(hermes, "old", 1, texts="abcd")
+        managed.run(target, "backup")
+        rewrite(hermes, keep)
+        for text in later:
+            add_message(hermes, "old", text)
+        restore(target)
+        assert restore(target).status == "skipped"
+        assert texts(hermes) == [*"abcd", *later]
+        assert hermes.value("SELECT message_count FROM sessions") == 4 + len(later)
+        if layout == stores.NEWER:
+            assert hermes.sql("SELECT id FROM messages WHERE display_order != id") == []
+    stores.assert_sound(target.path)
+
+
+def test_a_backup_of_the_cleared_session_is_passed_over(hermes, target):
+    add_session(hermes, "old", 1, texts="ab")
+    managed.run(target, "backup")
+    hermes.sql("DELETE FROM messages")
+    managed.run(target, "backup")
+    restore(target)
+    assert texts(hermes) == ["a", "b"]
+
+
+def test_much_that_must_make_way_waits_for_hermes_to_stop(hermes, target):
+    add_session(hermes, "old", 1, texts="ab")
+    managed.run(target, "backup")
+    rewrite(hermes, 1)
+    add_message(hermes, "old", "x" * 600_000)
+    assert "Stop Hermes" in restore(target, expect=75).summary
+    assert len(texts(hermes)) == 2
+
+
+@pytest.mark.parametrize("asked", ["first", "second"])
+def test_the_whole_conversation_comes_back_from_several_archives(hermes, target, asked):
+    def marked(key, parent):
+        return {"parent_session_id": parent, "model_config": json.dumps({key: parent})}
+
+    add_session(hermes, "first", 100, end_reason="compression")
+    add_session(hermes, "second", 100, parent_session_id="first", pinned=1)
+    add_session(hermes, "delegated", 100, **marked("_delegate_from", "second"))
+    add_session(hermes, "branch", 100, **marked("_branched_from", "first"))
+    links = "SELECT id, parent_session_id FROM sessions WHERE id != 'branch' ORDER BY 1"
+    before = hermes.sql(links)
+    managed.run(target, "prune")
+    hermes.sql("UPDATE sessions SET pinned = 0")
+    managed.run(target, "prune")
+    assert restore(target, asked).figures["sessions"] == ["first", "second", "delegated"]
+    assert (hermes.sql(links), hermes.value("SELECT count(*) FROM messages")) == (before, 3)
+
+
+def test_a_session_is_named_by_its_title_or_the_start_of_its_id(hermes, target):
+    for id, title in (("2026_a1", "Tax"), ("2026_a2", "Tax  100% été"), ("2026_b1", None)):
+        add_session(hermes, id, 100, title=title)
+    add_session(hermes, "2026_b2", 1)
+    managed.run(target, "prune")
+    assert "2026_a1, 2026_a2" in restore(target, "2026_a", expect=2).summary
+    for text in ("", "%", "2026_c"):
+        restore(target, text, expect=2)
+    for text, id in (("tax", "2026_a1"), ("tax 100% ÉTÉ", "2026_a2"), (" 2026_b ", "2026_b1")):
+        assert restore(target, text).figures["sessions"] == [id]

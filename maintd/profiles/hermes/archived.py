@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from maintd.profiles.contents import Contents, Entry, Hit, excerpt, records
 from maintd.profiles.hermes import transcripts
+from maintd.profiles.hermes.conversation import has_sessions
 from maintd.profiles.hermes.pruning import FILES
-from maintd.profiles.hermes.rows import PROMPT_POINTERS, SessionRows, weight
+from maintd.profiles.hermes.rows import CHOSEN, PROMPT_POINTERS, SessionRows, raise_counts, tally, weight
 from maintd.sqlite import skeleton
 from maintd.sqlite.connection import Connection, attached, listed, open_frozen, open_scratch, rows, transaction, value
-from maintd.sqlite.relations import Selection, references
-from maintd.sqlite.schema import Schema, Shape
+from maintd.sqlite.relations import references
+from maintd.sqlite.schema import Schema, Shape, name_list
 
 CHILDREN = "maintd_children"
 """In a gathered session: those that had it for their parent."""
@@ -74,9 +76,11 @@ def _own_bytes(connection: Connection) -> Counter[str]:
 
 
 def holds(copy: Connection, session: str) -> bool:
-    schema = Schema.read(copy)
-    known = "messages" in schema and "parent_session_id" in Shape.of(copy, "sessions").columns
-    return known and bool(value(copy, "SELECT 1 FROM sessions WHERE id = ?", session))
+    return has_sessions(copy) and bool(value(copy, "SELECT 1 FROM sessions WHERE id = ?", session))
+
+
+def holds_messages(copy: Connection, session: str) -> bool:
+    return bool(value(copy, "SELECT 1 FROM messages WHERE session_id = ? LIMIT 1", session))
 
 
 def gather(out: Path, plain: Path, session: str) -> None:
@@ -91,16 +95,34 @@ def gather(out: Path, plain: Path, session: str) -> None:
                 copy.execute(selection.copy("source"), chosen)
             copy.execute(f"CREATE TABLE {FILES} (name TEXT PRIMARY KEY, data BLOB); CREATE TABLE {CHILDREN} (id)")
         else:
-            shape = Shape.of(copy, "messages")
-            common = [name for name in Shape.of(copy, "messages", "source").columns if name in shape.columns]
-            # A message that was once restored under a new id is still the same message.
-            same = "SELECT role, timestamp, ifnull(content, '') FROM main.messages"
-            lacking = f"session_id = ? AND (role, timestamp, ifnull(content, '')) NOT IN ({same})"
-            copy.execute(Selection("messages", shape, lacking).copy("source", common), (session,))
+            _add_older(copy, session)
         copy.execute(f"INSERT INTO {CHILDREN} SELECT id FROM source.sessions WHERE parent_session_id = ?", (session,))
         if FILES in theirs:
             stored = f"SELECT name, data FROM source.{FILES} WHERE session_id = ?"
             copy.execute(f"INSERT OR IGNORE INTO main.{FILES} {stored}", (session,))
+
+
+def _add_older(copy: Connection, session: str) -> None:
+    """A message that was restored or rewritten under a new id is still the same message."""
+    query = "SELECT id, role, timestamp, CAST(ifnull(content, '') AS BLOB) FROM {}.messages WHERE session_id = ?"
+    newer, older = (
+        {id: (role, time, sha256(text).digest()) for id, role, time, text in copy.execute(query.format(db), (session,))}
+        for db in ("main", "source")
+    )
+    known = set(newer.values())
+    lacking = [id for id, mark in older.items() if mark not in known]
+    renumbered = min((id for id, mark in older.items() if mark in known and newer.get(id) != mark), default=None)
+    cut_off = [id for id in lacking if renumbered is not None and id > renumbered]
+    present = Shape.of(copy, "messages").columns
+    names = name_list(name for name in Shape.of(copy, "messages", "source").columns if name in present and name != "id")
+    insert = f"INSERT OR IGNORE INTO main.messages (id, {names}) SELECT id + ?2, {names} FROM source.messages"
+    before = copy.total_changes()
+    copy.execute(f"{insert} WHERE id {CHOSEN}", (listed(set(lacking).difference(cut_off)), 0))
+    # If the conversation has gone on another way since, that is its newest version.
+    if cut_off and known.issubset(older.values()):
+        copy.execute(f"{insert} WHERE id {CHOSEN}", (listed(cut_off), max(newer) + 1 - min(cut_off)))
+    if copy.total_changes() > before:
+        raise_counts(copy, session, *tally(copy, "1"))
 
 
 def export(gathered: Connection) -> Iterator[dict[str, Any]]:

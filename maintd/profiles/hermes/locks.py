@@ -12,6 +12,7 @@ from maintd import files
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
 from maintd.profiles.base import Work
+from maintd.profiles.hermes.home import as_hermes_names_it
 
 REPAIR, REBUILD, UPKEEP = ".repair.lock", ".fts_rebuild.lock", ".auto-maintenance.lock"
 NEEDED: dict[Work, tuple[str, ...]] = {"prune": (UPKEEP,), "rebuild": (REPAIR, REBUILD), "repair": (REPAIR, REBUILD)}
@@ -22,7 +23,7 @@ PATIENCE_S = 3.0
 def holding(path: Path, work: Work, control: Control) -> Iterator[None]:
     with ExitStack() as stack:
         for suffix in NEEDED[work]:
-            lock = path.with_name(path.name + suffix)
+            lock = _lock(path, suffix)
             if (descriptor := files.wait_for_lock(lock, PATIENCE_S, path, control.sleep)) is None:
                 error = BusyError if work == "repair" else DeferredError
                 raise error(f"Hermes is doing upkeep of its own: it holds {lock.name}.", "Try again later.")
@@ -36,6 +37,10 @@ def holding(path: Path, work: Work, control: Control) -> Iterator[None]:
         yield
 
 
+def _lock(path: Path, suffix: str) -> Path:
+    return Path(f"{as_hermes_names_it(path)}{suffix}")
+
+
 def _holder() -> dict[str, object]:
     """Without the namespace, a Hermes in a container would look for our pid in its own, and take us for dead."""
     record: dict[str, object] = {"pid": os.getpid(), "acquired_at": time.time()}
@@ -46,7 +51,7 @@ def _holder() -> dict[str, object]:
 
 def repair_under_way(path: Path) -> bool:
     for suffix in (REPAIR, REBUILD):
-        with suppress(FileNotFoundError, PermissionError), path.with_name(path.name + suffix).open("rb") as lock:
+        with suppress(FileNotFoundError, PermissionError), _lock(path, suffix).open("rb") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:

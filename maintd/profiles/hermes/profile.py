@@ -14,6 +14,8 @@ from maintd.profiles.base import Profile, Work
 from maintd.profiles.expire import Both
 from maintd.profiles.hermes import advice, archived, importing, locks, preserving, search, settings
 from maintd.profiles.hermes.archived import HermesContents
+from maintd.profiles.hermes.conversation import Conversation, titles
+from maintd.profiles.hermes.home import home_of
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
 from maintd.profiles.hermes.reinstating import Reinstatement
@@ -30,8 +32,13 @@ NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_gener
 
 class _Sessions:
     holds = staticmethod(archived.holds)
+    holds_messages = staticmethod(archived.holds_messages)
+    titles = staticmethod(titles)
     gather = staticmethod(archived.gather)
     export = staticmethod(archived.export)
+
+    def conversation(self, session: str) -> Conversation:
+        return Conversation(session)
 
     def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> Reinstatement:
         return Reinstatement(db, given, gathered, session)
@@ -133,5 +140,5 @@ class HermesProfile(Profile):
 
     def own_backups(self, path: Path) -> list[Path]:
         patterns = (f"state-snapshots/*/{path.name}", f"{path.name}.pre-update-emergency-*.bak", "backups/*.zip")
-        found = [copy for pattern in patterns for copy in path.parent.glob(pattern) if copy.is_file()]
+        found = [copy for pattern in patterns for copy in home_of(path).glob(pattern) if copy.is_file()]
         return sorted(found, key=lambda copy: copy.stat().st_mtime, reverse=True)

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from maintd.model import Figures
-from maintd.profiles.hermes import membership, spool, transcripts
+from maintd.profiles.hermes import advice, membership, spool, transcripts
 from maintd.profiles.hermes.pieces import Pieces
 from maintd.profiles.hermes.preserving import Preservation
 from maintd.profiles.hermes.recovery import PLACEHOLDER_SOURCE
@@ -89,6 +89,17 @@ class SessionRetention(Retention):
             for file in self._files.get(id, ()):
                 with suppress(FileNotFoundError):
                     connection.execute(f"INSERT INTO {FILES} VALUES (?, ?, ?)", (id, file.name, file.read_bytes()))
+
+    def release(self, reason: str) -> str:
+        if reason == "open" and self.given.target.prune.abandoned:
+            return "while a gateway routes a chat to them"
+        return advice.RELEASES.get(reason) or super().release(reason)
+
+    def cost(self) -> str:
+        return advice.COST
+
+    def sessions(self) -> list[str]:
+        return sorted(self._doomed)
 
     def note_archive(self, name: str | None) -> None:
         self._preservation.remember(name)

@@ -1,25 +1,36 @@
-"""Putting a gathered session back into the live store. Every step only adds, so it can be run again."""
+"""Putting a gathered session back into the live store. No step takes a message away, so it can be run again."""
 
-import hashlib
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from maintd import files
-from maintd.profiles.hermes import transcripts
+from maintd.profiles.hermes import membership, transcripts
 from maintd.profiles.hermes.archived import CHILDREN
-from maintd.profiles.hermes.importing import TOMBSTONE
+from maintd.profiles.hermes.importing import LIVE_MOVE_BYTES, MOVED, TOMBSTONE
+from maintd.profiles.hermes.placing import Placing, turns
 from maintd.profiles.hermes.pruning import FILES
-from maintd.profiles.hermes.rows import SessionRows, copy_messages
+from maintd.profiles.hermes.rows import SessionRows, copy_messages, raise_counts, tally, weight
 from maintd.profiles.retention import Circumstances
 from maintd.profiles.sessions import Outcome
-from maintd.sqlite.connection import Connection, among, attached, column, listed, open_scratch, quote, rows, value
+from maintd.sqlite.connection import (
+    Connection,
+    among,
+    attached,
+    column,
+    listed,
+    open_scratch,
+    quote,
+    rows,
+    transaction,
+    value,
+)
 from maintd.sqlite.constraints import all_or_nothing
 from maintd.sqlite.database import Database
 from maintd.sqlite.pacer import TRIGGER_STEP_BYTES
+from maintd.sqlite.relations import Selection, references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
 SOURCE = "gathered"
@@ -38,26 +49,29 @@ class Reinstatement:
     def plan(self) -> None:
         """Only reads the store. Fills `outcome` with what is missing."""
         with closing(open_scratch(self._gathered)) as copy:
-            wanted = _fingerprints(copy, self._session)
-            self._stamps = rows(copy, "SELECT id, role, timestamp FROM messages")
+            wanted = turns(copy, self._session)
             family = SessionRows(copy, Schema.read(copy))
             names = column(copy, f"SELECT name FROM {FILES}")
         self._side_tables = [selection.table for selection in family.cascading]
         with self._db.read() as reader, self._db.long_read(reader, "comparing the session"):
-            stored = _fingerprints(reader, self._session)
+            stored = turns(reader, self._session)
+            self._placing = Placing(wanted, stored)
+            self._missing = [turn.id for turn in self._placing.missing]
+            self._newest = max((turn.id for turn in stored), default=0)
+            self._highest_wanted = max((turn.id for turn in wanted), default=0)
+            self._tail = self._placing.tail() if self._missing else []
+            self._may_move = not any(key.parent == "messages" for key in references(reader, self._given.schema))
+            if self._needs_new_ids(reader):
+                size = f"SELECT total({weight(Shape.of(reader, 'messages').columns)}) FROM messages WHERE id {among()}"
+                self.outcome.too_large_to_add_live = value(reader, size, listed(self._in_the_way())) > LIVE_MOVE_BYTES
+            has = tally(reader, "session_id = ?", self._session)
             self.outcome.session_added = not value(reader, "SELECT 1 FROM sessions WHERE id = ?", self._session)
-            in_place = self._in_place(reader)
             if "state_meta" in self._given.schema and value(reader, f"SELECT 1 {_MARKER}", TOMBSTONE + self._session):
                 self.outcome.unmarked = True
                 self.outcome.notes.append("Hermes's mark that it was deleted goes, so that it can be continued.")
-        # A message may also be there under another id, after Hermes rewrote the session or we renumbered it.
-        others = Counter(mark for id, mark in stored.items() if id not in in_place)
-        self._missing = []
-        for id, mark in wanted.items():
-            if id not in in_place:
-                others[mark] -= 1
-                if others[mark] < 0:
-                    self._missing.append(id)
+        with closing(open_scratch(self._gathered)) as copy:
+            lacks = tally(copy, f"id {among()}", listed(self._missing))
+        self._counts = has[0] + lacks[0], has[1] + lacks[1]
         self.outcome.messages = len(self._missing)
 
         safe = [n for n in names if PLAIN_NAME.fullmatch(n) and transcripts.belongs_to(n, self._session)]
@@ -74,20 +88,15 @@ class Reinstatement:
                 self._add_session(writer)
                 if "state_meta" in self._given.schema:
                     writer.execute(f"DELETE {_MARKER}", (TOMBSTONE + self._session,))
-                shift = self._reserve_ids(writer)
-            with closing(open_scratch(self._gathered)) as copy:
+                if self._missing and not self.outcome.session_added:
+                    raise_counts(writer, self._session, *self._counts)
+                new_ids = self._make_room(writer)
+            with closing(open_scratch(self._gathered)) as copy, transaction(copy):
                 copy.execute(f"DELETE FROM messages WHERE id NOT {among()}", (listed(self._missing),))
-                if shift and "display_order" in Shape.of(copy, "messages").columns:  # it holds a message's id
-                    moved = "display_order IN (SELECT id FROM messages)"
-                    copy.execute(f"UPDATE messages SET display_order = display_order + ? WHERE {moved}", (shift,))
-                copy.execute("UPDATE messages SET id = id + ?1 WHERE ?1", (shift,))
+                _renumber(copy, "messages", new_ids)
             with attached(writer, self._gathered, SOURCE):
                 self._db.drain(self._add_the_rest, expecting=self._given.schema)
         self._write_files()
-
-    def _in_place(self, connection: Connection) -> set[int]:
-        query = "SELECT id, role, timestamp FROM main.messages WHERE session_id = ?"
-        return {id for id, _, _ in set(rows(connection, query, self._session)).intersection(self._stamps)}
 
     def _common(self, writer: Connection, table: str) -> list[str]:
         """By name: either side may have columns, or whole tables, that the other lacks."""
@@ -130,25 +139,51 @@ class Reinstatement:
             (self._session,),
         )
 
-    def _reserve_ids(self, writer: Connection) -> int:
-        """Keep Hermes from taking the ids that we are about to use. Returns what to add to each of them.
+    def _needs_new_ids(self, connection: Connection) -> bool:
+        taken = value(connection, f"SELECT 1 FROM main.messages WHERE id {among()} LIMIT 1", listed(self._missing))
+        return bool(taken) or not self._placing.own_ids_keep_the_order()
 
-        Hermes orders messages by id, so if one id is taken they all move.
-        """
+    def _in_the_way(self) -> list[int]:
+        """The stored messages that belong after a missing one. One that another table points to cannot move."""
+        missing = set(self._placing.missing)
+        return [turn.id for turn in self._tail if turn not in missing] if self._may_move else []
+
+    def _make_room(self, writer: Connection) -> dict[int, int]:
+        """Keep Hermes from taking the ids that we are about to use. Returns the new id for each gathered one."""
         if not self._missing:
-            return 0
-        ids = [id for id, _, _ in self._stamps]
-        taken = set(column(writer, f"SELECT id FROM main.messages WHERE id {among()}", listed(ids)))
+            return {}
         sequence = value(writer, "SELECT seq FROM main.sqlite_sequence WHERE name = 'messages'")
-        highest = max(sequence or 0, value(writer, "SELECT max(id) FROM main.messages") or 0, *ids)
-        shift = highest + 1 - min(self._missing) if taken - self._in_place(writer) else 0
-        if shift:
-            self.outcome.notes.append("Other messages have taken their ids, so they have new ones, in the same order.")
+        highest = max(sequence or 0, value(writer, "SELECT max(id) FROM main.messages") or 0, self._highest_wanted)
         if sequence is None:
             writer.execute("INSERT INTO main.sqlite_sequence VALUES ('messages', 0)")
-        reserved = max(highest, max(self._missing) + shift)
-        writer.execute("UPDATE main.sqlite_sequence SET seq = ? WHERE name = 'messages'", (reserved,))
-        return shift
+        new_ids = {}
+        if self._needs_new_ids(writer):
+            self.outcome.notes.append("Their ids were taken or out of order, so they have new ones, in the same order.")
+            since = "SELECT id FROM main.messages WHERE session_id = ? AND id > ? ORDER BY id"
+            late = column(writer, since, self._session, self._newest) if self._may_move else []
+            places = {turn: highest + at for at, turn in enumerate(self._tail, 1)}
+            highest += len(places)
+            missing = set(self._placing.missing)
+            moves = {turn.id: id for turn, id in places.items() if turn not in missing and self._may_move}
+            moves |= {id: highest + at for at, id in enumerate(late, 1)}
+            highest += len(late)
+            self._move(writer, moves)
+            new_ids = {turn.id: moves.get(twin.id, twin.id) for turn, twin in self._placing.twins.items()}
+            new_ids |= {turn.id: places[turn] for turn in missing}
+        writer.execute("UPDATE main.sqlite_sequence SET seq = ? WHERE name = 'messages'", (highest,))
+        return new_ids
+
+    def _move(self, writer: Connection, moves: dict[int, int]) -> None:
+        if not moves:
+            return
+        moving = Selection("messages", Shape.of(writer, "messages"), f"id {among()} AND session_id = ?")
+        names, args = name_list(moving.shape.columns), (listed(moves), self._session)
+        writer.execute(f"CREATE TABLE {MOVED} AS SELECT {names} FROM {moving.source('main')}", args)
+        membership.delete_messages(writer, self._given, moving, *args)
+        _renumber(writer, MOVED, moves)
+        insert = f"INSERT INTO main.messages ({names}) SELECT {names} FROM {MOVED} ORDER BY id"
+        self._given.editor.insert(writer, "messages", insert)
+        writer.execute(f"DROP TABLE {MOVED}")
 
     def _add_the_rest(self, writer: Connection) -> Iterator[None]:
         indexes = [index for index in self._given.indexes if index.triggers]
@@ -185,7 +220,9 @@ class Reinstatement:
                     partial.unlink()
 
 
-def _fingerprints(connection: Connection, session: str) -> dict[int, bytes]:
-    text = "CAST(role || ' ' || ifnull(tool_calls, '') || ' ' || ifnull(content, '') AS BLOB)"
-    query = f"SELECT id, {text} FROM main.messages WHERE session_id = ? ORDER BY id"
-    return {id: hashlib.sha256(data).digest() for id, data in connection.execute(query, (session,))}
+def _renumber(connection: Connection, table: str, new_ids: dict[int, int]) -> None:
+    """`display_order` holds a message's id too."""
+    for name in {"id", "display_order"}.intersection(Shape.of(connection, "messages").columns):
+        old = rows(connection, f"SELECT rowid, {name} FROM {table}")
+        changes = [(new_ids[id], rowid) for rowid, id in old if id in new_ids]
+        connection.executemany(f"UPDATE {table} SET {name} = ? WHERE rowid = ?", changes)

@@ -90,3 +90,20 @@ def copy_messages(
             if index.inline and index.derived and not index.off_limits:
                 editor.unindex(writer, index, column(writer, absent, listed(batch)))
         yield editor.insert(writer, "messages", copy, listed(batch))
+
+
+def tally(connection: Connection, where: str, *args: object) -> tuple[int, int]:
+    """What these messages add to a session's `message_count` and `tool_call_count`."""
+    shown = "active" if "active" in Shape.of(connection, "messages").columns else "1"
+    calls = "iif(json_valid(tool_calls), json_array_length(tool_calls), 0)"
+    query = f"SELECT count(*), total({calls}) FROM main.messages WHERE {shown} AND {where}"
+    messages, tool_calls = rows(connection, query, *args)[0]
+    return messages, int(tool_calls)
+
+
+def raise_counts(connection: Connection, session: str, messages: int, tool_calls: int) -> None:
+    """Hermes takes a session whose count is 0 for empty, and deletes it."""
+    for name, count in (("message_count", messages), ("tool_call_count", tool_calls)):
+        if name in Shape.of(connection, "sessions").columns:
+            update = f"UPDATE main.sessions SET {name} = ?1 WHERE id = ?2 AND ifnull({name}, 0) < ?1"
+            connection.execute(update, (count, session))

@@ -12,6 +12,10 @@ from maintd.sqlite.schema import Shape
 RECENT = "recent"
 LAST_PLAUSIBLE_S = 4.2e9
 MARKERS = ("_branched_from", "_delegate_from", "_reset_from")
+_MARKED = ", ".join(f"json_extract(s.model_config, '$.{marker}')" for marker in MARKERS)
+MAY_CONTINUE = (
+    f"s.source != 'tool' AND NOT ifnull(iif(json_valid(s.model_config), s.parent_session_id IN ({_MARKED}), 0), 0)"
+)
 LEDGER = {"session_admissions": "target_session_id", "worker_executions": "session_id"}
 ROUTED = "iif(json_valid(entry_json), json_extract(entry_json, '$.session_id'), NULL)"
 
@@ -68,11 +72,8 @@ class Rules:
                 [exists(table, f"{quote(key)} = s.id") for table, key in blockers.items()] or "0"
             ),
         }
-        markers = ", ".join(f"json_extract(s.model_config, '$.{marker}')" for marker in MARKERS)
         self._query = f"""
-            SELECT s.id, s.parent_session_id, s.source, s.end_reason,
-                   s.source != 'tool'
-                       AND NOT ifnull(iif(json_valid(s.model_config), s.parent_session_id IN ({markers}), 0), 0),
+            SELECT s.id, s.parent_session_id, s.source, s.end_reason, {MAY_CONTINUE},
                    CASE {" ".join(f"WHEN {test} THEN '{reason}'" for reason, test in reasons.items())} END,
                    s.ended_at IS NULL AND {exists("gateway_routing", f"{ROUTED} = s.id")},
                    s.started_at, s.ended_at, {optional("last_activity_at")},
@@ -148,14 +149,14 @@ class Rules:
                 up[session.id].append(session.parent)
                 down[session.parent].append(session.id)
         # A pin or a lease covers every continuation, and whatever stays needs its ancestors.
-        for id in _reachable(self._chains.intersection(sessions), down):
+        for id in reachable(self._chains.intersection(sessions), down):
             verdicts[id] = verdicts[id] or "compression_chain"
-        for id in _reachable([id for id, verdict in verdicts.items() if verdict], up):
+        for id in reachable([id for id, verdict in verdicts.items() if verdict], up):
             verdicts[id] = verdicts[id] or "compression_chain"
         return verdicts
 
 
-def _reachable(start: Iterable[str], links: dict[str, list[str]]) -> set[str]:
+def reachable(start: Iterable[str], links: dict[str, list[str]]) -> set[str]:
     seen, pending = set(start), list(start)
     while pending:
         fresh = set(links.get(pending.pop(), ())) - seen

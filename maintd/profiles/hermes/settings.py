@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from maintd.profiles.hermes.home import home_of
 from maintd.sqlite.schema import Schema
 from maintd.units import DAY
 
@@ -25,6 +26,6 @@ def _sessions_section(database: Path) -> dict[str, object]:
     import yaml  # the daemon's own process never needs it
 
     try:
-        return dict(yaml.safe_load((database.parent / "config.yaml").read_bytes())["sessions"])
+        return dict(yaml.safe_load((home_of(database) / "config.yaml").read_bytes())["sessions"])
     except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):
         return {}

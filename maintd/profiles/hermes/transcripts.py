@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from maintd.profiles.hermes.home import home_of
 from maintd.profiles.hermes.rules import LAST_PLAUSIBLE_S
 from maintd.sqlite.connection import Connection
 
@@ -26,7 +27,7 @@ Message = dict[str, Any]
 
 
 def folder_of(database: Path) -> Path:
-    return database.parent / "sessions"
+    return home_of(database) / "sessions"
 
 
 def by_session(database: Path, ids: Collection[str]) -> dict[str, list[Path]]:
@@ -49,9 +50,10 @@ def belongs_to(name: str, session: str) -> bool:
 
 def every_transcript(database: Path) -> dict[str, Path]:
     """The `.jsonl` files by session, whether the store has that session or not."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder_of(database)) as entries:
+    folder = folder_of(database)
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         names = sorted(e.name for e in entries if e.name.endswith(".jsonl") and e.is_file(follow_symlinks=False))
-        return {n.removesuffix(".jsonl"): folder_of(database) / n for n in names if n.isprintable()}
+        return {n.removesuffix(".jsonl"): folder / n for n in names if n.isprintable()}
     return {}
 
 
