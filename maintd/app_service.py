@@ -1,60 +1,142 @@
-"""Stopping the application's systemd unit for work that cannot run beside it. maintd never signals a process."""
+"""Stopping the application, through systemd or the user's commands, for work that cannot run beside it.
 
+maintd never signals a process of the application's.
+"""
+
+import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import structlog
 
+from maintd.config.settings import Target
 from maintd.errors import MaintdError
 from maintd.visit import Visit
 
 TIMEOUT_S = 120
+"""For a question to systemd, and for a start. A stop takes as long as the unit or the command allows."""
 LET_GO_S = 5
+SCOPES = ("--user", "--system")
+_BY_COMMAND = "command"
+_IN_BETWEEN = ("activating", "deactivating", "reloading", "refreshing")
+_POLL_S = 0.1
+
+
+def can_stop(target: Target) -> bool:
+    return bool(target.service or target.stop_command)
 
 
 @contextmanager
 def stopped(visit: Visit) -> Iterator[None]:
-    """The unit is on record before it is stopped, so if we are killed the next visit starts it again."""
-    unit = visit.target.service
-    scope = next((scope for scope in ("--user", "--system") if unit and _systemctl(scope, "is-active", unit)), None)
-    if unit is None or scope is None:
+    """It is on record before it is stopped, so if we are killed the next visit starts it again."""
+    target, unit = visit.target, visit.target.service
+    scope = next((scope for scope in SCOPES if unit and _is_running(scope, unit)), None)
+    if unit and scope:
+        visit.record.stopped_service, stop = f"{scope} {unit}", _systemctl(scope, "stop", unit)
+    elif target.stop_command:  # an idle application in a container does not show, so it is always asked
+        visit.record.stopped_service, stop = _BY_COMMAND, list(target.stop_command)
+    else:
         yield
         return
-    visit.record.stopped_service = f"{scope} {unit}"
     visit.save()
     try:
-        visit.control.step("stopping the service")
-        if not _systemctl(scope, "stop", unit):
-            raise MaintdError(f"systemctl could not stop {unit}.", "Stop the application yourself and try again.")
-        structlog.get_logger().info("service.stopped", unit=unit)
+        _stop(visit, stop)
         deadline = time.monotonic() + LET_GO_S
         while visit.held() and time.monotonic() < deadline:
-            visit.control.sleep(0.1)
+            visit.control.sleep(_POLL_S)
         yield
     finally:
         visit.reopen()
         resume(visit)
 
 
-def resume(visit: Visit) -> None:
-    if visit.record.stopped_service:
-        scope, _, unit = visit.record.stopped_service.partition(" ")
-        if _systemctl(scope, "start", unit):
-            structlog.get_logger().info("service.started", unit=unit)
-            visit.record.stopped_service = None
-            visit.save()
-        else:
-            structlog.get_logger().error("service.start_failed", unit=unit, next_step=f"systemctl {scope} start {unit}")
-
-
-def _systemctl(scope: str, verb: str, unit: str) -> bool:
-    if shutil.which("systemctl") is None:
-        return False
-    command = ["systemctl", scope, "--no-ask-password", verb, "--", unit]
+def _stop(visit: Visit, command: Sequence[str]) -> None:
+    name, next_step = visit.target.service or command[0], "Stop the application yourself and try again."
+    visit.control.step("stopping the service")
     try:
-        return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S).returncode == 0
-    except subprocess.TimeoutExpired:
+        process = _start(command)
+    except OSError as error:
+        raise MaintdError(f"Cannot run {command[0]}: {error.strerror}.", "Correct `stop_command`.") from None
+    try:
+        while process.poll() is None:
+            visit.control.sleep(_POLL_S)
+    finally:
+        process.kill()
+        process.wait()
+    if not process.returncode:
+        structlog.get_logger().info("service.stopped", unit=name)
+    elif visit.target.service:
+        raise MaintdError(f"systemctl could not stop {name}.", f"{next_step} `maintd doctor` may know why.")
+    elif visit.target.path.exists():
+        raise MaintdError(
+            f"`stop_command` ended with exit code {process.returncode}. Nothing was changed.",
+            "Run it yourself to see why.",
+        )
+    else:  # on a new machine there is nothing to stop yet
+        visit.record.stopped_service = None
+        visit.save()
+
+
+def resume(visit: Visit) -> None:
+    if not visit.record.stopped_service:
+        return
+    scope, _, name = visit.record.stopped_service.partition(" ")
+    if scope != _BY_COMMAND:
+        command, next_step = _systemctl(scope, "start", name), shlex.join(["systemctl", scope, "start", name])
+    elif visit.target.start_command:
+        command, next_step = list(visit.target.start_command), "Run the database's `start_command` yourself."
+        name = command[0]
+    else:  # it is for a maintd with that configuration
+        return
+    if _starts(visit, command):
+        structlog.get_logger().info("service.started", unit=name)
+        visit.record.stopped_service = None
+        visit.save()
+    else:
+        structlog.get_logger().error("service.start_failed", unit=name, next_step=next_step)
+
+
+def _starts(visit: Visit, command: Sequence[str]) -> bool:
+    """A start that is still under way is left to finish: it may be waiting for a stop, or be the application itself."""
+    try:
+        process = _start(command)
+    except OSError:
         return False
+    began = time.monotonic()
+    while process.poll() is None and time.monotonic() - began < (2 if visit.control.stop.is_set() else TIMEOUT_S):
+        time.sleep(_POLL_S)
+    return not process.returncode
+
+
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+    """Its output may hold credentials, and Ctrl-C is not meant for it."""
+    nothing = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True)
+
+
+def _is_running(scope: str, unit: str) -> bool:
+    """Also one that hangs or fails again and again as it starts, as one does on a bad store."""
+    answer = _ask(_systemctl(scope, "is-active", unit))
+    return answer is not None and (answer.returncode == 0 or answer.stdout.strip() in _IN_BETWEEN)
+
+
+def describe(scope: str, unit: str) -> dict[str, str] | None:
+    """The unit's properties, or None if that manager cannot be reached."""
+    answer = _ask(_systemctl(scope, "show", unit, "--property=Id,LoadState,ActiveState,MainPID,CanStop"))
+    if answer is None or answer.returncode:
+        return None
+    return {name: said for name, _, said in (line.partition("=") for line in answer.stdout.splitlines())}
+
+
+def _systemctl(scope: str, verb: str, unit: str, *options: str) -> list[str]:
+    return ["systemctl", scope, "--no-ask-password", verb, *options, "--", unit]
+
+
+def _ask(command: Sequence[str]) -> "subprocess.CompletedProcess[str] | None":
+    with suppress(subprocess.TimeoutExpired):
+        if shutil.which(command[0]):
+            return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S)
+    return None

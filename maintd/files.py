@@ -1,11 +1,16 @@
 """Files of our own: private, owned by the database's owner, published atomically, and never the last straw."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import shutil
+import socket
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +23,8 @@ FLUSH_BYTES = 4_000_000
 """One large fsync stalls the application's own for most of a second, so big files are flushed in pieces."""
 PARTIAL = ".partial"
 LOCK_POLL_S = 0.02
+_LACKING = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
+"""How shares and simple filesystems say that they lack a feature."""
 
 
 def nearest(path: Path) -> Path:
@@ -33,7 +40,8 @@ def size_of(path: Path) -> int:
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest(path)).free
+    usage = shutil.disk_usage(nearest(path))
+    return usage.free if usage.total else sys.maxsize  # some shares do not say
 
 
 def need_space(path: Path, needed_bytes: float, purpose: str) -> None:
@@ -46,12 +54,20 @@ def need_space(path: Path, needed_bytes: float, purpose: str) -> None:
         )
 
 
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _LACKING:
+            raise
+
+
 def hand_over(path: Path | int, like: Path) -> None:
     """When root works for somebody else, give them what it made."""
     if os.geteuid() == 0:
         owner = nearest(like).stat()
-        # Some filesystems have no owners to change.
-        with suppress(PermissionError):
+        with _if_supported():
             if isinstance(path, int):
                 os.fchown(path, owner.st_uid, owner.st_gid)
             else:
@@ -78,7 +94,8 @@ def sync(path: Path) -> None:
     """Flush a folder, or a file on which this process holds no lock that matters: closing it drops them."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with _if_supported() if stat.S_ISDIR(os.fstat(descriptor).st_mode) else nullcontext():
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -116,6 +133,16 @@ def publish(path: Path, data: bytes, like: Path | None = None) -> None:
         partial.write_bytes(data)
 
 
+def link_new(partial: Path, path: Path) -> None:
+    """Give a finished file its name. A link cannot replace a file that just appeared; without links, we look first."""
+    with _if_supported():
+        path.hardlink_to(partial)
+        return
+    if os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    partial.rename(path)
+
+
 def try_lock(path: Path, like: Path | None = None) -> int | None:
     """Take an exclusive flock without waiting. Closing the returned descriptor releases it."""
     while True:
@@ -135,7 +162,24 @@ def try_lock(path: Path, like: Path | None = None) -> int | None:
             return None
         except FileNotFoundError:
             pass
+        except OSError as error:
+            os.close(descriptor)
+            if error.errno not in _LACKING:
+                raise
+            return _try_local_lock(path)
         os.close(descriptor)
+
+
+def _try_local_lock(path: Path) -> int | None:
+    """For a share without locks. Only one process of this machine can have a socket of a given name."""
+    with socket.socket(socket.AF_UNIX) as lock:
+        try:
+            lock.bind(b"\0maintd-" + hashlib.sha256(bytes(path.resolve())).hexdigest().encode())
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return None
+        return lock.detach()
 
 
 def wait_for_lock(

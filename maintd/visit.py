@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from maintd import files, state, workfiles
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.model import Finding
+from maintd.model import Finding, Harm
 from maintd.profiles.layout import Layout
-from maintd.sqlite import holders
+from maintd.sqlite import access, holders, raw, wal
 from maintd.sqlite.database import Database
 from maintd.state import Record
 
+_WORK_COPIES = 2
 _unsaved: set[Path] = set()
 """A full disk is logged once, not at every probe."""
 
@@ -33,7 +34,8 @@ class Visit:
         self.private = False
         self.repairing = False
         """We hold the application's repair locks ourselves."""
-        self.db = Database(target.path, control, target.vacuum.max_stall_s)
+        self.file = access.SameFile(target.path)
+        self.db = Database(target.path, control, target.vacuum.max_stall_s, file=self.file)
         self.jobs: tuple[str, ...] = ()
         self.plain_backup: Path | None = None
         """The backup that this run has verified, unpacked."""
@@ -49,7 +51,8 @@ class Visit:
     def reopen(self) -> None:
         """Forget every connection, and all that was learned through them."""
         self.db.close()
-        self.db = Database(self.target.path, self.control, self.target.vacuum.max_stall_s, private=self.private)
+        stall_s = self.target.vacuum.max_stall_s
+        self.db = Database(self.target.path, self.control, stall_s, private=self.private, file=self.file)
         self.page_findings = None
 
     def held(self) -> bool:
@@ -60,14 +63,25 @@ class Visit:
         return self.target.path.exists() and self.db.held()
 
     def scratch(self, name: str) -> Path:
-        """A path for a file that ends with the visit. It lies beside the database: /tmp is often small, or memory."""
-        if not os.access(self._work.parent, os.W_OK):
-            self._work = self.target.state_dir / "work"
+        """A path for a file that ends with the visit. /tmp is often small, or memory, so it never lies there."""
         if self._working is None:
+            self._work = self._work if self.private else self._place_to_work()
             self._working = ExitStack()
             if not self.private and holders.find(self.target.path):
                 self._working.enter_context(workfiles.trickling(self._work))
         return files.make_folder(self._work, like=self.target.path) / name
+
+    def _place_to_work(self) -> Path:
+        """Beside the database, unless that disk is short of room and the backups' or the state's has more."""
+        target = self.target
+        with_backups = target.backup_dir / f".{target.key}.maintd-work"
+        shutil.rmtree(with_backups, ignore_errors=True)  # a probe must not wake that disk, so it is cleared only here
+        places = [place for place in (self._work, with_backups) if os.access(place.parent, os.W_OK)]
+        places.append(target.state_dir / "work")
+        wanted = _WORK_COPIES * raw.total_bytes(target.path) + files.RESERVE_BYTES
+        disks = {files.nearest(place).stat().st_dev: place for place in reversed(places)}
+        places = [place for place in places if place in disks.values()]
+        return max(places, key=lambda place: min(files.free_bytes(place), wanted))
 
     @contextmanager
     def to_copy(self, path: Path) -> Iterator["Visit"]:
@@ -111,10 +125,13 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
         visit = Visit(target, control, state.load(target), dry_run=dry_run)
         loaded = msgspec.json.encode(visit.record)
         visit.clear_work()
+        wal_before = _wal_stamp(target.path)
         try:
             yield visit
         finally:
             visit.close()
+            if _wal_stamp(target.path) not in (None, wal_before):
+                _empty_wal(visit)
             try:
                 if msgspec.json.encode(visit.record) != loaded:
                     visit.save()
@@ -124,6 +141,22 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
                 _unsaved.add(target.path)
             else:
                 _unsaved.discard(target.path)
+
+
+def _wal_stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = raw.sidecar(path, "-wal").stat()
+        return (status.st_size, status.st_mtime_ns) if status.st_size else None
+    return None
+
+
+def _empty_wal(visit: Visit) -> None:
+    """Whoever wrote to it, maintd may have been the last to close. A damaged file stays as it was found."""
+    harms = visit.record.diagnosis.harms if visit.record.diagnosis else set()
+    if not harms & {Harm.FILE, Harm.HOLDER}:
+        visit.reopen()
+        with closing(visit.db):
+            wal.leave_empty(visit.db)
 
 
 @contextmanager

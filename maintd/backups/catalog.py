@@ -4,13 +4,15 @@ import os
 import re
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from maintd import __version__, files
+from maintd import __version__, files, mounts
+from maintd.backups import provenance
 from maintd.backups.container import Manifest, read_manifest
+from maintd.backups.provenance import Claim
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
 from maintd.model import now
@@ -20,6 +22,8 @@ SUFFIX = ".db.zst"
 BAD_MARK = ".bad"
 NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)" + re.escape(SUFFIX))
 STAMP = "%Y%m%dT%H%M%SZ"
+_DISK_NOTE = "backup-disk"
+"""In the state folder: the path at which the backups' disk is mounted, if it is not the database's."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,14 @@ def backups(target: Target, kind: Kind = "backup") -> list[Backup]:
         names = os.listdir(folder(target, kind))  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
         return []
-    found = (_read(target, folder(target, kind) / name) for name in names)
-    return sorted(filter(None, found), key=lambda copy: (copy.serial, copy.created_at), reverse=True)
+    found = [copy for name in names if (copy := _read(target, folder(target, kind) / name))]
+    claims = provenance.claims(target, (copy.manifest for copy in found if copy.manifest))
+    kept = []
+    for copy in found:
+        claim = claims[provenance.maker(copy.manifest)] if copy.manifest else Claim.INHERITED
+        if claim is not Claim.ANOTHERS:
+            kept.append(replace(copy, ours=claim is Claim.OURS))
+    return sorted(kept, key=lambda copy: (copy.serial, copy.created_at), reverse=True)
 
 
 def newest_good(target: Target) -> Backup | None:
@@ -87,19 +97,17 @@ def _read(target: Target, path: Path) -> Backup | None:
         problem = error.cause
     except OSError as error:
         problem = f"{path} cannot be read: {error.strerror}."
-    source = Path(manifest.source) if manifest else None
-    # The default folder moves with its database. A configured one may be shared by several of the same name.
-    ours = source is not None and (source == target.path or (not target.backup.dir and source.name == target.path.name))
-    if not ours and (name["database"] != target.name or (source and os.path.exists(source))):  # noqa: PTH110
+    if manifest is None and name["database"] != target.name:
         return None
     with suppress(OSError):
         problem = path.with_name(path.name + BAD_MARK).read_text(errors="replace")[:1000]
-    return Backup(path, files.size_of(path), int(name["serial"]), created_at, manifest, problem, ours)
+    return Backup(path, files.size_of(path), int(name["serial"]), created_at, manifest, problem, ours=False)
 
 
 def prepare(target: Target, kind: Kind) -> Path:
     """Make sure that the folder can be written to, and clear what a killed run left there."""
     place = folder(target, kind)
+    require_disk(target)
     try:
         files.make_folder(place, like=target.path)
         for partial in place.glob(f".*{SUFFIX}{files.PARTIAL}"):
@@ -114,7 +122,30 @@ def prepare(target: Target, kind: Kind) -> Path:
             "Make it a writable folder, or set backup.dir to another.",
         ) from None
     files.need_space(place, 0, f"the {kind}")
+    _note_disk(target)
     return place
+
+
+def require_disk(target: Target) -> None:
+    """Copies written to a bare mount point would fill the disk below, and be hidden once the right one is back."""
+    note = target.state_dir / _DISK_NOTE
+    with suppress(FileNotFoundError, NotADirectoryError):
+        disk = Path(os.fsdecode(note.read_bytes()))
+        if target.backup_dir.resolve().is_relative_to(disk) and not os.path.ismount(disk):
+            raise MaintdError(
+                f"The disk that holds the backups of {target.path} is not mounted at {disk}.",
+                f"Mount it. If it is gone for good, set backup.dir to another folder, or delete {note}.",
+            )
+
+
+def _note_disk(target: Target) -> None:
+    disk, note = mounts.disk_of(target.backup_dir), target.state_dir / _DISK_NOTE
+    with suppress(OSError):  # a full state folder is no reason to go without a backup
+        if target.path.is_relative_to(disk):
+            note.unlink(missing_ok=True)
+        elif not note.exists() or note.read_bytes() != bytes(disk):
+            files.make_folder(note.parent)
+            files.publish(note, bytes(disk))
 
 
 def next_copy(target: Target, kind: Kind, **details: Any) -> tuple[Path, Manifest]:

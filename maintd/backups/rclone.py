@@ -28,6 +28,18 @@ REASONS = {
     r"connection refused|no such host|timeout|unreachable|no route|connection reset": "it cannot be reached",
     r"no space left|quota": "it is full",
 }
+# Any flag can come from the environment. Those about the remote and the network are the user's to set. These are
+# not: they change what rclone prints, which files it sees, or whether and how it writes them.
+_MEDDLING = re.compile(
+    r"RCLONE_("
+    r"(PROGRESS|STATS|LOG|SYSLOG|DUMP|RC|METRICS|EXCLUDE|INCLUDE|FILTER|FILES|IGNORE|DELETE|SUFFIX|HASH)(_.*)?"
+    r"|VERBOSE|QUIET|USE_JSON_LOG|COLOR|DRY_RUN|INTERACTIVE|ERROR_ON_NO_TRANSFER"
+    r"|(MIN|MAX)_(AGE|SIZE|DEPTH|DELETE|DELETE_SIZE|TRANSFER|DURATION)|METADATA_(EXCLUDE|INCLUDE|FILTER)(_FROM)?"
+    r"|IMMUTABLE|UPDATE|CHECKSUM|SIZE_ONLY|NO_CHECK_DEST|BACKUP_DIR|COMPARE_DEST|COPY_DEST|NAME_TRANSFORM"
+    r"|HEAD|TAIL|OFFSET|COUNT|DISCARD|SEPARATOR|RECURSIVE|DIRS_ONLY|STAT|CSV|COMBINED|MATCH|DIFFER|ERROR|DEST_AFTER"
+    r"|MISSING_ON_(SRC|DST)"
+    r")"
+)
 
 
 class NotFoundError(MaintdError):
@@ -65,7 +77,8 @@ class Remote:
             raise MaintdError("backup.offsite is set, but rclone is not installed.", "Install it, on maintd's PATH.")
         # The address may hold a key, and any user can read a command line.
         prefix = f"RCLONE_CONFIG_{ALIAS.upper()}"
-        environment = {**os.environ, f"{prefix}_TYPE": "alias", f"{prefix}_REMOTE": self._address}
+        inherited = {name: said for name, said in os.environ.items() if not _MEDDLING.fullmatch(name)}
+        environment = {**inherited, f"{prefix}_TYPE": "alias", f"{prefix}_REMOTE": self._address}
         with (
             tempfile.TemporaryFile() as errors,
             subprocess.Popen(

@@ -8,7 +8,7 @@ import msgspec
 
 from maintd import files, profiles, units
 from maintd.backups import raw_copies
-from maintd.doctor import machine, routine
+from maintd.doctor import machine, routine, service
 from maintd.doctor.machine import Advice
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.health import pages, preflight
@@ -34,6 +34,7 @@ def examine(visit: Visit) -> JobResult:
         *machine.of_space(target),
         *machine.of_filesystem(path, header.valid and header.wal),
         *(machine.of_library(header.library_version, header.wal) if header.valid else ()),
+        *service.of_service(target),
         *_probe(visit),
         *_of_schema(visit),
         *_debris(visit),

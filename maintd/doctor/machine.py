@@ -12,7 +12,10 @@ from typing import Literal
 from msgspec import Struct
 
 from maintd import files, units
+from maintd.backups import catalog
 from maintd.config.settings import Target
+from maintd.errors import MaintdError
+from maintd.mounts import MOUNTS, SHARED_FILESYSTEMS, filesystem_of, is_mounted_alone
 from maintd.report.problems import SPARE_BYTES
 from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import LIBRARY_VERSION
@@ -21,10 +24,6 @@ HUGE_WAL_BYTES = 64_000_000
 PIN_LOOK_S = 1.0
 MANY_DESCRIPTORS = 60
 NEAR_LIMIT = 0.8
-SHARED_FILESYSTEMS = re.compile(
-    r"nfs\d?|cifs|smb\w*|9p|virtiofs|vboxsf|vmhgfs|prl_fs|drvfs|ceph|afs|lustre|fuse(\..*)?"
-)
-MOUNTS = Path("/proc/self/mounts")
 
 
 class Advice(Struct, frozen=True):
@@ -36,21 +35,31 @@ class Advice(Struct, frozen=True):
 
 def of_holders(path: Path) -> Iterator[Advice]:
     found, unsafe = holders.find(path), {holder.pid: holder for holder in holders.unsafe(path)}
-    if not found:
+    if not found and not unsafe:
         yield Advice("holders", "ok", "No process that maintd can see has the database open.")
-    for holder in found:
+    for holder in unsafe.values():
+        yield Advice("holders", "problem", f"{holder} {holder.danger}.", _remedy(holder))
+    for holder in (holder for holder in found if holder.pid not in unsafe):
         used, limit = _descriptors(holder.pid)
         text = f"{holder} has {units.count(holder.descriptors, 'descriptor')} on the database"
         text += f", and {used:,} open of a limit of {limit:,}." if limit else "."
-        if holder.pid in unsafe:
-            remedy = "Run `maintd run-now backup`, then restart that process. Open the file with nothing else first."
-            yield Advice("holders", "problem", f"{holder} {unsafe[holder.pid].danger}.", remedy)
-        elif limit and used >= NEAR_LIMIT * limit:
+        if limit and used >= NEAR_LIMIT * limit:
             yield Advice("holders", "problem", text, "Restart it before its writes fail, and raise its LimitNOFILE.")
         elif holder.descriptors >= MANY_DESCRIPTORS:
             yield Advice("holders", "warning", text, "It seems to leak connections. Restart it, and upgrade it.")
         else:
             yield Advice("holders", "ok", text)
+
+
+def _remedy(holder: holders.Holder) -> str:
+    if holder.elsewhere and not holder.deleted:
+        return "Run `maintd run-now backup`, stop that process, and give it the database's whole folder."
+    if holder.unlocked_write and not holder.lost_locks:
+        return (
+            "Have it use SQLite's usual locks, and run maintd on its machine. If it has crashed, "
+            "start it again, which takes the transaction back; a stale `.lock` folder must be removed first."
+        )
+    return "Run `maintd run-now backup`, then restart that process. Open the file with nothing else first."
 
 
 def _descriptors(pid: int) -> tuple[int, int | None]:
@@ -94,6 +103,10 @@ def of_ownership(path: Path) -> Iterator[Advice]:
 
 
 def of_space(target: Target) -> Iterator[Advice]:
+    try:
+        catalog.require_disk(target)
+    except MaintdError as error:
+        yield Advice("space", "problem", error.cause, error.next_step)
     size = raw.total_bytes(target.path)
     places = {files.nearest(place).stat().st_dev: place for place in (target.backup_dir, target.path.parent)}
     for place in places.values():
@@ -108,19 +121,16 @@ def of_space(target: Target) -> Iterator[Advice]:
             yield Advice("space", level, text, f"Backups and repairs want {units.size(wanted)}. Free some space.")
 
 
-def filesystem_of(path: Path, mounts: str) -> str | None:
-    """The type of the innermost mount that holds the path. Of two at one place, the later hides the earlier."""
-    best, kind = -1, None
-    for fields in map(str.split, mounts.splitlines()):
-        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1]))
-        if path.is_relative_to(point) and len(point.parts) >= best:
-            best, kind = len(point.parts), fields[2]
-    return kind
-
-
 def of_filesystem(path: Path, wal: bool) -> Iterator[Advice]:
     kind = filesystem_of(path, MOUNTS.read_text(errors="replace")) if MOUNTS.exists() else None
-    if kind and wal and SHARED_FILESYSTEMS.fullmatch(kind):
+    if is_mounted_alone(path):
+        yield Advice(
+            "filesystem",
+            "problem",
+            "Only the database file is mounted here, so whoever opens it outside has another WAL or journal.",
+            "Mount its folder instead.",
+        )
+    elif kind and wal and SHARED_FILESYSTEMS.fullmatch(kind):
         yield Advice(
             "filesystem",
             "warning",

@@ -1,5 +1,6 @@
 """Take a snapshot, verify it, publish it, and only then rotate."""
 
+import os
 from contextlib import closing
 from pathlib import Path
 
@@ -9,18 +10,20 @@ from maintd import files, units
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.backups.rotation import rotate
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
-from maintd.health import continuity, fts_full, incident, pages, preflight
+from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
 from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
 from maintd.search import notes
-from maintd.sqlite import nul, raw
+from maintd.sqlite import access, holders, nul, raw
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.visit import Visit
 
 UNTOUCHED = "No backup was taken, and none was rotated away."
+_LOCK_LOOKS = 40
+_LOCK_LOOK_S = 0.025
 
 
 def run(visit: Visit) -> JobResult:
@@ -28,8 +31,12 @@ def run(visit: Visit) -> JobResult:
         return _plan(visit)
     catalog.prepare(visit.target, "backup")
     try:
-        if preflight.unsafe_holders(visit.target):
-            return _from_raw_copy(visit)
+        if unsafe := holders.unsafe(visit.target.path):
+            return _beside_unsafe_holders(visit, unsafe)
+        if reason := _against_reading(visit):
+            result = _from_raw_copy(visit, {})
+            result.summary += f" It was made from raw copies, because {reason}."
+            return result
         return _back_up(visit, visit)
     except DeferredError as error:
         # Other work can wait quietly. Going without a backup is something that the caller must hear of.
@@ -49,17 +56,54 @@ def _plan(visit: Visit) -> JobResult:
     return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
 
 
-def _from_raw_copy(visit: Visit) -> JobResult:
-    """Opening the database is unsafe, so we open a copy of its bytes."""
-    path = visit.scratch("raw.db")
-    visit.control.step("copying bytes")
-    if not raw.copy(visit.target.path, path, visit.control):
-        raise BusyError(f"{visit.target.path} kept changing while it was copied.", "Try again.")
-    with visit.to_copy(path) as copy:
-        result = _back_up(visit, copy)
-    result.summary += f" It was made from raw copies, because a holder is unsafe. {NEXT_STEPS[Health.UNSAFE_HOLDER]}"
+def _against_reading(visit: Visit) -> str | None:
+    """Why no connection can read a file that is otherwise in order."""
+    path = visit.target.path
+    if reason := access.against_opening(path):
+        return reason
+    if raw.journal_header(path) and not os.access(path, os.W_OK):
+        return "it is read-only, and has a journal that may need rolling back"
+    for _ in range(_LOCK_LOOKS):
+        with raw.reading(path) as file:
+            if file:
+                return None
+        visit.control.sleep(_LOCK_LOOK_S)
+    return "the application keeps the database locked"
+
+
+def _beside_unsafe_holders(visit: Visit, unsafe: list[holders.Holder]) -> JobResult:
+    """The newest rows are in the holder's own WAL, wherever that is."""
+    path, next_step = visit.target.path, NEXT_STEPS[Health.UNSAFE_HOLDER]
+    for holder in unsafe:
+        if holder.elsewhere and "-wal" not in holder.sidecars and raw.Header.of(path).wal:
+            raise AttentionError(f"The newest rows are out of reach: {holder} {holder.danger}. {UNTOUCHED}", next_step)
+    with_own = [holder for holder in unsafe if holder.sidecars]
+    chosen = max(with_own, key=lambda holder: _written_at(holder.sidecars.get("-wal")), default=None)
+    sidecars = chosen.sidecars if chosen else {}
+    wals = [raw.sidecar(path, "-wal"), *(holder.sidecars["-wal"] for holder in with_own if "-wal" in holder.sidecars)]
+    several = len({wal.stat().st_ino for wal in wals if files.size_of(wal)}) > 1
+    if "-wal" in sidecars and not files.size_of(sidecars["-wal"]):
+        sidecars = {suffix: place for suffix, place in sidecars.items() if suffix == "-journal"}
+    result = _from_raw_copy(visit, sidecars)
+    caveat = f" There is more than one WAL, and only that of {chosen} is in it." if several else ""
+    result.summary += f" It was made from raw copies, because a holder is unsafe.{caveat} {next_step}"
     result.exit_code = Exit.ATTENTION
     return result
+
+
+def _written_at(wal: Path | None) -> int:
+    return wal.stat().st_mtime_ns if wal and files.size_of(wal) else 0
+
+
+def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
+    """The database cannot or must not be opened, so we open a copy of its bytes."""
+    path = visit.scratch("raw.db")
+    visit.control.step("copying bytes")
+    steady = raw.copy(visit.target.path, path, visit.control, sidecars=sidecars)
+    if not steady or ("-wal" in sidecars and not sidecars["-wal"].exists()):
+        raise BusyError(f"{visit.target.path} kept changing while it was copied.", "Try again.")
+    with visit.to_copy(path) as copy:
+        return _back_up(visit, copy)
 
 
 def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Marks:

@@ -26,6 +26,7 @@ BYTES_PER_S = 80e6
 WORTH_A_WORD = 0.05
 """With a smaller share of the file free, a VACUUM that cannot run is not worth reporting as deferred."""
 PAGES_PER_STEP = 32
+_PAGES_WHEN_FULL = 128
 _TRIES = 20
 AUTO_VACUUM_NONE, AUTO_VACUUM_INCREMENTAL = 0, 2
 
@@ -72,7 +73,7 @@ def run(visit: Visit) -> JobResult:
     target, layout, before = visit.target, visit.layout(), Space.of(visit)
     held = visit.held()
     method = decide(before, target.vacuum, held=held)
-    window = method is Method.TOO_LONG and target.vacuum.stop_service and target.service is not None
+    window = method is Method.TOO_LONG and target.vacuum.stop_service and app_service.can_stop(target)
     figures: Figures = {"method": Method.FULL if window else method, "free_bytes": before.free_bytes}
     if method is Method.NONE:
         return JobResult(status=Status.SKIPPED, summary="There is no space worth giving back.", figures=figures)
@@ -91,6 +92,7 @@ def run(visit: Visit) -> JobResult:
 
     if method is Method.INCREMENTAL:
         with gate.writing(visit, "shrink"):
+            _require_unpinned(visit.db)
             _in_slices(visit)
     else:
         with gate.writing(visit, "vacuum"), app_service.stopped(visit) if window else nullcontext():
@@ -102,6 +104,11 @@ def run(visit: Visit) -> JobResult:
     return JobResult(summary=f"Freed {units.size(freed)} {how}{converted}.", figures=figures | {"freed_bytes": freed})
 
 
+def _require_unpinned(db: Database) -> None:
+    if db.wal and not db.replicated:  # Litestream's read never ends, and makes way for its own checkpoints
+        db.require_unpinned("A vacuum")
+
+
 def _in_slices(visit: Visit) -> None:
     def steps(writer: Connection) -> Iterator[None]:
         left = value(writer, "PRAGMA freelist_count")
@@ -111,12 +118,21 @@ def _in_slices(visit: Visit) -> None:
             visit.control.advance(PAGES_PER_STEP)
             yield
 
+    # Each moved page passes through the log. Until there is room for many, every step gets a commit of its own.
+    with visit.db.read() as reader:
+        free_pages = value(reader, "PRAGMA freelist_count")
+    for _ in range(0, free_pages, _PAGES_WHEN_FULL):
+        if files.free_bytes(visit.db.path) >= files.RESERVE_BYTES:
+            break
+        with visit.db.slice() as writer:
+            rows(writer, f"PRAGMA incremental_vacuum({_PAGES_WHEN_FULL})")
     visit.db.drain(steps)
 
 
 def _full(visit: Visit, layout: Layout, space: Space) -> float:
     """One transaction, so a crash leaves the database as it was. Returns how long it held the lock."""
     db, settings = visit.db, visit.target.vacuum
+    _require_unpinned(db)
     temporary = _temporary_folder()
     shared_disk = temporary.stat().st_dev == db.path.stat().st_dev
     files.need_space(db.path.parent, space.used_bytes * (2.2 if shared_disk else 1.1), "a full VACUUM")

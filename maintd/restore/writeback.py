@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from maintd import app_service, files, gate
-from maintd.backups import raw_copies
+from maintd.backups import catalog, raw_copies
 from maintd.errors import BusyError, UsageError
 from maintd.health import continuity
 from maintd.model import now
@@ -28,10 +28,12 @@ def write_back(visit: Visit, new: Path, under_lock: Callable[[bytes | None], Non
     path = visit.target.path
     with gate.writing(visit, "replace"):
         visit.reopen()
+        visit.file.require()
         files.need_space(path.parent, 2 * files.size_of(new), "writing the store back")
         wal_mode = wal_mode or raw.sidecar(path, "-shm").exists()
         with overwrite.overwriting(path, new, visit.control, wal=wal_mode) as covered:
             under_lock(covered)
+            visit.file.require()
         continuity.start_afresh(visit)
         notes.settle_debt(visit.record)
         visit.save()
@@ -67,7 +69,7 @@ def replace_store(
         if path.exists():
             write_back(visit, new, under_lock, wal_mode=wal_mode)
         else:
-            files.make_folder(path.parent)
+            files.make_folder(path.parent, like=_owned_like(visit, path))
             create(visit, new, path, wal_mode)
             undo.offer(visit, command, None)
             continuity.start_afresh(visit)
@@ -83,19 +85,26 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
     visit.control.step("writing the store")
     try:
         raw.copy(new, partial, visit.control, durable=True)
-        files.hand_over(partial, path.parent)
+        files.hand_over(partial, _owned_like(visit, path))
         if path.exists():
             raise UsageError(f"{path} has appeared meanwhile.", "Try again.")
         for suffix in raw.SIDECARS:  # SQLite would take them for the new file's, but they may hold the last writes
             with suppress(FileNotFoundError):
                 raw.sidecar(path, suffix).rename(raw.sidecar(path, f"{suffix}.orphaned-{now():%Y%m%dT%H%M%SZ}"))
-        try:
-            path.hardlink_to(partial)
-        except PermissionError:  # a filesystem without links
-            partial.rename(path)
+        files.link_new(partial, path)
         files.sync(path.parent)
     finally:
         raw.remove(partial)
+
+
+def _owned_like(visit: Visit, path: Path) -> Path:
+    """Backups belong to the database's owner, and its folder need not. On another disk their owner may mean nothing."""
+    folder = files.nearest(path.parent)
+    backup = catalog.newest_good(visit.target) if path == visit.target.path else None
+    if backup is None:
+        return folder
+    theirs, here = backup.path.stat(), folder.stat()
+    return backup.path if theirs.st_uid and (theirs.st_dev == here.st_dev or not here.st_uid) else folder
 
 
 def require_safe(visit: Visit) -> None:
@@ -110,5 +119,5 @@ def require_alone(visit: Visit) -> None:
 def held_error(visit: Visit) -> BusyError:
     return BusyError(
         f"{visit.target.path} is held by {holders.names(holders.find(visit.target.path))}. Nothing was changed.",
-        "Stop that process and try again, or name its systemd unit as the database's `service`.",
+        "Stop that process and try again, or give the database a `service` or a `stop_command`.",
     )

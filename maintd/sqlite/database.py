@@ -12,8 +12,8 @@ import apsw
 from maintd import files, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
-from maintd.sqlite import admission, holders, raw
-from maintd.sqlite.connection import Connection, open_reader, open_writer, rows, transaction, value
+from maintd.sqlite import access, admission, holders, locks, raw
+from maintd.sqlite.connection import Connection, open_reader, open_writer, roll_back, rows, transaction, value
 from maintd.sqlite.pacer import Pacer
 from maintd.sqlite.pool import ReaderPool
 from maintd.sqlite.schema import Schema
@@ -25,12 +25,27 @@ LOCK_TRY_MS = 100
 HOLDER_LOOK_S = 0.25
 PROGRESS_OPS = 2_000
 CHECKPOINT_TRIES = 4
+_PIN_S = 1.0
+_PIN_LOOK_S = 0.025
+_WAL_GROWTH_BYTES = 64_000_000
+"""What slices may pile up behind a reader."""
+_LAST_BYTES = 4_000_000
+"""With less free, not even work that gives space back is begun."""
+_READ_TRIES = 3
 
 
 class Database:
     """Opens nothing until it is used."""
 
-    def __init__(self, path: Path, control: Control, max_stall_s: float, *, private: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        control: Control,
+        max_stall_s: float,
+        *,
+        private: bool = False,
+        file: access.SameFile | None = None,
+    ) -> None:
         """A private database is a copy that no application uses, so there is nobody to pause for."""
         self.private = private
         self.path = path
@@ -40,13 +55,27 @@ class Database:
         self._pool = ReaderPool(self._open_reader, self.writer)
         self._writer: Connection | None = None
         self._writer_lock = threading.RLock()
+        self._file = file or access.SameFile(path)
+        self._shm = raw.sidecar(path, "-shm")
+        self._checkpoint_lock = locks.CheckpointLock(self._shm)
+        self._first_bytes: int | None = None
+        self._wal_limit_bytes: int | None = None
 
     def close(self) -> None:
         self._pool.close()
         with self._writer_lock:
             if self._writer is not None:
+                self._checkpoint_lock.release()
+                if not self.private and self._file.replaced:
+                    self._withdraw_wal(self._writer)
                 self._writer.close(force=True)
                 self._writer = None
+
+    def _withdraw_wal(self, writer: Connection) -> None:
+        """Our commits go to the file that we opened. In the WAL, they would be laid over the one in its place."""
+        with suppress(apsw.Error, OSError):
+            if self._first_bytes is not None and not locks.held_by_another(self._shm, locks.OPEN_BYTE):
+                writer.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
 
     @property
     def wal(self) -> bool:
@@ -54,39 +83,99 @@ class Database:
 
     @cached_property
     def replicated(self) -> bool:
-        """Litestream must see every frame before it is checkpointed, so it does all the checkpointing."""
+        """Litestream must see every frame before it is checkpointed, so while it runs it does all the checkpointing.
+
+        Its table and folder outlive it. It is known by its name, or by the read that it always keeps open.
+        """
+        marked = self.path.with_name(f".{self.path.name}-litestream").exists()
         with suppress(apsw.CorruptError), self.read() as reader:
-            if value(reader, "SELECT 1 FROM sqlite_master WHERE name = '_litestream_seq'"):
-                return True
-        return self.path.with_name(f".{self.path.name}-litestream").exists()
+            marked = marked or value(reader, "SELECT 1 FROM sqlite_master WHERE name = '_litestream_seq'")
+        return bool(marked) and (
+            any(locks.held_by_another(self._shm, mark) for mark in locks.READ_MARKS)
+            or any("litestream" in holder.name for holder in holders.find(self.path))
+        )
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """One snapshot. Keep it short, or wrap it in `long_read`: in rollback-journal mode it blocks commits."""
-        with self._pool.lease() as reader, transaction(reader, None if reader.in_transaction else "BEGIN"):
-            yield reader
+        with self._pool.lease() as reader:
+            if not reader.in_transaction:
+                self._begin_reading(reader)
+            with transaction(reader, begin=None):
+                yield reader
+
+    def _begin_reading(self, reader: Connection) -> None:
+        """Beside a journal the lock is taken at once, so that a refusal comes where it can be tried again."""
+        if self.private or not raw.sidecar(self.path, "-journal").exists():
+            reader.execute("BEGIN")
+            return
+        self.pacer.rest()
+        self._first_read(reader, "BEGIN; PRAGMA schema_version")
+        if not reader.in_transaction:
+            reader.execute("BEGIN")
+
+    def _first_read(self, reader: Connection, sql: str) -> None:
+        """A reader is refused beside a hot journal. One that a writer begins just as we look passes for that too."""
+        for tries_left in reversed(range(_READ_TRIES + 1)):
+            try:
+                with suppress(apsw.CorruptError):  # for the caller to meet and judge
+                    rows(reader, sql)
+                return
+            except apsw.ReadOnlyError:
+                roll_back(reader)
+                if not tries_left:
+                    raise
+                if tries_left == 1:  # a crash left it. Only a writer can roll it back, as the next one to come would.
+                    with self.writer() as writer:
+                        value(writer, "PRAGMA schema_version")
 
     @contextmanager
     def writer(self) -> Iterator[Connection]:
         """The one writable connection, outside any transaction. Rows change only through `slice`."""
         with self._writer_lock:
             if self._writer is None:
-                self._writer = open_writer(self.path)
+                self._writer = self._open(open_writer)
                 self._writer.set_busy_timeout(LOCK_TRY_MS)
                 self._writer.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
                 self._writer.set_commit_hook(self._before_commit)
-            yield self._writer
+            if not self._writer.in_transaction:
+                self._before_writing()
+            try:
+                yield self._writer
+            finally:
+                if self._writer is not None and not self._writer.in_transaction:
+                    self._checkpoint_lock.release()
+
+    def _open(self, opener: Callable[[Path], Connection]) -> Connection:
+        if self.private:
+            return opener(self.path)
+        self._file.require()
+        access.require_openable(self.path)
+        connection = opener(self.path)  # which has not looked at the WAL yet
+        if self._file.replaced:
+            connection.close(force=True)
+            self._file.require()
+        return connection
+
+    def _before_writing(self) -> None:
+        if not self.private:
+            self._file.require()
+            access.require_no_unlocked_writer(self.path)
 
     def _before_commit(self) -> bool:
         """False lets the commit go ahead."""
         if not self.private:
             admission.check(self.path)
+            self._file.require()
         return False
 
     def vacuum(self) -> None:
         """SQLite calls no commit hook for this."""
         self._before_commit()
         with self.writer() as writer:
+            self._first_bytes = self._first_bytes or raw.total_bytes(self.path)
+            value(writer, "PRAGMA schema_version")  # opens the WAL
+            self._shut_out_checkpoints(writer)
             writer.execute("VACUUM")
 
     @contextmanager
@@ -95,15 +184,45 @@ class Database:
         checkpoint = self.wal and not self.replicated
         with self.writer() as writer:
             self.pacer.rest()
-            files.need_space(self.path.parent, 0, "writing to the database")
+            self._require_room()
+            if checkpoint:
+                self._wait_for_wal()
             self.lock(writer, patience_s)
             try:
                 with transaction(writer, begin=None):
                     yield writer
             finally:
+                self._checkpoint_lock.release()
                 self.pacer.unlocked()
             if checkpoint:
                 _empty_wal(writer)
+
+    def _require_room(self) -> None:
+        """Work that does not make the files grow may use the reserve: it is what frees space."""
+        size, free = raw.total_bytes(self.path), files.free_bytes(self.path)
+        if self._first_bytes is None:
+            self._first_bytes = size
+        if free < _LAST_BYTES or size - self._first_bytes > free / 2:
+            files.need_space(self.path.parent, 0, "writing to the database")
+
+    def _wait_for_wal(self) -> None:
+        size = files.size_of(raw.sidecar(self.path, "-wal"))
+        if self._wal_limit_bytes is not None and size > self._wal_limit_bytes:
+            self.require_unpinned("More writes", PATIENCE_S)
+        if self._wal_limit_bytes is None or size > self._wal_limit_bytes:
+            self._wal_limit_bytes = size + _WAL_GROWTH_BYTES
+
+    def require_unpinned(self, work: str, patience_s: float = _PIN_S) -> None:
+        """Nothing leaves the WAL while another process stays in one transaction."""
+        deadline, marks = time.monotonic() + patience_s, list(locks.READ_MARKS)
+        while marks := [mark for mark in marks if locks.held_by_another(self._shm, mark)]:
+            if time.monotonic() > deadline:
+                readers = holders.names([holder for holder in holders.find(self.path) if holder.reading])
+                raise DeferredError(
+                    f"{work} would only make the WAL grow: {readers} is in a transaction.",
+                    "If that never ends, restart that process.",
+                )
+            self.control.sleep(_PIN_LOOK_S)
 
     def drain(self, steps: Callable[[Connection], Iterator[object]], expecting: Schema | None = None) -> None:
         """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit.
@@ -132,10 +251,12 @@ class Database:
         # Wiping freed pages would send each of them through the journal. The vacuum job cuts them off instead.
         settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; PRAGMA secure_delete=OFF"
         deadline = time.monotonic() + patience_s
+        self._before_writing()
         while True:
             try:
                 rows(writer, settings)  # a script stops at its first unread row, and one of these yields a row
                 writer.execute("BEGIN EXCLUSIVE")
+                self._shut_out_checkpoints(writer)
             except apsw.BusyError:
                 if time.monotonic() > deadline:
                     raise BusyError(
@@ -144,12 +265,24 @@ class Database:
                         "Try again later.",
                     ) from None
                 self.control.sleep(0.03)
+                self._before_writing()
             else:
                 self.pacer.locked()
                 return
 
+    def _shut_out_checkpoints(self, writer: Connection) -> None:
+        """A checkpoint may be waiting for the write lock, so we never wait for one while we have it."""
+        if not (self.private or self._checkpoint_lock.take()):
+            roll_back(writer)
+            raise apsw.BusyError("a checkpoint is under way")
+
     def held(self) -> bool:
         """Close our connections first: then, in WAL mode, the lock also gives away holders that we cannot see."""
+        deadline = time.monotonic() + PATIENCE_S
+        while lock := locks.held_by_another(self.path, locks.SHARED_BYTE):
+            if not holders.is_ours(lock.pid) or time.monotonic() > deadline:
+                break
+            self.control.sleep(_PIN_LOOK_S)
         if holders.find(self.path):
             return True
         try:
@@ -187,16 +320,9 @@ class Database:
             self.pacer.unlocked()
 
     def _open_reader(self) -> Connection:
-        reader = open_reader(self.path)
+        reader = self._open(open_reader)
         try:
-            try:
-                value(reader, "PRAGMA schema_version")
-            except apsw.ReadOnlyError:
-                # A crash left a hot journal. Only a writer can roll it back, as the next one to come would.
-                with self.writer() as writer:
-                    value(writer, "PRAGMA schema_version")
-            except apsw.CorruptError:
-                pass  # for the caller to meet and judge
+            self._first_read(reader, "PRAGMA schema_version")
         except BaseException:
             reader.close(force=True)
             raise

@@ -1,41 +1,65 @@
 """Which other processes have a database open, and whether it is safe to open it beside them."""
 
 import os
+import stat
 import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from maintd.sqlite import journal, locks, raw
+from maintd.sqlite.locks import READ_MARKS
 from maintd.sqlite.raw import SIDECARS, sidecar
 
 PROC = Path("/proc")
 SECOND_LOOK_S = 0.25
-READ_MARKS = range(123, 128)
-"""The bytes of `-shm` that a reader locks for as long as it holds a snapshot."""
 OFD_PID = -1
 DELETED = " (deleted)"
+_UNSEEN = "a process that maintd cannot see"
+_OUR_NAME = "maintd-capture"
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 @dataclass
 class Holder:
     pid: int
+    """Zero for one that cannot be named."""
     name: str
     descriptors: int = 0
     """On the database and its sidecars. Zero for a process known only by its lock."""
     deleted: set[str] = field(default_factory=set)
     lost_locks: bool = False
     reading: bool = False
+    elsewhere: bool = False
+    """It has the file, and keeps the sidecars in another place than we would."""
+    unlocked_write: str = ""
+    """The file which shows that it may be writing, although it has no lock."""
+    sidecars: dict[str, Path] = field(default_factory=dict)
+    """Its own way to those that are deleted or elsewhere, by suffix. Valid while it keeps them open."""
+    locked: set[str] = field(default_factory=set)
+    """The suffixes of the files on which it has a lock."""
+    opened: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
-        return f"{self.name} (pid {self.pid})"
+        return f"{self.name} (pid {self.pid})" if self.pid else _UNSEEN
 
     @property
     def danger(self) -> str | None:
         if self.deleted:
             return f"holds a deleted {' and '.join(sorted(self.deleted))}, so it writes where nobody else can see"
+        if self.elsewhere:
+            return (
+                "keeps its WAL or journal where maintd does not find it, "
+                "as when a container is given the file and not its folder"
+            )
         if self.lost_locks:
             return "has lost its locks on the database, so opening it could destroy that process's writes"
+        if self.unlocked_write:
+            return (
+                f"may be in a transaction, going by {self.unlocked_write}, with no lock that maintd can see, "
+                "so opening the database could destroy its writes"
+            )
         return None
 
 
@@ -48,71 +72,189 @@ class _Lock:
     last: int
 
 
+@dataclass(frozen=True)
+class _Descriptor:
+    entry: str
+    """Its path under /proc."""
+    link: str
+    """The file's path as the process knows it."""
+    deleted: bool
+    status: os.stat_result
+
+
 def names(holders: list[Holder]) -> str:
-    return ", ".join(map(str, holders)) or "a process that maintd cannot see"
+    return ", ".join(map(str, holders)) or _UNSEEN
+
+
+def declare_ours() -> None:
+    """For a process of maintd's that only reads, and is not to be taken for the application."""
+    with suppress(OSError):
+        (PROC / "self" / "comm").write_text(_OUR_NAME)
 
 
 def find(path: Path) -> list[Holder]:
-    """One look. Other users' processes show only while they hold a lock, and other containers' not at all."""
-    if not (PROC / "self" / "fd").is_dir():
-        return _find_without_proc(path)
-    locks = _parse_locks(_read("locks"))
-    holders = {
-        pid: holder
-        for pid in (int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit())
-        if pid != os.getpid() and (holder := _inspect(pid, path, locks))
-    }
-    for file in (path, sidecar(path, "-shm")):
-        with suppress(FileNotFoundError):
-            status = file.stat()
-            identity = (os.major(status.st_dev), os.minor(status.st_dev)), status.st_ino
-            for lock in locks:
-                if (lock.device, lock.inode) == identity and lock.pid > 0 and lock.pid != os.getpid():
-                    holder = holders.setdefault(lock.pid, Holder(lock.pid, _name(lock.pid)))
-                    holder.reading |= file != path and _is_read_mark(lock)
-    return list(holders.values())
+    """One look. Other users' processes show only while they hold a lock, and those outside our container not at all."""
+    return [holder for holder in _everybody(path) if holder.name != _OUR_NAME]
+
+
+def is_ours(pid: int) -> bool:
+    return _name(pid) == _OUR_NAME
 
 
 def unsafe(path: Path) -> list[Holder]:
     """Holders seen twice in a dangerous state. Once proves nothing: opening and closing pass through such states."""
-    suspects = {holder.pid for holder in find(path) if holder.danger}
+    suspects = {holder.pid for holder in _dangerous(path)}
     if not suspects:
         return []
     time.sleep(SECOND_LOOK_S)
-    return [holder for holder in find(path) if holder.danger and holder.pid in suspects]
+    return [holder for holder in _dangerous(path) if holder.pid in suspects]
 
 
-def _inspect(pid: int, path: Path, all_locks: list[_Lock]) -> Holder | None:
-    suffixes = {path.name + suffix: suffix for suffix in ("", *SIDECARS)}
+def _dangerous(path: Path) -> list[Holder]:
+    everybody = _everybody(path)
+    found = [holder for holder in everybody if holder.name != _OUR_NAME]
+    if path.is_file() and os.access(path, os.R_OK):
+        unseen = Holder(0, "")
+        writing = [holder for holder in found if "-journal" in holder.opened]
+        if sign := journal.sign_of_life(path, seen_open=bool(writing)):
+            for holder in writing or [unseen]:
+                holder.unlocked_write = sign.name
+        unseen.elsewhere = not any(holder.danger for holder in found) and _has_another_wal(path, everybody)
+        found.append(unseen)
+    return [holder for holder in found if holder.danger]
+
+
+def _has_another_wal(path: Path, seen: list[Holder]) -> bool:
+    """Whether a connection in WAL mode has the file while none has the `-shm` beside it."""
+    lock = locks.held_by_another(path, locks.SHARED_BYTE)
+    if lock is None or lock.exclusive or not raw.Header.of(path).wal:  # an exclusive one needs no `-shm`
+        return False
+    shm = sidecar(path, "-shm")
+    if shm.exists() and (not os.access(shm, os.R_OK) or locks.held_by_another(shm, locks.OPEN_BYTE)):
+        return False
+    return not any(holder.pid == lock.pid and "-shm" in holder.opened for holder in seen)
+
+
+def _everybody(path: Path) -> list[Holder]:
+    if not (PROC / "self" / "fd").is_dir():
+        return _find_without_proc(path)
+    all_locks = _parse_locks(_read("locks"))
+    ours: dict[str, os.stat_result] = {}
+    for suffix in ("", *SIDECARS):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            ours[suffix] = sidecar(path, suffix).stat()
+    holders = {
+        pid: holder
+        for pid in (int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit())
+        if pid != os.getpid() and (holder := _inspect(pid, path, ours, all_locks))
+    }
+    for holder in holders.values():
+        if holder.danger and _is_idle_fork(holder, holders):
+            holder.lost_locks, holder.deleted, holder.sidecars = False, set(), {}
+    for suffix in ours.keys() & {"", "-shm"}:
+        identity = (os.major(ours[suffix].st_dev), os.minor(ours[suffix].st_dev)), ours[suffix].st_ino
+        for lock in all_locks:
+            if (lock.device, lock.inode) == identity and lock.pid > 0 and lock.pid != os.getpid():
+                holder = holders.setdefault(lock.pid, Holder(lock.pid, _name(lock.pid)))
+                holder.reading |= suffix == "-shm" and _is_read_mark(lock)
+    return list(holders.values())
+
+
+def _descriptors(pid: int, name: str | None) -> list[_Descriptor]:
+    """Those on files whose name starts so, or on any file. Asking about one on a share that is down would hang."""
+    found = []
+    with suppress(OSError):
+        for entry in list(os.scandir(f"{PROC}/{pid}/fd")):
+            with suppress(OSError):  # descriptors come and go while we look
+                link = os.readlink(entry.path)  # noqa: PTH115  (a Path for each would double the cost of a probe)
+                if link.startswith("/") and link.rpartition("/")[2].startswith(name or ""):
+                    found.append(
+                        _Descriptor(entry.path, link.removesuffix(DELETED), link.endswith(DELETED), entry.stat())
+                    )
+    return found
+
+
+def _may_use_another_name(pid: int, file: os.stat_result, all_locks: list[_Lock]) -> bool:
+    if file.st_nlink > 1 or any(lock.inode == file.st_ino and lock.pid in (pid, OFD_PID) for lock in all_locks):
+        return True
+    with suppress(OSError):
+        return os.readlink(f"{PROC}/{pid}/ns/mnt") != os.readlink(f"{PROC}/self/ns/mnt")  # noqa: PTH115
+    return False
+
+
+def _inspect(pid: int, path: Path, ours: dict[str, os.stat_result], all_locks: list[_Lock]) -> Holder | None:
+    any_name = "" in ours and _may_use_another_name(pid, ours[""], all_locks)
+    descriptors = _descriptors(pid, None if any_name else path.name)
+    on_file = [each for each in descriptors if "" in ours and os.path.samestat(each.status, ours[""])]
+    its_sidecars = {each.link + suffix: suffix for each in on_file for suffix in SIDECARS}
+    our_names = {path.name + suffix: suffix for suffix in ("", *SIDECARS)}
     holder = Holder(pid, "")
     held: dict[str, list[_Lock]] = defaultdict(list)
-    try:
-        entries = list(os.scandir(f"{PROC}/{pid}/fd"))
-    except OSError:
-        return None
-    for entry in entries:
-        with suppress(OSError):  # descriptors come and go while we look
-            link = os.readlink(entry.path)  # noqa: PTH115  (a Path for each would double the cost of a probe)
-            suffix = suffixes.get(link.removesuffix(DELETED).rpartition("/")[2])
+    for each in descriptors:
+        suffix = next((suffix for suffix, status in ours.items() if os.path.samestat(each.status, status)), None)
+        if suffix is None:
+            suffix = its_sidecars.get(each.link)
+            if suffix is None and each.deleted and _is_in_our_folder(pid, each, path):
+                suffix = our_names.get(each.link.rpartition("/")[2])
             if suffix is None:
                 continue
-            status, file = entry.stat(), sidecar(path, suffix)
-            if link == f"{file}{DELETED}":
-                if suffix != "-journal":
-                    holder.deleted.add(file.name)
-            elif not os.path.samestat(status, file.stat()):
-                continue
-            holder.descriptors += 1
-            # /proc/locks can skip a line while it changes; a descriptor's own list cannot, but old kernels lack it.
-            held[suffix] += _parse_locks(_read(f"{pid}/fdinfo/{entry.name}"))
-            held[suffix] += [lock for lock in all_locks if lock.inode == status.st_ino and lock.pid in (pid, OFD_PID)]
+            if each.deleted and suffix != "-journal":
+                holder.deleted.add(path.name + suffix)
+            if on_file and suffix and (suffix != "-journal" or not each.deleted):
+                holder.sidecars[suffix] = Path(each.entry)
+        holder.descriptors += 1
+        # /proc/locks can skip a line while it changes; a descriptor's own list cannot, but old kernels lack it.
+        held[suffix] += _parse_locks(_read(f"{pid}/fdinfo/{each.entry.rpartition('/')[2]}"))
+        held[suffix] += [lock for lock in all_locks if lock.inode == each.status.st_ino and lock.pid in (pid, OFD_PID)]
     if not holder.descriptors:
         return None
     holder.name = _name(pid)
+    holder.opened, holder.locked = set(held), {suffix for suffix in held if held[suffix]}
+    holder.elsewhere = any(_writes_elsewhere(pid, each, path) for each in on_file)
     # A connection in WAL mode keeps a lock on both files for its whole life.
     holder.lost_locks = "-shm" in held and not (held["-shm"] and held[""]) and (PROC / "locks").exists()
     holder.reading = any(map(_is_read_mark, held["-shm"]))
     return holder
+
+
+def _is_in_our_folder(pid: int, file: _Descriptor, path: Path) -> bool | None:
+    """None if its folder cannot be reached. A link reads as from our root if it can, and else as from the process's."""
+    with suppress(OSError):
+        root = os.readlink(f"{PROC}/{pid}/root").rstrip("/")  # noqa: PTH115
+        folder = file.link.removeprefix(root).rpartition("/")[0]
+        return os.path.samefile(f"{PROC}/{pid}/root{folder}/", path.parent)  # noqa: PTH121
+    return None
+
+
+def _writes_elsewhere(pid: int, file: _Descriptor, path: Path) -> bool:
+    """SQLite puts the sidecars beside the name by which it opened the file."""
+    with suppress(OSError):
+        if os.lstat(file.entry).st_mode & stat.S_IWUSR:  # how the descriptor was opened
+            renamed = not file.deleted and file.link.rpartition("/")[2] != path.name
+            return renamed or _is_in_our_folder(pid, file, path) is False
+    return False
+
+
+def _is_idle_fork(holder: Holder, holders: dict[int, Holder]) -> bool:
+    """A forked child has its parent's descriptors and none of its locks. One that uses them takes some."""
+    parent, flags = _parent_and_flags(holder.pid)
+    if holder.locked or not flags & _FORKED_WITHOUT_EXEC or holder.name == _OUR_NAME:
+        return False
+    if wal := holder.sidecars.get("-wal"):
+        # The parent has closed the database since. Deleting a file sets only one of these times, and a write both.
+        with suppress(OSError):
+            return wal.stat().st_mtime_ns < wal.stat().st_ctime_ns and _name(parent) == holder.name
+        return False
+    while parent not in holders or not holders[parent].locked:
+        parent, flags = _parent_and_flags(parent)
+        if not flags:
+            return False
+    return not holders[parent].danger
+
+
+def _parent_and_flags(pid: int) -> tuple[int, int]:
+    fields = _read(f"{pid}/stat").rpartition(")")[2].split()
+    return (int(fields[1]), int(fields[6])) if fields else (0, 0)
 
 
 def _is_read_mark(lock: _Lock) -> bool:
@@ -120,15 +262,15 @@ def _is_read_mark(lock: _Lock) -> bool:
 
 
 def _parse_locks(text: str) -> list[_Lock]:
-    locks = []
+    found = []
     for words in map(str.split, text.splitlines()):
         if {"POSIX", "OFDLCK"}.intersection(words) and "->" not in words:
             pid, where, first, last = words[-4:]
             with suppress(ValueError):
                 major, minor, inode = where.split(":")
                 end = 2**63 if last == "EOF" else int(last)
-                locks.append(_Lock(int(pid), (int(major, 16), int(minor, 16)), int(inode), int(first), end))
-    return locks
+                found.append(_Lock(int(pid), (int(major, 16), int(minor, 16)), int(inode), int(first), end))
+    return found
 
 
 def _read(name: str) -> str:
@@ -146,14 +288,14 @@ def _name(pid: int) -> str:
 
 
 def _find_without_proc(path: Path) -> list[Holder]:
-    """psutil shows neither locks nor deleted files, so on macOS no holder is ever called unsafe."""
+    """psutil shows neither locks nor deleted files, so on macOS only an open journal makes a holder unsafe."""
     import psutil
 
-    wanted = {str(sidecar(path, suffix)) for suffix in ("", *SIDECARS)}
+    wanted = {str(sidecar(path, suffix)): suffix for suffix in ("", *SIDECARS)}
     holders = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            descriptors = sum(file.path in wanted for file in process.open_files())
-            if descriptors and process.pid != os.getpid():
-                holders.append(Holder(process.pid, process.name(), descriptors))
+            suffixes = [wanted[file.path] for file in process.open_files() if file.path in wanted]
+            if suffixes and process.pid != os.getpid():
+                holders.append(Holder(process.pid, process.name(), len(suffixes), opened=set(suffixes)))
     return holders

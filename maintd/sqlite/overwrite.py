@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import apsw
@@ -12,7 +12,7 @@ import apsw
 from maintd import files
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.sqlite import admission, raw
+from maintd.sqlite import access, admission, locks, raw
 from maintd.sqlite.connection import open_scratch, open_writer, value
 from maintd.sqlite.database import LOCK_TRY_MS, PATIENCE_S
 
@@ -27,8 +27,11 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
     given journal mode. The bytes that this covered are yielded, and are put back if we fail.
     """
     admission.check(path)
+    access.require_openable(path)
     header = raw.Header.of(path)
     _match(new, header)
+    access.require_no_unlocked_writer(path)
+    checkpoint_lock = locks.CheckpointLock(raw.sidecar(path, "-shm"))
     covered = None
     with closing(open_scratch(new)) as source:
         source.execute("PRAGMA writable_schema=ON")
@@ -41,7 +44,7 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
                 destination.execute("PRAGMA writable_schema=ON")  # or a file that was cut short is refused
                 backup = destination.backup("main", source, "main")
                 try:
-                    _lock(backup, path, control)
+                    _lock(backup, checkpoint_lock, path, control)
                     yield covered
                     control.step("writing the store back", files.size_of(new) // raw.Header.of(new).page_size)
                     while not backup.step(PAGES_PER_STEP):
@@ -49,23 +52,25 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
                     covered = None
                 finally:
                     backup.close(force=True)
+                    checkpoint_lock.release()
         finally:
             if covered is not None:
                 put_header(path, covered)
 
 
-def _lock(backup: apsw.Backup, path: Path, control: Control) -> None:
-    """A step of no pages begins the transaction."""
+def _lock(backup: apsw.Backup, checkpoint_lock: locks.CheckpointLock, path: Path, control: Control) -> None:
+    """A step of no pages begins the transaction. A checkpoint may wait for that, so its lock is taken first."""
     deadline = time.monotonic() + PATIENCE_S
     while True:
-        try:
-            backup.step(0)
-        except apsw.BusyError:
-            if time.monotonic() > deadline:
-                raise BusyError(f"{path} stayed locked.", "Try again later.") from None
-            control.sleep(0.03)
-        else:
-            return
+        if checkpoint_lock.take():
+            with suppress(apsw.BusyError):
+                backup.step(0)
+                if checkpoint_lock.take():  # in case only this step has opened the WAL
+                    return
+            checkpoint_lock.release()
+        if time.monotonic() > deadline:
+            raise BusyError(f"{path} stayed locked.", "Try again later.")
+        control.sleep(0.03)
 
 
 def _match(new: Path, header: raw.Header) -> None:

@@ -8,8 +8,9 @@ The `-wal` and `-journal` files carry no locks. The `-shm` file does; it holds n
 import filecmp
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import apsw
 from maintd import files
 from maintd.control import Control
 from maintd.errors import BusyError
+from maintd.sqlite import locks
 
 RawFile = apsw.VFSFile
 MAGIC = b"SQLite format 3\0"
@@ -26,6 +28,11 @@ CHUNK_BYTES = 1 << 20
 LOGS = ("-wal", "-journal")
 SIDECARS = (*LOGS, "-shm")
 COPY_TRIES = 8
+_JOURNAL_HEADER_BYTES = 28
+_LOCKED_COPY_S = 3.0
+"""How long a copy may keep the application's commits waiting."""
+_ALONE_TRIES = 5
+_RETRY_S = 0.03
 
 
 def sidecar(path: Path, suffix: str) -> Path:
@@ -68,19 +75,51 @@ def warm(path: Path, control: Control) -> None:
                 control.check()
 
 
+def _try_lock(file: RawFile, *levels: int) -> bool:
+    try:
+        for level in levels:
+            file.xLock(level)
+    except apsw.BusyError:
+        file.xUnlock(apsw.SQLITE_LOCK_NONE)
+        return False
+    return True
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[RawFile | None]:
+    """Hold SQLite's shared lock, whatever the file contains. None while somebody has the exclusive one."""
+    with opened(path) as file:
+        try:
+            yield file if _try_lock(file, apsw.SQLITE_LOCK_SHARED) else None
+        finally:
+            file.xUnlock(apsw.SQLITE_LOCK_NONE)
+
+
 @contextmanager
 def alone_with(path: Path) -> Iterator[RawFile]:
     """Hold SQLite's exclusive lock, whatever the file contains. In WAL mode that proves that nobody has it open."""
     with opened(path, write=True) as file:
         try:
-            try:
-                for level in (apsw.SQLITE_LOCK_SHARED, apsw.SQLITE_LOCK_RESERVED, apsw.SQLITE_LOCK_EXCLUSIVE):
-                    file.xLock(level)
-            except apsw.BusyError:
-                raise BusyError(f"Another process has {path} open.", "Stop it and try again.") from None
+            for _ in range(_ALONE_TRIES):  # a capture comes and goes
+                if _try_lock(file, apsw.SQLITE_LOCK_SHARED, apsw.SQLITE_LOCK_RESERVED, apsw.SQLITE_LOCK_EXCLUSIVE):
+                    break
+                time.sleep(_RETRY_S)
+            else:
+                raise BusyError(f"Another process has {path} open.", "Stop it and try again.")
             yield file
         finally:
             file.xUnlock(apsw.SQLITE_LOCK_NONE)
+
+
+def _start_of(log: Path, size: int) -> bytes:
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        return file.read(size)
+    return b""
+
+
+def journal_header(path: Path) -> bytes:
+    """Empty unless a transaction has begun the journal. One that is kept between transactions starts with zeros."""
+    return _start_of(sidecar(path, "-journal"), _JOURNAL_HEADER_BYTES).strip(b"\0")
 
 
 @dataclass(frozen=True)
@@ -122,17 +161,16 @@ class Header:
         return self._number(96)
 
 
-def _version(path: Path) -> tuple[object, ...]:
+def _version(path: Path, parts: dict[str, Path]) -> tuple[object, ...]:
     """Changes whenever a copy made across the change could be torn.
 
     A checkpoint only moves pages that the WAL still holds, so a copy of the file followed by a copy of
     the WAL is whole unless the WAL was restarted in between, which changes its header.
     """
-    with suppress(FileNotFoundError), sidecar(path, "-wal").open("rb") as wal:
-        if header := wal.read(32):
-            return (header,)
+    if header := _start_of(parts["-wal"], 32):
+        return (header,)
     status = path.stat()
-    return (status.st_mtime_ns, status.st_size, Header.of(path).data)
+    return (status.st_mtime_ns, status.st_size, Header.of(path).data, _start_of(parts["-journal"], 16))
 
 
 def same(path: Path, copy: Path, skip: int = 0) -> bool:
@@ -153,31 +191,73 @@ def same(path: Path, copy: Path, skip: int = 0) -> bool:
     )
 
 
-def copy(path: Path, destination: Path, control: Control, *, durable: bool = False) -> bool:
-    """Copy the file and its logs, byte for byte, taking no lock. Says whether the copy shows one moment."""
-    files.need_space(destination.parent, total_bytes(path), "a raw copy")
-    for _ in range(COPY_TRIES):
-        remove(destination)
-        before = _version(path)
-        with files.create(destination, like=path) as file:
-            for chunk in chunks(path):
-                if durable:
-                    files.write_gently(file, chunk)
-                else:
-                    file.write(chunk)
-                control.check()
-        for suffix in LOGS:
-            with (
-                suppress(FileNotFoundError),
-                sidecar(path, suffix).open("rb") as log,
-                files.create(sidecar(destination, suffix), like=path) as file,
-            ):
-                shutil.copyfileobj(log, file, CHUNK_BYTES)
-        if steady := _version(path) == before:
+def copy(
+    path: Path, destination: Path, control: Control, *, durable: bool = False, sidecars: dict[str, Path] | None = None
+) -> bool:
+    """Copy the file and its logs, byte for byte. Says whether the copy shows one moment.
+
+    The first try takes no lock, and the others a reader's. `sidecars` names those that do not lie beside the file.
+    """
+    parts = {suffix: sidecar(path, suffix) for suffix in SIDECARS} | (sidecars or {})
+    size = files.size_of(path) + sum(files.size_of(parts[suffix]) for suffix in LOGS)
+    files.need_space(destination.parent, size, "a raw copy")
+    steady = _copy_once(path, parts, destination, control.check, gently=durable)
+    may_block = True
+    for _ in range(COPY_TRIES - 1):
+        if steady:
             break
+        control.sleep(_RETRY_S)
+        if files.size_of(parts["-wal"]) or Header.of(path).wal:
+            with locks.without_backfill(parts["-shm"]):
+                steady = _copy_once(path, parts, destination, control.check, gently=durable)
+        elif may_block:  # only once
+            may_block = False
+            steady = _copy_while_commits_wait(path, parts, destination, control)
+        else:
+            steady = _copy_once(path, parts, destination, control.check, gently=durable)
     if durable:
         for part in (sidecar(destination, suffix) for suffix in ("", *LOGS)):
             if part.exists():
                 files.sync(part)
         files.sync(destination.parent)
     return steady
+
+
+def _copy_while_commits_wait(path: Path, parts: dict[str, Path], destination: Path, control: Control) -> bool:
+    """Once the time is up they go ahead, and the copy goes on."""
+    remove(destination)
+    with opened(path) as file, ExitStack() as lock:
+        lock.callback(file.xUnlock, apsw.SQLITE_LOCK_NONE)
+        deadline = time.monotonic() + _LOCKED_COPY_S
+        while not _try_lock(file, apsw.SQLITE_LOCK_SHARED) and time.monotonic() < deadline:
+            control.sleep(0.001)
+        deadline = time.monotonic() + _LOCKED_COPY_S
+
+        def check() -> None:
+            control.check()
+            if time.monotonic() > deadline:
+                lock.close()
+
+        return _copy_once(path, parts, destination, check, gently=False)
+
+
+def _copy_once(
+    path: Path, parts: dict[str, Path], destination: Path, check: Callable[[], None], *, gently: bool
+) -> bool:
+    remove(destination)
+    before = _version(path, parts)
+    with files.create(destination, like=path) as file:
+        for chunk in chunks(path):
+            if gently:
+                files.write_gently(file, chunk)
+            else:
+                file.write(chunk)
+            check()
+    for suffix in LOGS:
+        with (
+            suppress(FileNotFoundError),
+            parts[suffix].open("rb") as log,
+            files.create(sidecar(destination, suffix), like=path) as file,
+        ):
+            shutil.copyfileobj(log, file, CHUNK_BYTES)
+    return _version(path, parts) == before

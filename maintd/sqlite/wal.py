@@ -4,7 +4,8 @@ from contextlib import suppress
 
 import apsw
 
-from maintd.sqlite import admission
+from maintd.errors import MaintdError
+from maintd.sqlite import admission, holders, locks
 from maintd.sqlite.connection import value
 from maintd.sqlite.database import LOCK_TRY_MS, Database
 
@@ -49,3 +50,18 @@ def truncate(db: Database) -> bool:
         finally:
             writer.set_busy_timeout(LOCK_TRY_MS)
     return False
+
+
+def leave_empty(db: Database) -> None:
+    """Do what the last to close a database does, where that was maintd. Call it with no connection open.
+
+    A copy that is put over an idle file would be ruined by the frames of the old one.
+    """
+    if (lock := locks.held_by_another(db.path, locks.SHARED_BYTE)) and not holders.is_ours(lock.pid):
+        return  # as after most probes, and cheaper than a look at every process
+    with suppress(apsw.Error, MaintdError, OSError):
+        if not (db.held() or db.replicated):
+            with db.writer() as writer:
+                value(writer, "SELECT 1 FROM sqlite_master LIMIT 1")
+                writer.wal_checkpoint("main")
+                writer.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
