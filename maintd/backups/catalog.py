@@ -148,10 +148,12 @@ def _note_disk(target: Target) -> None:
             files.publish(note, bytes(disk))
 
 
-def next_copy(target: Target, kind: Kind, **details: Any) -> tuple[Path, Manifest]:
+def next_copy(
+    target: Target, kind: Kind, *, created_at: datetime | None = None, **details: Any
+) -> tuple[Path, Manifest]:
     """Where the next copy goes, and its manifest so far."""
     serial = max((copy.serial for copy in backups(target, kind)), default=0)
-    created_at = now()
+    created_at = created_at or now()
     while True:
         serial += 1
         path = folder(target, kind) / f"{target.name}-{created_at.strftime(STAMP)}-{serial}{SUFFIX}"

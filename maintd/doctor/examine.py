@@ -33,7 +33,7 @@ def examine(visit: Visit) -> JobResult:
         *machine.of_ownership(path),
         *machine.of_space(target),
         *machine.of_filesystem(path, header.valid and header.wal),
-        *(machine.of_library(header.library_version, header.wal) if header.valid else ()),
+        *(machine.of_library(preflight.application_sqlite(visit, header), header.wal) if header.valid else ()),
         *service.of_service(target),
         *_probe(visit),
         *_of_schema(visit),

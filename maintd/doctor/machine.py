@@ -146,12 +146,12 @@ def has_wal_reset_bug(version: int) -> bool:
 
 
 def of_library(version: int, wal: bool) -> Iterator[Advice]:
-    """The header names the last SQLite to write it, which tells nothing when that was ours."""
+    """Our own version tells nothing about the application's."""
     if wal and version != LIBRARY_VERSION and version > 3_007_000 and has_wal_reset_bug(version):
         name = f"{version // 1_000_000}.{version // 1000 % 1000}.{version % 1000}"
         yield Advice(
             "sqlite",
             "warning",
-            f"The file was last written by SQLite {name}, whose WAL-reset bug can, rarely, corrupt a database.",
+            f"The application last wrote with SQLite {name}, whose WAL-reset bug can, rarely, corrupt a database.",
             "Give the application SQLite 3.51.3 or later (or 3.50.7, or 3.44.6).",
         )

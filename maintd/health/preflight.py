@@ -12,6 +12,7 @@ from maintd.model import Finding, Harm
 from maintd.profiles import Profile
 from maintd.search import notes
 from maintd.sqlite import holders, nul, raw
+from maintd.sqlite.connection import LIBRARY_VERSION
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import has_sqlite_page
 from maintd.sqlite.schema import Schema
@@ -38,6 +39,12 @@ def recall(visit: Visit) -> None:
     continuity.recall(visit)
 
 
+def application_sqlite(visit: Visit, header: raw.Header) -> int:
+    """The header names the last SQLite to write it, which after a run is ours."""
+    is_ours = header.library_version == LIBRARY_VERSION
+    return (is_ours and visit.record.application_sqlite) or header.library_version
+
+
 def profile_of(visit: Visit) -> Profile:
     """Of a file in any state. Only for use once `look` has found no unsafe holder."""
     path, stored = visit.target.path, []
@@ -58,6 +65,8 @@ def look(visit: Visit) -> list[Finding]:
         raise UsageError(f"{path} {what}, and maintd has no record of it.", "Check the path. Nothing was changed.")
     if header.valid:
         notes.assume_nul_rule(record, nul.rule_of_library(header.library_version))
+        if header.library_version != LIBRARY_VERSION:
+            record.application_sqlite = header.library_version
     if not visit.private and (unsafe := unsafe_holders(visit.target)):
         return unsafe
     if not header.valid:

@@ -1,18 +1,21 @@
 """Take a snapshot, verify it, publish it, and only then rotate."""
 
+import dataclasses
 import os
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from maintd import files, units
-from maintd.backups import catalog, container, snapshot, verify
+from maintd.backups import catalog, container, snapshot, timeline, verify
 from maintd.backups.rotation import rotate
+from maintd.config.settings import BackupSettings, Target
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
-from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status
+from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status, now
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
 from maintd.search import notes
@@ -97,13 +100,13 @@ def _written_at(wal: Path | None) -> int:
 
 def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
     """The database cannot or must not be opened, so we open a copy of its bytes."""
-    path = visit.scratch("raw.db")
+    path, began = visit.scratch("raw.db"), now()
     visit.control.step("copying bytes")
     steady = raw.copy(visit.target.path, path, visit.control, sidecars=sidecars)
     if not steady or ("-wal" in sidecars and not sidecars["-wal"].exists()):
         raise BusyError(f"{visit.target.path} kept changing while it was copied.", "Try again.")
     with visit.to_copy(path) as copy:
-        return _back_up(visit, copy)
+        return _back_up(visit, copy, began)
 
 
 def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Marks:
@@ -138,10 +141,12 @@ def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
     return rows
 
 
-def _back_up(visit: Visit, source: Visit) -> JobResult:
+def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobResult:
+    """A backup is dated just before the moment that it shows, so that no later point passes for the older."""
     target, plain = visit.target, visit.scratch("backup.db")
     live = _require_whole(visit, source, source.layout())
     layout = pages.surveyed(source)
+    began = began or now()
     left_out = _take_snapshot(source, layout, plain)
     rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
@@ -153,6 +158,7 @@ def _back_up(visit: Visit, source: Visit) -> JobResult:
     path, manifest = catalog.next_copy(
         target,
         "backup",
+        created_at=began,
         rows=rows,
         schema=layout.schema.definitions,
         left_out=left_out,
@@ -166,7 +172,7 @@ def _back_up(visit: Visit, source: Visit) -> JobResult:
     visit.plain_backup = plain
 
     visit.control.step("rotating")
-    rotation = rotate([backup for backup in catalog.backups(target) if backup.ours], target.backup)
+    rotation = rotate([backup for backup in catalog.backups(target) if backup.ours], _beside_points(target))
     for old in rotation.remove:
         old.remove()
     counted = {table: rows[table] for table in layout.profile.counted if table in rows}
@@ -182,6 +188,13 @@ def _back_up(visit: Visit, source: Visit) -> JobResult:
     rotated = f", {len(rotation.remove)} rotated away" if rotation.remove else ""
     summary = f"Verified {path.name}, {units.size(figures['size_bytes'])}; {len(rotation.keep)} kept{rotated}."
     return JobResult(summary=summary, figures=figures | counted)
+
+
+def _beside_points(target: Target) -> BackupSettings:
+    """The size limit covers the newest chain of points too. Older chains give way by themselves."""
+    if (limit := target.backup.max_size_bytes) is None:
+        return target.backup
+    return dataclasses.replace(target.backup, max_size_bytes=max(limit - timeline.newest_chain_bytes(target), 0))
 
 
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:

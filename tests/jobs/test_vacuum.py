@@ -97,10 +97,27 @@ def test_checkpoints_name_the_reader_that_pins_the_wal(store, make_target):
 def test_litestream_keeps_its_checkpoints(store, make_target):
     with App(store) as litestream:
         litestream.sql("CREATE TABLE _litestream_seq (id INTEGER PRIMARY KEY, seq INTEGER)")
+        litestream.script("BEGIN; SELECT * FROM _litestream_seq")
         before = store.read_bytes()
         results = managed.run(make_target(store))
         assert [results[job].status for job in ("prune", "checkpoint", "truncate")] == ["ok", "skipped", "skipped"]
         assert store.read_bytes() == before
+
+
+def test_what_litestream_left_behind_does_not_stop_checkpoints(store, make_target):
+    store.with_name(".state.db-litestream").mkdir()
+    with App(store) as holder:
+        holder.sql("CREATE TABLE _litestream_seq (id INTEGER PRIMARY KEY, seq INTEGER)")
+        assert managed.run(make_target(store), "truncate")["truncate"].status == "ok"
+        assert store.with_name("state.db-wal").stat().st_size == 0
+
+
+def test_no_vacuum_is_written_to_a_wal_that_a_reader_pins(bloated, make_target):
+    with App(bloated) as reader:
+        reader.script("BEGIN; SELECT * FROM sessions")
+        result = managed.run(make_target(bloated), "vacuum")["vacuum"]
+        assert (result.status, bloated.with_name("state.db-wal").stat().st_size) == ("deferred", 0)
+        assert f"pid {reader.pid}" in result.summary
 
 
 def test_the_rebuild_keeps_the_free_list_short(store, make_target, monkeypatch):
