@@ -73,9 +73,8 @@ def _about(operation: Operation, name: str) -> str:
 def _build(model: Connection, layout: Layout) -> dict[str, str]:
     """Make the schema, empty. Returns what the tables and their indexes need that we lack, by table."""
     lacking = {}
-    for definition in sorted(
-        layout.stored.definitions, key=lambda d: (CREATION_ORDER.index(d.type), not is_virtual(d))
-    ):
+    ordered = sorted(layout.stored.definitions, key=lambda d: (CREATION_ORDER.index(d.type), not is_virtual(d)))
+    for definition in ordered:
         # A shadow table is there already, and what rests on a table that is not there fails with it.
         with Catching(Fault.UNSUPPORTED) as missing, catching_damage():
             model.execute(definition.sql)

@@ -41,6 +41,9 @@ def examine(connection: Connection, derived_tables: Collection[str] = (), *, sto
     connection.execute("PRAGMA ignore_check_constraints=ON")
     reader = _Complaints(connection, derived_tables, stock)
     reader.check_rtrees()
+    if reader.findings:  # SQLite would try again to open an R-tree that it has half opened
+        tolerant = value(connection, "PRAGMA writable_schema")
+        connection.execute(f"PRAGMA writable_schema=RESET; PRAGMA writable_schema={tolerant}")
     connection.drop_modules(None)
     if failure := reader.run(f"({MAX_COMPLAINTS})"):
         # A bad page ended the pass early, so ask table by table.

@@ -11,8 +11,8 @@ from itertools import pairwise
 from maintd.sqlite import sqltext
 from maintd.sqlite.connection import Connection, column, open_memory, quote, rows, value
 from maintd.sqlite.schema import is_virtual, master_rows
+from maintd.sqlite.standins import BUILT_IN_COLLATIONS
 
-_COLLATIONS = ("BINARY", "NOCASE", "RTRIM")
 _BEFORE_BRACKETS = ("AND", "AS", "BETWEEN", "CASE", "CAST", "ELSE", "IN", "IS", "NOT", "OR", "THEN", "WHEN", "WHERE")
 _OPERATORS = ("LIKE", "GLOB", "REGEXP", "MATCH")
 _EXPRESSION, _VIRTUAL = -2, 2
@@ -75,7 +75,7 @@ def _examine(
     converts = any(key[1] == _EXPRESSION for key in keys) or any(token.word in ("|", "CAST") for token in tokens)
     if not (is_computed or converts or functions or collations - {"BINARY"}):
         return None
-    lacking = sorted(collations.difference(_COLLATIONS) | (functions - _our_functions()))
+    lacking = sorted(collations.difference(BUILT_IN_COLLATIONS) | (functions - _our_functions()))
     columns = tuple(row[1] for row in info if row[6] != _VIRTUAL and row[1].lower() in named)
     return columns, lacking[0].lower() if lacking else None
 

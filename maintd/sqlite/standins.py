@@ -11,12 +11,18 @@ from typing import Any
 
 import apsw
 
+BUILT_IN_COLLATIONS = ("BINARY", "NOCASE", "RTRIM")
 _MISSING = re.compile(r"(?:no such|unknown) (collation sequence|function): ?(.+?)(?:\(\))?$")
 
 
 def lend_collations(connection: apsw.Connection, *, lenient: bool = False) -> None:
     """Without its key's collation, a WITHOUT ROWID table cannot even be read from end to end."""
-    connection.collation_needed(lambda db, name: db.create_collation(name, _stand_in("collation", name, lenient)))
+
+    def lend(db: apsw.Connection, name: str) -> None:
+        if name.upper() not in BUILT_IN_COLLATIONS:  # in a UTF-16 file SQLite asks for these too, and then finds them
+            db.create_collation(name, _stand_in("collation", name, lenient))
+
+    connection.collation_needed(lend)
 
 
 def execute(connection: apsw.Connection, sql: str, *, lenient: bool = False) -> list[str]:

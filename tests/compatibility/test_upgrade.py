@@ -4,11 +4,12 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.support import app, stores, tools
 from tests.support.cli import maintd
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, wait_for
 from tests.support.references import ROOT
 
 RELEASE = "a88d04a"
@@ -36,6 +37,7 @@ def test_a_running_daemon_repairs_with_the_new_code(installed, store, configure)
     old = {"environment": {"PYTHONPATH": str(installed)}, "program": [sys.executable, "-P", "-m", "maintd"]}
     with Daemon(**old) as daemon:
         daemon.wait_for("run.finished", command="run", exit_code=0)
+        wait_for(lambda: not psutil.Process(daemon.pid).children())  # a run in progress would import from both
         shutil.rmtree(installed / "maintd")
         shutil.copytree(ROOT / "maintd", installed / "maintd")
         app.sql(store, "UPDATE messages_fts_data SET block = x'ffffffffffffffffffff' WHERE id = 10")
