@@ -19,6 +19,8 @@ ARCHIVE = "archive"
 """The name under which the archive is attached to the writer."""
 _LIVE_STEPS = 20
 """A transaction of this many steps takes about half a second."""
+_LIVE_ROWS = 2_000
+"""And so does one of this many rows, however small, since each is checked by itself."""
 _Key = tuple[Any, ...]
 
 
@@ -86,7 +88,8 @@ class Return:
     def too_large_to_add_live(self) -> bool:
         fed = {trigger.table.lower() for index in self._given.indexes for trigger in index.triggers}
         return any(
-            self._expired.size_bytes(group)
+            len(group) > _LIVE_ROWS
+            or self._expired.size_bytes(group)
             > _LIVE_STEPS * (TRIGGER_STEP_BYTES if any(table.lower() in fed for table, _ in group) else STEP_BYTES)
             for group in self.groups
         )

@@ -123,9 +123,11 @@ def test_composite_keys_and_cycles(app, target):
     assert stores.contents(target.path) == before
 
 
-def test_what_is_too_large_for_one_short_transaction_waits_for_the_application_to_stop(tmp_path, target):
+@pytest.mark.parametrize(("rows", "size"), [(1, 600_000), (2_001, 1)])
+def test_what_is_too_large_for_one_short_transaction_waits_for_the_application_to_stop(target, rows, size):
     with App(target.path) as app:
-        app.script(f"{CHATS} INSERT INTO mark VALUES ('c', zeroblob(6e5))")
+        app.script(f"""{CHATS} WITH n (i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {rows})
+            INSERT INTO mark SELECT 'c', zeroblob({size}) FROM n""")
         before = everything(app)
         managed.run(target, "prune")
         restore(target, "chat:*", expect=75)

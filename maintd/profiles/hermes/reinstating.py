@@ -210,14 +210,10 @@ class Reinstatement:
                 files.need_space(files.make_folder(folder, like=self._db.path), len(data), "a transcript file")
                 files.publish(partial, data, like=self._db.path)
                 try:
-                    # A link, unlike a rename, cannot replace a file that has appeared meanwhile.
                     with suppress(FileExistsError):
-                        (folder / name).hardlink_to(partial)
-                except PermissionError:  # a filesystem without links
-                    with suppress(FileExistsError), files.create(folder / name, like=self._db.path) as file:
-                        file.write(data)
+                        files.link_new(partial, folder / name)
                 finally:
-                    partial.unlink()
+                    partial.unlink(missing_ok=True)
 
 
 def _renumber(connection: Connection, table: str, new_ids: dict[int, int]) -> None:
