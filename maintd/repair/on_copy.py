@@ -3,25 +3,28 @@
 import functools
 import shutil
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
 
 from maintd import app_service, files
-from maintd.backups import catalog, raw_copies
+from maintd.backups import catalog, raw_copies, timeline
 from maintd.errors import AttentionError
 from maintd.model import Harm, now
+from maintd.repair import catchup
 from maintd.repair.case import Case, Rung
-from maintd.repair.catchup import catch_up
 from maintd.restore import origins, undo
 from maintd.restore.writeback import replace_store, write_back
-from maintd.salvage import SalvageReport, salvage
+from maintd.salvage import Hints, SalvageReport, salvage
 from maintd.sqlite import overwrite, raw
+from maintd.sqlite.connection import open_scratch
 from maintd.sqlite.schema import Schema
 from maintd.units import when
 
 WRITE_BYTES_PER_S = 100e6
+_TRIES = 3
+"""After a migration the lock is given up and salvage starts again, but not for ever."""
 
 
 class _Salvage:
@@ -31,46 +34,60 @@ class _Salvage:
         self._rejects = case.visit.scratch("rejected.jsonl")
         self._backup = functools.cache(self._unpack_backup)
         self._consented = case.options.allow_loss
-        self._late_rows = 0
+        self._spare = case.visit.scratch("damaged-again.db")
+        self._steady = True
+        """Whether the copy shows one moment."""
+        self._may_start_again = True
         self._locked = False
         """While the application waits, so it is no time to ask a remote."""
 
     def run(self) -> str | None:
+        case = self._case
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                if not self._attempt(may_start_again=tries_left > 0):
+                    return None
+            except catchup.MigratedError:
+                if not tries_left:
+                    raise
+            else:
+                break
+        case.written_back = True
+        case.remarks.append(self._report.summary())
+        only_derived = self._report.lossless and not any(f.rows_affected for f in case.diagnosis.findings)
+        return "rebuild_store" if only_derived else None
+
+    def _attempt(self, *, may_start_again: bool) -> bool:
+        """False if no row survives."""
         case, visit = self._case, self._visit
+        self._may_start_again, self._locked = may_start_again, False
         visit.reopen()
-        began = time.monotonic()
         visit.control.step("copying bytes")
-        raw.copy(visit.target.path, self._copy, visit.control)
-        report = self._salvage(self._new)
-        locked_s = time.monotonic() - began + files.size_of(self._new) / WRITE_BYTES_PER_S
+        self._steady = raw.copy(visit.target.path, self._copy, visit.control)
+        began = time.monotonic()
+        report = self._report = self._salvage(self._new)
+        salvage_s = time.monotonic() - began
         if report.survivors == 0 and any(finding.rows_affected for finding in case.diagnosis.findings):
             case.nothing_survived = True
-            return None
+            return False
         if not report.lossless:
             self._consented = not self._backup_is_better(report) and case.consents(f"{report.summary()} Go ahead?")
             if not self._consented:
                 raise self._needs_consent(report)
-        self._report = report
         origins.make_whole(visit, self._new, Schema(report.schema), donor=self._copy)
+        self._follower = catchup.Follower(self._new, visit.record.cuts_at_nul, visit.record.foreign, visit.control)
+        is_quick = self._take_late_writes(None)
+        locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
         too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
-        if too_long and not visit.target.service:
-            # Applications write in bursts. With luck nothing comes after this pass, and the lock is brief.
-            self._take_late_writes(None)
         with app_service.stopped(visit) if too_long else nullcontext():
-            write_back(
-                visit,
-                self._new,
-                self._under_lock,
-                wal_mode=bool(visit.record.wal if report.wal is None else report.wal),
-            )
-        case.written_back = True
-        case.remarks.append(self._report.summary())
-        only_derived = report.lossless and not any(finding.rows_affected for finding in case.diagnosis.findings)
-        return "rebuild_store" if only_derived else None
+            wal_mode = bool(visit.record.wal if report.wal is None else report.wal)
+            write_back(visit, self._new, self._under_lock, wal_mode=wal_mode)
+        return True
 
     def _salvage(self, out: Path) -> SalvageReport:
         raw.remove(out)
         self._rejects.unlink(missing_ok=True)
+        record = self._visit.record
         report = salvage(
             self._copy,
             out,
@@ -78,6 +95,7 @@ class _Salvage:
             backup=self._backup,
             rejects=self._rejects,
             control=self._visit.control,
+            hints=Hints(record.foreign, record.breaches, {finding.name for finding in self._case.diagnosis.findings}),
         )
         shown = msgspec.to_builtins(report)
         self._case.figures["salvage"] = {key: shown[key] for key in shown if key != "schema"}
@@ -85,7 +103,9 @@ class _Salvage:
 
     def _unpack_backup(self) -> Path | None:
         plain = self._visit.scratch("backup.db")
-        origin = origins.newest(self._visit, plain, also_the_applications=True, offsite=not self._locked)
+        origin = origins.newest(self._visit, plain, also_the_applications=True, offsite=not self._locked, points=True)
+        if origin:
+            self._case.figures["copy_asked"] = origin.title
         return origin.plain if origin else None
 
     def _backup_is_better(self, report: SalvageReport) -> bool:
@@ -94,21 +114,57 @@ class _Salvage:
         saved = sum(backup.manifest.rows.values()) if backup and backup.manifest else 0
         return self._case.options.unattended and report.survivors < saved / 2
 
-    def _take_late_writes(self, true_header: bytes | None) -> None:
-        """If anything was written since our copy, salvage again and take the difference."""
+    def _take_late_writes(self, true_header: bytes | None) -> bool:
+        """Bring the new store level with the file. Returns whether the changed pages were enough for that."""
         visit, path = self._visit, self._visit.target.path
         visit.control.step("catching up")
         if raw.same(path, self._copy, skip=0 if true_header is None else raw.HEADER_BYTES):
-            return
-        raw.copy(path, self._copy, visit.control)
+            return True
+        earlier, later = self._copy, self._spare
+        if not (raw.copy(path, later, visit.control) or self._locked):
+            return False
         if true_header is not None:
-            overwrite.put_header(self._copy, true_header)
-        late = visit.scratch("late.db")
+            overwrite.put_header(later, true_header)
+        was_steady, self._steady = self._steady, True
+        self._copy, self._spare = later, earlier
+        try:
+            if was_steady:
+                self._count(self._follower.follow(earlier, later, self._report.tables))
+                return True
+            catchup.require_same_schema(earlier, later, visit.control)
+        except catchup.MigratedError:
+            if self._may_start_again:
+                raise
+            self._salvage_again(whole=True)
+            return False
+        except catchup.CannotFollowError:
+            pass
+        finally:
+            raw.remove(earlier)
+        self._salvage_again(whole=False)
+        return False
+
+    def _salvage_again(self, *, whole: bool) -> None:
+        """Take the difference if it can be copied row by row, and else the whole second store."""
+        visit, late = self._visit, self._visit.scratch("late.db")
         self._report = self._salvage(late)
         if not (self._report.lossless or self._consented):
             raise self._needs_consent(self._report)
-        self._late_rows += catch_up(self._new, late, visit.record.cuts_at_nul)
-        self._case.figures["late_rows"] = self._late_rows
+        if not whole:
+            with suppress(catchup.CannotFollowError):
+                self._count(catchup.catch_up(self._new, late, visit.record.cuts_at_nul, visit.record.foreign))
+                return
+        origins.make_whole(visit, late, Schema(self._report.schema), donor=self._copy)
+        # Through SQLite, because the write-back has the first store open.
+        with (
+            closing(open_scratch(late)) as source,
+            closing(open_scratch(self._new)) as store,
+            store.backup("main", source, "main") as backup,
+        ):
+            backup.step()
+
+    def _count(self, late_rows: int) -> None:
+        self._case.figures["late_rows"] = self._case.figures.get("late_rows", 0) + late_rows
 
     def _under_lock(self, true_header: bytes | None) -> None:
         visit, path = self._visit, self._visit.target.path
@@ -139,21 +195,23 @@ class _Salvage:
 
 def _from_backup(case: Case) -> None:
     visit = case.visit
-    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True, offsite=True)
+    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True, offsite=True, points=True)
     if origin is None:
         raise AttentionError(
             f"No row survives in {visit.target.path}, and no good backup of it was found.",
             "If you have a copy elsewhere, run `maintd restore FILE`.",
         )
-    news = f"No row survives in {visit.target.path}: all since the backup of {when(origin.created_at)} is lost."
-    if not case.consents(f"{news} Restore that backup?"):
+    news = f"No row survives in {visit.target.path}: all since {origin.title} is lost."
+    if not case.consents(f"{news} Restore it?"):
         raise AttentionError(news, "Run `maintd repair --allow-loss` or `maintd restore` to return to it.")
     origins.make_whole(visit, origin.plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
-    if kept := replace_store(visit, origin.plain, "repair", wal_mode=origin.wal, keep=not case.options.no_backup):
+    with timeline.paused(visit.target, visit.control):
+        kept = replace_store(visit, origin.plain, "repair", wal_mode=origin.wal, keep=not case.options.no_backup)
+    if kept:
         case.figures["replaced_copy"] = str(kept)
     case.written_back = True
     case.figures["backup"] = str(origin.path)
-    case.remarks.append(f"No row survived, so the backup of {when(origin.created_at)} was restored.")
+    case.remarks.append(f"No row survived, so {origin.title} was restored.")
 
 
 RUNGS = (

@@ -1,31 +1,33 @@
 """One salvage from start to finish."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import closing
 from pathlib import Path
 
 from maintd import files
 from maintd.control import Control
-from maintd.errors import AttentionError
+from maintd.errors import AttentionError, MaintdError
 from maintd.model import Definition
-from maintd.salvage import gaps, plan, sequences
+from maintd.salvage import gaps, plan, sequences, virtual
 from maintd.salvage.backup import Backup
 from maintd.salvage.catalog import LEND
+from maintd.salvage.hints import Hints
 from maintd.salvage.loader import Loader
-from maintd.salvage.orphans import Orphanage
+from maintd.salvage.orders import Orders, has_foreign_order
+from maintd.salvage.orphans import Leftovers, Orphanage
 from maintd.salvage.plan import Plan
 from maintd.salvage.rejects import Rejects
-from maintd.salvage.report import SalvageReport, TableReport
+from maintd.salvage.report import SalvageReport
 from maintd.salvage.site import Site
-from maintd.sqlite import raw
-from maintd.sqlite.connection import Connection, open_scratch, transaction
+from maintd.salvage.store import APPLICATION_ID, INCREMENTAL_VACUUM, PROGRESS_OPS, USER_VERSION, Store
+from maintd.sqlite import raw, reserved
+from maintd.sqlite.connection import transaction
 from maintd.sqlite.faults import SqliteError
-from maintd.sqlite.pages import foreign, image
-from maintd.sqlite.pages.mount import mounted
+from maintd.sqlite.pages import btree, foreign, image
+from maintd.sqlite.pages.image import Image
 from maintd.sqlite.schema import Schema
 
-PROGRESS_OPS = 100_000
-USER_VERSION, INCREMENTAL_VACUUM, APPLICATION_ID = 60, 64, 68
+__all__ = ["APPLICATION_ID", "INCREMENTAL_VACUUM", "PROGRESS_OPS", "USER_VERSION", "salvage"]
 
 
 def salvage(
@@ -36,6 +38,7 @@ def salvage(
     backup: Callable[[], Path | None],
     rejects: Path,
     control: Control,
+    hints: Hints | None = None,
 ) -> SalvageReport:
     """Build `out` from a private copy of a damaged database, which is only read.
 
@@ -50,7 +53,9 @@ def salvage(
             yield Schema(known)
             yield older.schema
 
-        surveyed = plan.make(source.bare() if foreign_wal else source, lenders, control)
+        pages = source.bare() if foreign_wal else source
+        _heed_reserved_bytes(pages)
+        surveyed = plan.make(pages, lenders, control, hints)
         if surveyed is None:
             return SalvageReport(Schema(known).definitions)
         try:
@@ -59,43 +64,77 @@ def salvage(
             raw.remove(out)
             if isinstance(error, SqliteError):
                 control.check()
+            if isinstance(error, MemoryError):
+                raise MaintdError(
+                    "Salvage ran out of memory: a row of a damaged table needs three times its size. "
+                    "No row has been changed.",
+                    "Run `maintd repair` with more memory, or `maintd restore`.",
+                ) from None
             raise
     report.foreign_wal = foreign_wal
     return report
 
 
+def _heed_reserved_bytes(source: Image) -> None:
+    use = source.reserved_use()
+    if use is reserved.Use.UNKNOWN:
+        raise AttentionError(
+            "An extension that maintd lacks keeps data of its own at the end of every page, which salvage cannot make.",
+            "Run `maintd restore`.",
+        )
+    source.verifying = use is reserved.Use.CHECKSUMS
+
+
 def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> SalvageReport:
     survey, catalog, encoding = surveyed.survey, surveyed.catalog, surveyed.master.encoding or "UTF-8"
     precious = {surveyed.trees[table.name][1].id for table in catalog.tables} | {0}
-    precious |= {tree.id for indexes in surveyed.indexes.values() for _, tree in indexes}
-    pages = sum(survey.owners.count(owner) for owner in precious)
+    precious |= {tree.id for tree in surveyed.others.values()}
+    pages = sum(owner in precious for owner in survey.owners)
     files.need_space(out.parent, 1.2 * pages * survey.image.page_size, "the salvaged database")
 
-    with ExitStack() as stack:
-        store = stack.enter_context(_new_store(out, surveyed, encoding, backup))
-        rejects = stack.enter_context(closing(Rejects(side_file, encoding)))
-        site = Site(survey, store, rejects, catalog.profile.recovery, surveyed.trees, dict.fromkeys(catalog.doubts))
+    store = Store(out, surveyed, backup)
+    store.lay_out()
+    with store.filling() as db, closing(Rejects(side_file, encoding)) as rejects:
+        site = Site(survey, db, rejects, catalog.profile.recovery, surveyed.trees, dict.fromkeys(catalog.doubts))
         loaders = [Loader(site, *surveyed.trees[t.name], surveyed.indexes[t.name]) for t in catalog.tables]
-
         survey.control.step("Copying rows", sum(len(loader.tree.pages) for loader in loaders))
-        # With part of the schema gone, SQLite could pass a table without having seen its indexes.
-        mount = mounted(store, survey.image, encoding, "damaged") if surveyed.master.intact else nullcontext(False)
-        with mount as attached:
-            for loader in loaders:
-                loader.load(through_sql=attached and loader.table.name.lower() not in catalog.borrowed)
-        with transaction(store):
-            report = _complete(surveyed, site, loaders, backup)
+        for loader in loaders:
+            name = loader.table.name
+            if name in store.grafted and loader.adopt(store.grafted[name], sound=name in store.sound):
+                survey.control.advance(len(loader.tree.pages))
+            else:
+                loader.load()
+            if has_foreign_order(surveyed, loader):
+                site.foreign_orders.add(name)
+        with transaction(db):
+            leftovers, placeholders = _complete(surveyed, site, loaders, backup)
+            sequences.carry_over(site, surveyed.sequence, loaders, backup, grafted=sequences.NAME in store.grafted)
+        replaced: dict[str, list[bytes]] = {}
+        for loader in (loader for loader in loaders if loader.table.name not in store.sound):
+            replaced |= Orders(surveyed, store, loader, backup).replacements()
+        tables = virtual.mend(surveyed, site, loaders, backup)
         # Some indexes are switched off by a note in the data, so the profile has the last word only now.
-        schema = catalog.schema.plus(catalog.profile.lost_definitions(catalog.schema, store))
+        schema = catalog.schema.plus(catalog.profile.lost_definitions(catalog.schema, db))
+    store.finish(replaced)
+    if survey.image.verifying:
+        store.add_checksums()
 
-    report.schema = schema.definitions
-    report.dropped = [d.name for d in catalog.dropped if not schema.counterpart(d) and d.type != "table"]
-    report.wal = survey.image.header.wal if survey.image.header else (survey.image.log.is_wal or None)
-    return report
+    return SalvageReport(
+        schema.definitions,
+        wal=survey.image.header.wal if survey.image.header else (survey.image.log.is_wal or None),
+        tables=tables,
+        affected_sessions=sorted(site.sessions),
+        placeholders=placeholders,
+        dropped=[d.name for d in catalog.dropped if not schema.counterpart(d) and d.type != "table"],
+        lossless=all(table.whole for table in tables.values()) and not (site.doubts or leftovers.unplaced),
+        survivors=sum(table.kept for table in tables.values()),
+        unplaced=leftovers.unplaced,
+        doubts=list(site.doubts),
+    )
 
 
-def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup) -> SalvageReport:
-    """Find the rows that the trees did not lead to, and judge the result."""
+def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup) -> tuple[Leftovers, int]:
+    """Find the rows that the trees did not lead to. The number is that of the placeholders."""
     master, control = surveyed.master, site.survey.control
     control.step("Placing orphaned pages")
     leftovers = Orphanage(site, loaders).place()
@@ -109,61 +148,14 @@ def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup)
     if site.survey.image.log.stranded:
         site.doubt("the WAL is damaged, and the commits behind the damage cannot be read")
 
+    for page in filter(None, map(site.survey.image.unverified, sorted(site.survey.image.failed_checksums))):
+        for cell in page.cells if page.kind == btree.TABLE_LEAF else ():
+            site.rejects.add(None, cell[0], page.number, "fails its checksum", site.survey.outline(page, cell))
+            leftovers.unplaced += 1
+
     control.step("Filling gaps")
     for loader in loaders:
+        gaps.settle_disputes(loader, backup)
         loader.note_disputes()
     gaps.fill(loaders, backup, leftovers)
-    placeholders = sum(gaps.add_placeholders(loader) for loader in loaders)
-    sequences.carry_over(site, surveyed.sequence, loaders, backup)
-
-    tables = {loader.table.name: loader.report for loader in loaders}
-    whole = all(table == TableReport(table.kept) for table in tables.values())
-    return SalvageReport(
-        [],
-        tables=tables,
-        affected_sessions=sorted(site.sessions),
-        placeholders=placeholders,
-        lossless=whole and not (site.doubts or leftovers.unplaced),
-        survivors=sum(table.kept for table in tables.values()),
-        unplaced=leftovers.unplaced,
-        doubts=list(site.doubts),
-    )
-
-
-@contextmanager
-def _new_store(out: Path, surveyed: Plan, encoding: str, backup: Backup) -> Iterator[Connection]:
-    """Empty tables with their indexes in place, so that a row that breaks one is turned away alone."""
-    source = surveyed.survey.image
-    if source.header:
-        version, application = (_signed(source.field(at)) for at in (USER_VERSION, APPLICATION_ID))
-        vacuum = surveyed.survey.auto_vacuum + (surveyed.survey.auto_vacuum and source.field(INCREMENTAL_VACUUM) > 0)
-    else:
-        version, application = backup.pragma("user_version"), backup.pragma("application_id")
-        vacuum = surveyed.survey.auto_vacuum and (backup.pragma("auto_vacuum") or 2)
-
-    work = out.with_name(f"{out.name}.work")
-    raw.remove(work)
-    files.create(work).close()
-    try:
-        with closing(open_scratch(out)) as store:
-            store.set_progress_handler(surveyed.survey.control.stop.is_set, PROGRESS_OPS)
-            store.execute(
-                f"""PRAGMA page_size={source.page_size}; PRAGMA encoding='{encoding}'; PRAGMA auto_vacuum={vacuum:d};
-                PRAGMA user_version={version}; PRAGMA application_id={application}; PRAGMA foreign_keys=OFF"""
-            )
-            with transaction(store):
-                for definition in surveyed.catalog.created:
-                    store.execute(definition.sql)
-            store.execute("ATTACH ? AS work", (work.absolute().as_uri(),))
-            store.execute(
-                """PRAGMA work.synchronous=OFF; PRAGMA work.cache_size=-32000;
-                CREATE TABLE work.rejected (tree, key, page, start, PRIMARY KEY (tree, key)) WITHOUT ROWID;
-                CREATE TABLE work.spans (tree, low, high, PRIMARY KEY (tree, low)) WITHOUT ROWID"""
-            )
-            yield store
-    finally:
-        raw.remove(work)
-
-
-def _signed(field: int) -> int:
-    return field - (field >> 31 << 32)
+    return leftovers, sum(gaps.add_placeholders(loader) for loader in loaders)

@@ -1,17 +1,22 @@
 """Deciding what the schema is: what the file says where it parses, and what is lent where it does not."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from maintd import profiles
-from maintd.errors import AttentionError, MaintdError
+from maintd.errors import AttentionError
 from maintd.model import Definition
 from maintd.profiles import Profile
+from maintd.profiles.layout import less_foreign
+from maintd.salvage.hints import Hints
 from maintd.salvage.layout import Table
-from maintd.sqlite import sqltext
+from maintd.salvage.models import Model
+from maintd.sqlite import sqltext, standins
 from maintd.sqlite.connection import Connection, open_memory, quote, transaction, value
-from maintd.sqlite.faults import Fault, SqliteError, classify, describe
+from maintd.sqlite.faults import SqliteError
+from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pages.master import Master
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.survey import Survey
@@ -39,10 +44,16 @@ class Catalog:
     borrowed: set[str] = field(default_factory=set)
     dropped: list[Definition] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    models: dict[str, Model] = field(default_factory=dict)
+    """Of `tables`, by name."""
+    searches: list[SearchIndex] = field(default_factory=list)
 
 
-def settle(master: Master, lenders: Lenders, survey: Survey, *, add_absent: bool) -> Catalog:
+def settle(
+    master: Master, lenders: Lenders, survey: Survey, *, add_absent: bool, hints: Hints | None = None
+) -> Catalog:
     """`add_absent` is for a schema that has lost rows: it takes over whatever only a lender has."""
+    hints = hints or Hints()
     own, bad, roots = _own(master)
     absent = _absent(Schema(own), master, lenders, add_absent)
     whole = Schema([*own, *absent])
@@ -58,21 +69,30 @@ def settle(master: Master, lenders: Lenders, survey: Survey, *, add_absent: bool
             definitions.append(definition)
         else:
             catalog.dropped.append(definition)
-    left_out = _left_out(Schema(definitions), profile)
-
     catalog.schema = Schema(definitions)
-    with closing(open_memory()) as memory:
-        for definition in catalog.schema.tables:
-            _add_table(catalog, memory, definition, definition not in bad, definition.name.lower() in left_out, survey)
-        for definition in catalog.schema.of_type("index"):
-            if _create(memory, definition):
-                catalog.created += [definition] if definition.table.lower() not in left_out else []
-            else:
-                _drop(catalog, definition)
-        encoding = master.encoding or "UTF-8"
-        for definition in catalog.schema.tables:
-            kept = definition.name.lower() not in left_out
-            (catalog.tables if kept else catalog.shadows).append(Table.of(memory, definition.name, encoding))
+    searches = profile.indexes(catalog.schema.plus(profile.lost_definitions(catalog.schema)))
+    catalog.searches = less_foreign(searches, hints.foreign)
+    left_out = _left_out(catalog.searches, profile)
+
+    indexes = _by_table(catalog.schema.of_type("index"))
+    for definition in catalog.schema.tables:
+        name, is_shadow = definition.name, definition.name.lower() in left_out
+        with closing(open_memory()) as memory:
+            if not _add_table(catalog, memory, definition, definition not in bad, is_shadow, survey):
+                continue
+            made = []
+            for index in indexes.pop(name.lower(), []):
+                if _create(memory, index):
+                    made.append(index)
+                else:
+                    _drop(catalog, index)
+            table = Table.of(memory, name, master.encoding or "UTF-8", breached=name in hints.breaches)
+            (catalog.shadows if is_shadow else catalog.tables).append(table)
+            if not is_shadow:
+                catalog.models[name] = Model.of(memory, catalog.created[-1], made)
+                catalog.created += made
+    for index in (index for group in indexes.values() for index in group):
+        _drop(catalog, index)
 
     restored = Schema(profile.lost_definitions(catalog.schema))
     for definition in catalog.dropped:
@@ -102,6 +122,14 @@ def _own(master: Master) -> tuple[list[Definition], set[Definition], dict[str, i
     # Schema would overlook a definition with no text at all.
     own = [Definition(d.type, d.name, d.table, "?") if d in bad and not d.sql else d for d in chosen.values()]
     return own, bad | {definition for definition in own if definition.sql == "?"}, roots
+
+
+def _by_table(definitions: list[Definition]) -> dict[str, list[Definition]]:
+    """SQLite reads its whole schema at every CREATE, so each table is tried in a database of its own."""
+    groups = defaultdict(list)
+    for definition in definitions:
+        groups[definition.table.lower()].append(definition)
+    return groups
 
 
 def _absent(own: Schema, master: Master, lenders: Lenders, everything: bool) -> list[Definition]:
@@ -149,11 +177,12 @@ def _column_names(sql: str) -> list[str]:
     )
 
 
-def _left_out(schema: Schema, profile: Profile) -> set[str]:
+def _left_out(searches: list[SearchIndex], profile: Profile) -> set[str]:
+    """The shadow tables that can be filled again. Those of any other index are data."""
     return {
         shadow.lower()
-        for index in profile.indexes(schema.plus(profile.lost_definitions(schema)))
-        if index.module == "fts5" and index.source is not None
+        for index in searches
+        if index.rebuildable and (index.reproducible or profile.stock)
         for shadow, part in zip(index.shadows, index.parts, strict=True)
         if part != "content" or index.derived
     }
@@ -161,16 +190,18 @@ def _left_out(schema: Schema, profile: Profile) -> set[str]:
 
 def _add_table(
     catalog: Catalog, memory: Connection, definition: Definition, parses: bool, left_out: bool, survey: Survey
-) -> None:
+) -> bool:
     name = definition.name
     if not (parses and _create(memory, definition)):
         if not left_out:
             raise _gone(name)
         catalog.schema = catalog.schema.minus([definition])
-    elif not left_out:
+        return False
+    if not left_out:
         if name.lower() in catalog.borrowed and (root := catalog.roots.get(name.lower())):
             definition = _widen(catalog, memory, definition, root, survey)
         catalog.created.append(definition)
+    return True
 
 
 def _widen(catalog: Catalog, memory: Connection, definition: Definition, root: int, survey: Survey) -> Definition:
@@ -200,18 +231,11 @@ def _widen(catalog: Catalog, memory: Connection, definition: Definition, root: i
 def _create(memory: Connection, definition: Definition) -> bool:
     try:
         with transaction(memory):
-            memory.execute(definition.sql)
+            standins.execute(memory, definition.sql, lenient=True)
             query = "SELECT 1 FROM sqlite_master WHERE type = ? AND name = ? COLLATE NOCASE"
             if not value(memory, query, definition.type, definition.name):
                 raise ValueError("it defines something else")
-    except SqliteError as error:
-        if classify(error) is Fault.UNSUPPORTED:
-            raise MaintdError(
-                f"{definition.name} needs an extension that only its application loads: {describe(error)}.",
-                "Salvage cannot build such a database. Run `maintd restore`.",
-            ) from None
-        return False
-    except ValueError:
+    except (SqliteError, ValueError):
         return False
     return True
 

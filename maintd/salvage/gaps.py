@@ -4,7 +4,8 @@ A backup also holds the rows that were deleted after it was made, so being in it
 """
 
 from maintd.profiles.recovery import Row
-from maintd.salvage.backup import Backup
+from maintd.salvage import keys
+from maintd.salvage.backup import Backup, read_records
 from maintd.salvage.layout import ABSENT
 from maintd.salvage.loader import Loader
 from maintd.salvage.orphans import Leftovers
@@ -21,7 +22,8 @@ Parent = tuple[Loader, dict[str, str]]
 
 def fill(loaders: list[Loader], backup: Backup, leftovers: Leftovers) -> None:
     """Parents first, since a row that they do not get back is evidence against its children."""
-    parents = {loader: _parents(loader, loaders) for loader in loaders if not loader.copied}
+    by_name = {loader.table.name.lower(): loader for loader in loaders}
+    parents = {loader: _parents(loader, by_name) for loader in loaders if not loader.copied}
     waiting = list(parents)
     while waiting:
         ready = (loader for loader in waiting if not any(parent in waiting for parent, _ in parents[loader]))
@@ -30,12 +32,21 @@ def fill(loaders: list[Loader], backup: Backup, leftovers: Leftovers) -> None:
         waiting.remove(loader)
 
 
-def _parents(child: Loader, loaders: list[Loader]) -> list[Parent]:
-    others = {loader.table.name.lower(): loader for loader in loaders if loader is not child}
+def settle_disputes(loader: Loader, backup: Backup) -> None:
+    """Where a row differs from its index entries and the backup has their values, the row is the damaged one."""
+    for rowid in [] if loader.copied else sorted(set(loader.witnesses.disputed())):
+        old = next((record for _, record in list(backup.records(loader.table, (rowid, rowid)))), None)
+        if old and ABSENT not in old.kinds and loader.witnesses.all_agree(rowid, old):
+            ((_, record),) = read_records(loader.site.store, "main", loader.table, span=(rowid, rowid))
+            loader.withdraw(rowid, record, "its index and the backup have another version")
+            loader.report.lost += not _restore(loader, rowid, old)
+
+
+def _parents(child: Loader, loaders: dict[str, Loader]) -> list[Parent]:
     found: dict[int, Parent] = {}
     query = f"PRAGMA main.foreign_key_list({quote(child.table.name)})"
     for number, part, name, own, theirs, *_ in rows(child.site.store, query):
-        if parent := others.get(name.lower()):
+        if (parent := loaders.get(name.lower())) and parent is not child:
             named = [field.name for field in parent.table.fields if field.name.lower() == (theirs or "").lower()]
             for target in named if theirs else parent.table.shape.primary_key[part : part + 1]:
                 found.setdefault(number, (parent, {}))[1][target] = own
@@ -63,7 +74,7 @@ def _fill_table(loader: Loader, backup: Backup, leftovers: Leftovers, parents: l
         if old and _restore(loader, rowid, old):
             continue
         stand_in = site.recovery.rebuild(table.name, rowid, remains, site.find)
-        if stand_in and loader.insert(rowid, table.record(stand_in)):
+        if stand_in and loader.supply(rowid, table.record(stand_in)):
             report.rebuilt += 1
         else:
             report.lost += 1
@@ -72,7 +83,7 @@ def _fill_table(loader: Loader, backup: Backup, leftovers: Leftovers, parents: l
         for hole in holes:
             _fill_rowids(loader, backup, hole, parents)
     else:
-        _fill_keys(loader, backup, set(holes) - loader.refilled, parents)
+        _fill_keys(loader, backup, holes, parents)
 
 
 def _is_lost_page(loader: Loader, hole: Hole, leftovers: Leftovers) -> bool:
@@ -119,7 +130,7 @@ def _old_version(loader: Loader, backup: Backup, rowid: int, remains: dict[str, 
 
 
 def _restore(loader: Loader, rowid: int | None, record: Record) -> bool:
-    if inserted := loader.insert(rowid, record):
+    if inserted := loader.supply(rowid, record):
         loader.report.from_backup += 1
         loader.site.affect(loader.table, loader.table.row(record))
     return inserted
@@ -160,18 +171,11 @@ def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
     return bool(same) and not any(same)
 
 
-def _fill_keys(loader: Loader, backup: Backup, holes: set[Hole], parents: list[Parent]) -> None:
-    table = loader.table
-    if table.ordered < len(table.shape.primary_key):
-        # We cannot tell which keys lie between two others, so only a table that is lost entirely is filled.
-        holes = {hole for hole in holes if (hole.low, hole.high) == (None, None)}
-    for _, record in backup.records(table) if holes else ():
-        loader.site.survey.control.check()
-        if ABSENT not in record.kinds[: table.ordered]:
-            key = record.sort_key(range(table.ordered))
-            on_lost_page = not holes.isdisjoint(loader.tree.holes_over(key, key))
-            if on_lost_page and not _went_with_its_parent(table.row(record), parents, backup):
-                _restore(loader, None, record)
+def _fill_keys(loader: Loader, backup: Backup, holes: list[Hole], parents: list[Parent]) -> None:
+    """Between two pages that were found again lay one row of their lost parent, and maybe others that were deleted."""
+    for record in keys.in_gaps(loader, backup) if holes else ():
+        if not _went_with_its_parent(loader.table.row(record), parents, backup):
+            _restore(loader, None, record)
 
 
 def add_placeholders(loader: Loader) -> int:
@@ -180,5 +184,5 @@ def add_placeholders(loader: Loader) -> int:
     if loader.report.lost or loader.report.maybe_more_lost:
         for row in site.recovery.placeholders(table.name, site.store):
             site.affect(table, row)
-            count += loader.insert(None, table.record(row))
+            count += loader.supply(None, table.record(row))
     return count

@@ -25,6 +25,8 @@ class Field:
     usual: str
     """The kinds that its declared type suggests."""
     writable: bool
+    required: bool = False
+    """A row that lacks it cannot be written: it has no default, or the application's SQLite would compute it."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,12 @@ class Table:
     autoincrement: bool
     indexes: tuple[Index, ...]
     encoding: str
+    key: tuple[tuple[str, bool], ...] = ()
+    """Without rowids: for each key field, its collation and whether it descends."""
 
     @classmethod
-    def of(cls, connection: Connection, name: str, encoding: str) -> "Table":
+    def of(cls, connection: Connection, name: str, encoding: str, *, breached: bool = False) -> "Table":
+        """`breached` is for a table in which even a NOT NULL column is known to hold NULL."""
         shape = Shape.of(connection, name)
         info = rows(connection, f"PRAGMA main.table_xinfo({quote(name)})")
         has_rowids = not rows(connection, f"PRAGMA main.table_list({quote(name)})")[0][4]
@@ -66,9 +71,11 @@ class Table:
             for index in rows(connection, f"PRAGMA main.index_list({quote(name)})")
         }
         order, ordered = [row[0] for row in info if row[6] != VIRTUAL], 0
+        sorting: tuple[tuple[str, bool], ...] = ()
         if not has_rowids:
             key = next(columns for index, columns in listed.items() if index[3] == "pk")
-            order = [column[1] for column in key]
+            order = [column[1] for column in key if info[column[1]][6] != VIRTUAL]
+            sorting = tuple((column[4].upper(), bool(column[3])) for column in key if column[5])
             ordered = len(list(takewhile(lambda column: column[5] and _ascending(column), key)))
         constrained = {column[1] for index, columns in listed.items() if index[3] != "c" for column in columns}
 
@@ -79,10 +86,11 @@ class Table:
                 possible = usual = NULL
             else:
                 places[number] = at
-                possible = possible.replace(NULL, "") if not_null else possible
+                possible = possible.replace(NULL, "") if not_null and not breached else possible
             if key_part or hidden == STORED or (not_null and default is None) or (has_rowids and number in constrained):
                 least = at + 1
-            fields.append(Field(column, possible, usual, writable=not hidden and column != shape.rowid))
+            required = column != shape.rowid and (hidden == STORED or bool(not_null and default is None))
+            fields.append(Field(column, possible, usual, column != shape.rowid, required))
 
         indexes = [
             Index(
@@ -96,7 +104,7 @@ class Table:
         ]
         sql = value(connection, "SELECT sql FROM main.sqlite_master WHERE type = 'table' AND name = ?", name)
         counts = any(token.word == "AUTOINCREMENT" for token in sqltext.tokenize(sql))
-        return cls(name, shape, tuple(fields), least, has_rowids, ordered, counts, tuple(indexes), encoding)
+        return cls(name, shape, tuple(fields), least, has_rowids, ordered, counts, tuple(indexes), encoding, sorting)
 
     @cached_property
     def _verdicts(self) -> dict[str, bool]:
@@ -111,6 +119,12 @@ class Table:
                 kind in field.possible for kind, field in zip(record.kinds, self.fields, strict=False)
             )
         return verdict
+
+    def fits_but_for_nulls(self, record: Record) -> bool:
+        kinds = zip(record.kinds, self.fields, strict=False)
+        return self.least_fields <= len(record.kinds) <= len(self.fields) and all(
+            kind == NULL or kind in field.possible for kind, field in kinds
+        )
 
     def likeness(self, record: Record) -> tuple[bool, bool]:
         """Tells apart tables that a record fits: whether its types are the declared ones, and its length full."""
@@ -144,7 +158,7 @@ class Table:
         """SQL that picks the rows with these values, and its bindings."""
         record = self.record(row)
         given = [at for at, kind in enumerate(record.kinds) if kind != ABSENT]
-        terms = (f"{quote(self.fields[at].name)} = {mark(record.kinds[at])}" for at in given)
+        terms = (f"{quote(self.fields[at].name)} = {mark(record.kinds[at])} COLLATE BINARY" for at in given)
         return " AND ".join(terms) or "1", [record.values[at] for at in given]
 
     @property

@@ -9,10 +9,10 @@ from maintd.salvage.layout import ABSENT, Index, Table, mark
 from maintd.salvage.report import TableReport
 from maintd.salvage.site import Site
 from maintd.salvage.witness import Witnesses
-from maintd.sqlite.connection import literal, quote, rows, transaction, value
-from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
+from maintd.sqlite.connection import quote, rows, transaction, value
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages.btree import Cell, Page
-from maintd.sqlite.pages.record import Record
+from maintd.sqlite.pages.record import Record, Value
 from maintd.sqlite.pages.tree import Hole, Tree
 from maintd.sqlite.schema import name_list
 
@@ -28,6 +28,10 @@ class Loader:
         """SQLite found the table sound and in step with its indexes, and copied it."""
         self.refilled: set[Hole] = set()
         """The holes in which an orphaned page found its place."""
+        self.adopted: list[tuple[Record, Record]] = []
+        """Without rowids: the first and last rows of each orphaned leaf that found its place."""
+        self.supplied: set[tuple[Value, ...]] = set()
+        """The rowids or keys of the rows that do not come from the damaged file."""
         self.name = f"main.{quote(table.name)}"
         self._statement = lru_cache(maxsize=256)(self._prepare)
 
@@ -35,12 +39,24 @@ class Loader:
     def witnesses(self) -> Witnesses:
         return Witnesses(self.table, self._indexes, self.site.survey, self.site.store)
 
-    def load(self, *, through_sql: bool) -> None:
-        """The rows that the table's own tree leads to."""
+    def adopt(self, count: int, *, sound: bool) -> bool:
+        """For a table whose pages are in the new store already. False, and it is empty, if its rows break an index."""
+        store = self.site.store
+        if not sound:
+            with catching_damage() as refused:
+                for (index,) in rows(store, "SELECT name FROM pragma_index_list(?, 'main')", self.table.name):
+                    store.execute(f"REINDEX main.{quote(index)}")
+            if refused:
+                store.execute(f"DELETE FROM {self.name}")
+                return False
+        self.report.kept = count
+        # SQLite's check does not ask a search index's list of its documents.
+        self.copied = sound and not any(tree.is_table for _, tree in self._indexes)
+        return True
+
+    def load(self, *, through_sql: bool = False) -> None:
+        """The rows that the table's own tree leads to. `through_sql` has no effect."""
         site = self.site
-        if through_sql and self.tree.intact and self._copy():
-            site.survey.control.advance(len(self.tree.pages))
-            return
         if self.tree.contested:
             site.doubt(f"a page of {self.table.name} is claimed by another table too")
         with transaction(site.store):
@@ -50,22 +66,6 @@ class Loader:
                     site.doubt(f"a page of {self.table.name} is partly overwritten")
                 self.take(page, page.cells)
 
-    def _copy(self) -> bool:
-        store, table = self.site.store, self.table
-        columns = name_list(table.shape.everything)
-        with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED) as refused:
-            if rows(store, f"PRAGMA damaged.integrity_check({literal(table.name)})") != [("ok",)]:
-                return False
-            store.execute(
-                f"INSERT OR ABORT INTO {self.name} ({columns}) "
-                f"SELECT {name_list(table.shape.everything, 't')} FROM damaged.{quote(table.name)} AS t NOT INDEXED"
-            )
-        if refused:
-            return False
-        self.report.kept = store.changes()
-        self.copied = True
-        return True
-
     def take(self, page: Page, cells: list[Cell]) -> None:
         """Insert these cells' rows, or set them aside."""
         read, tree, fits = self.site.survey.read, self.tree, self.table.fits
@@ -73,7 +73,7 @@ class Loader:
             record, spliced = read(tree, page, cell)
             if record is None:
                 reason = "unreadable"
-            elif not fits(record):
+            elif not (fits(record) or (page.sound and self.table.fits_but_for_nulls(record))):
                 reason = "does not fit the table"
             elif not record.whole or (spliced and not self._believe(cell[0], record)):
                 reason = "cut"
@@ -124,6 +124,34 @@ class Loader:
         with catching_damage() as refused:
             self.site.store.execute(sql, bindings)
         return not refused
+
+    def supply(self, rowid: int | None, record: Record) -> bool:
+        """Insert a row that comes from elsewhere."""
+        if any(field.required and kind == ABSENT for field, kind in zip(self.table.fields, record.kinds, strict=True)):
+            return False
+        if inserted := self.insert(rowid, record):
+            self.supplied.add(self.identity(rowid, record))
+        return inserted
+
+    def identity(self, rowid: int | None, record: Record) -> tuple[Value, ...]:
+        return (rowid,) if self.table.has_rowids else tuple(record.values[: len(self.table.key)])
+
+    def withdraw(self, rowid: int | None, record: Record, reason: str) -> None:
+        """Move a row from the new store to the side file."""
+        table, report = self.table, self.report
+        if table.shape.rowid:
+            self.site.store.execute(f"DELETE FROM {self.name} WHERE {quote(table.shape.rowid)} = ?", (rowid,))
+        else:
+            key = zip(table.fields[: len(table.key)], record.kinds, strict=False)
+            terms = " AND ".join(f"{quote(field.name)} = {mark(kind)} COLLATE BINARY" for field, kind in key)
+            self.site.store.execute(f"DELETE FROM {self.name} WHERE {terms}", record.values[: len(table.key)])
+        self.site.rejects.add(table.name, rowid, 0, reason, record)
+        self.site.affect(table, table.row(record))
+        report.rejected += 1
+        if self.identity(rowid, record) in self.supplied:
+            report.from_backup = max(report.from_backup - 1, 0)
+        else:
+            report.kept -= 1
 
     def _prepare(self, kinds: str) -> tuple[str, list[int]]:
         """Columns that the record lacks are not named, and so get their defaults, as they would when read."""

@@ -123,6 +123,9 @@ class Orphanage:
         loader.refilled.update(tree.holes_over(low, high))
         if page.is_table:
             self._site.store.execute("INSERT OR IGNORE INTO work.spans VALUES (?, ?, ?)", (tree.id, low, high))
+        elif page.is_leaf:
+            first, last = (survey.read(tree, page, page.cells[at])[0] for at in (0, -1))
+            loader.adopted += [(first, last)] if first and last and first.whole and last.whole else []
         loader.take(page, page.cells)
         return True
 

@@ -20,6 +20,10 @@ class TableReport(Struct):
     maybe_more_lost: bool = False
     """Pages are gone, and no index is left to say how many rows they held."""
 
+    @property
+    def whole(self) -> bool:
+        return self == TableReport(self.kept)
+
 
 class SalvageReport(Struct):
     schema: list[Definition]
@@ -47,7 +51,7 @@ class SalvageReport(Struct):
         if self.lossless:
             return f"Salvage {_listed([f'keeps all {self.survivors:,} rows', *notes])}."
 
-        hurt = [(name, table) for name, table in self.tables.items() if table != TableReport(table.kept)]
+        hurt = [(name, table) for name, table in self.tables.items() if not table.whole]
         hurt.sort(key=lambda item: -item[1].lost)
         details = [_describe(name, table) for name, table in hurt[:NAMED_TABLES]]
         if len(hurt) > NAMED_TABLES:

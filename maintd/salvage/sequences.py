@@ -4,7 +4,7 @@ from maintd.salvage.backup import Backup
 from maintd.salvage.layout import Table
 from maintd.salvage.loader import Loader
 from maintd.salvage.site import Site
-from maintd.sqlite.connection import rows
+from maintd.sqlite.connection import quote, value
 from maintd.sqlite.pages.record import INTEGER, TEXT, Record
 from maintd.sqlite.pages.tree import Tree
 
@@ -21,20 +21,24 @@ def tree_of(root: int, tables: list[Table]) -> Tree:
     return Tree(root, is_table=True, fits=fits)
 
 
-def carry_over(site: Site, tree: Tree, loaders: list[Loader], backup: Backup) -> None:
+def carry_over(site: Site, tree: Tree, loaders: list[Loader], backup: Backup, *, grafted: bool = False) -> None:
+    """Counters that were `grafted` need nothing: inserting a row has raised them wherever they were too low."""
     counting = {loader.table.name: loader for loader in loaders if loader.table.autoincrement}
-    if not counting:
+    if not counting or grafted:
         return
     encoding = loaders[0].table.encoding
     old: dict[str, int] = {}
     for page in filter(None, map(site.survey.image.page, tree.pages)):
         for record, _ in (site.survey.read(tree, page, cell) for cell in page.cells):
             match record:
-                case Record(values=[bytes(name), int(seq)]):
-                    old.setdefault(name.decode(encoding, "replace"), seq)
+                case Record(values=[bytes(stored), int(seq)]):
+                    old.setdefault(stored.decode(encoding, "replace"), seq)
 
-    # Inserting the rows has set each counter to the highest id that survives.
-    new = dict(rows(site.store, f"SELECT name, seq FROM main.{NAME}"))
+    highest = "SELECT ifnull(max({}), 0) FROM {}"
+    new = {
+        name: value(site.store, highest.format(quote(loader.table.shape.key[0]), loader.name))
+        for name, loader in counting.items()
+    }
     floors = [old, new]
     if not tree.intact and (unknown := [name for name in counting if name not in old and (tree.root or new.get(name))]):
         site.doubt("the AUTOINCREMENT counters are lost, so the id of a deleted row may be used again")

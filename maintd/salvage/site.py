@@ -16,13 +16,15 @@ MAX_SESSIONS = 100_000
 class Site:
     survey: Survey
     store: Connection
-    """The new database, with `work` attached for notes and `damaged` for tables that SQLite can read."""
+    """The new database, with `work` attached for notes."""
     rejects: Rejects
     recovery: Recovery
     trees: dict[str, tuple[Table, Tree]]
     """Every table of the damaged file, by name, whether it is salvaged or not."""
     doubts: dict[str, None] = field(default_factory=dict)
     sessions: set[str] = field(default_factory=set)
+    foreign_orders: set[str] = field(default_factory=set)
+    """The damaged tables without rowids whose rows lie in an order that only the application knows."""
 
     def doubt(self, reason: str) -> None:
         self.doubts[reason] = None

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from maintd.salvage.layout import ABSENT, Index, Table, comparable
 from maintd.sqlite.connection import Connection, column, quote, rows, value
-from maintd.sqlite.pages.record import AFTER_ALL, Record, Value
+from maintd.sqlite.pages.record import AFTER_ALL, INTEGER, Record, Value
 from maintd.sqlite.pages.survey import Survey
 from maintd.sqlite.pages.tree import Tree
 
@@ -55,6 +55,9 @@ class Witnesses:
             for page in filter(None, map(survey.image.page, tree.pages)):
                 survey.control.check()
                 for cell in page.cells:
+                    if tree.is_table:  # a search index's list of its documents
+                        yield [cell[0], INTEGER]
+                        continue
                     record, _ = survey.read(tree, page, cell)
                     if record and record.whole and index.fits(record):
                         yield [*record.values, record.kinds]
@@ -89,6 +92,14 @@ class Witnesses:
             )
             for witness in self.all
             for entry in self._entries(witness, rowid)
+        )
+
+    def all_agree(self, rowid: int, record: Record) -> bool:
+        """Whether every intact index lists this rowid with this record's values."""
+        return all(
+            [[entry.values[at] for at, _ in witness.shared] for entry in self._entries(witness, rowid)]
+            == [[record.values[field] for _, field in witness.shared]]
+            for witness in self._intact
         )
 
     def remains(self, rowid: int) -> Record:

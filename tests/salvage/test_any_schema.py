@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from maintd.control import Control
-from maintd.errors import AttentionError, MaintdError, StoppedError
+from maintd.errors import AttentionError, StoppedError
 from maintd.sqlite import raw
 from tests.salvage import bench
 from tests.salvage.bench import numbers
@@ -294,8 +294,7 @@ def test_a_collation_that_only_the_application_has_is_no_reason_to_drop_anything
     with bench.connect(path) as connection:
         connection.create_collation("theirs", lambda one, other: 0)
         connection.execute(NOTES + FILL + "CREATE INDEX by_theirs ON notes (owner COLLATE theirs)")
-    with pytest.raises(MaintdError, match="extension"):
-        bench.rescue(path)
+    assert bench.schema(bench.rescue(path).out) == bench.schema(path)
 
 
 def test_a_hot_journal_is_rolled_back(path):

@@ -94,7 +94,7 @@ def parse(number: int, data: bytes, usable: int) -> Page | None:
                 continue
             end = stop = at + size
         elif size <= MAX_PAYLOAD_BYTES:
-            end = at + _local_bytes(size, most, usable)
+            end = at + local_bytes(size, most, usable)
             overflow, stop = u32(data, end), end + 4
         else:
             continue
@@ -133,14 +133,14 @@ def skim(data: bytes, usable: int) -> tuple[int, list[Cell]] | None:
                 size, after = varint(data, at)
                 if size > most:
                     rowid, start = varint(data, after)
-                    end = start + _local_bytes(size, most, usable)
+                    end = start + local_bytes(size, most, usable)
                     spilling.append((rowid, size, start, end, u32(data, end)))
         return varint(data, varint(data, pointers[0])[1])[0], spilling
     except IndexError:
         return None
 
 
-def _local_bytes(size: int, most: int, usable: int) -> int:
+def local_bytes(size: int, most: int, usable: int) -> int:
     """How much of a payload that overflows stays on the page."""
     least = (usable - 12) * 32 // 255 - 23
     local = least + (size - least) % (usable - 4)

@@ -1,13 +1,15 @@
 """A database as SQLite would see it after recovery: the file, with its log laid over it in memory."""
 
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from maintd.control import Control
-from maintd.sqlite import raw
+from maintd.sqlite import raw, reserved
 from maintd.sqlite.pages import btree, geometry, logs, record
 from maintd.sqlite.pages.btree import Cell, Page, u32
 from maintd.sqlite.pages.record import Record
@@ -17,6 +19,7 @@ LOCK_BYTE = 1 << 30
 MAX_ABSENT_PAGES = 1 << 24
 """How far beyond the file's end a log may reach. It bounds what a wrong page count can make us allocate."""
 ZEROED_BYTES = 16
+_SAMPLED_PAGES = 64
 
 
 class Image:
@@ -32,6 +35,11 @@ class Image:
         self.page_size, self.usable = self._measure(header)
         self.header = header if self._believable(header) else None
         """None where it is destroyed."""
+
+        self.verifying = False
+        """Whether a page that fails its checksum reads as zeros."""
+        self.failed_checksums: set[int] = set()
+        self._verified: set[int] = set()
 
         self._file_pages = -(-file_bytes // self.page_size)
         self.page_count = self._file_pages
@@ -96,7 +104,27 @@ class Image:
             return b""
         if number in self.log.offsets:
             return self._stored(number)
-        return self._read(self.page_size, (number - 1) * self.page_size)
+        data = self._read(self.page_size, (number - 1) * self.page_size)
+        if self.verifying and number not in self._verified:
+            if not reserved.has_right_checksum(data):
+                self.failed_checksums.add(number)
+                return bytes(len(data))
+            self._verified.add(number)
+        return data
+
+    def unverified(self, number: int) -> Page | None:
+        return btree.parse(number, self._stored(number), self.usable)
+
+    def reserved_use(self) -> reserved.Use:
+        """Going by a sample of sound pages, since the first may be destroyed."""
+        if self.usable == self.page_size:
+            return reserved.Use.NONE
+        numbers = range(1, self.page_count + 1, self.page_count // _SAMPLED_PAGES + 1)
+        pages = [page.data for page in map(self.unverified, numbers) if page and page.sound]
+        if self.page_size - self.usable == reserved.CHECKSUM_BYTES and any(map(reserved.has_right_checksum, pages)):
+            return reserved.Use.CHECKSUMS
+        used = sum(any(data[self.usable :]) for data in pages)
+        return reserved.Use.UNKNOWN if 2 * used > len(pages) else reserved.Use.BLANK
 
     def page(self, number: int) -> Page | None:
         return btree.parse(number, self.data(number), self.usable)
@@ -135,26 +163,27 @@ class Image:
 
     def record(self, page: Page, cell: Cell, chain: list[int]) -> Record | None:
         """A cell's record, as far as the page and those overflow pages hold it."""
-        _, size, start, end, _ = cell
         if not chain:
-            return record.decode(page.data[start:end], size)
-        payload = bytearray(page.data[start:end])
+            return record.decode(page.data[cell[2] : cell[3]], cell[1])
+        return record.decode(self.payload(page, cell, chain), cell[1])
+
+    def payload(self, page: Page, cell: Cell, chain: list[int]) -> bytes:
+        _, size, start, end, _ = cell
+        payload = io.BytesIO()  # which hands its buffer over without a copy
+        payload.write(page.data[start:end])
         for number in chain:
-            payload += self.data(number)[4 : self.usable]
-        del payload[size:]
-        whole = bytes(payload)
-        del payload
-        return record.decode(whole, size)
+            payload.write(self.data(number)[4 : min(self.usable, 4 + size - payload.tell())])
+        return payload.getvalue()
 
 
 @contextmanager
-def opened(path: Path, control: Control, *, wal: bool = True) -> Iterator[Image]:
-    """Changes nothing, creates nothing and takes no lock."""
+def opened(path: Path, control: Control, *, wal: bool = True, earlier: logs.Log | None = None) -> Iterator[Image]:
+    """Changes nothing, creates nothing and takes no lock. `earlier` is its log as it was read before."""
     with ExitStack() as stack:
         file = stack.enter_context(raw.opened(path))
         size = file.xFileSize()
         stranded = False
-        for suffix, read_log in (("-wal", logs.read_wal), ("-journal", logs.read_journal)):
+        for suffix, read_log in (("-wal", partial(logs.read_wal, earlier=earlier)), ("-journal", logs.read_journal)):
             if not (wal if suffix == "-wal" else size):
                 continue
             with suppress(FileNotFoundError):

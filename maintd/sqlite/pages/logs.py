@@ -2,7 +2,7 @@
 
 import os
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,10 +28,14 @@ class Log:
     is_wal: bool = False
     stranded: bool = False
     """Commits lie, or may lie, beyond damage in the log, where SQLite would never find them."""
+    end: int = 0
+    """Of a WAL's last commit."""
+    seal: bytes = b""
+    """The WAL's header and that of the frame which holds that commit."""
 
 
-def read_wal(file: BinaryIO, control: Control) -> Log:
-    """The committed frames, as SQLite's recovery would find them."""
+def read_wal(file: BinaryIO, control: Control, earlier: Log | None = None) -> Log:
+    """The committed frames, as SQLite's recovery would find them. Those that `earlier` has are not read again."""
     file.seek(0)
     header = file.read(WAL_HEADER_BYTES)
     order, page_size = WAL_BYTE_ORDERS.get(u32(header, 0)), u32(header, 8)
@@ -41,6 +45,11 @@ def read_wal(file: BinaryIO, control: Control) -> Log:
         return Log(stranded=bool(file.read(1)))
 
     log = Log(page_size, is_wal=True)
+    if earlier and earlier.end:
+        last = os.pread(file.fileno(), FRAME_HEADER_BYTES, earlier.end - page_size - FRAME_HEADER_BYTES)
+        if header + last == earlier.seal:
+            log, total = replace(earlier, offsets=dict(earlier.offsets), stranded=False), (u32(last, 16), u32(last, 20))
+            file.seek(earlier.end)
     pending: dict[int, int] = {}
     valid = True
     while len(frame := file.read(FRAME_HEADER_BYTES + page_size)) == FRAME_HEADER_BYTES + page_size:
@@ -56,7 +65,7 @@ def read_wal(file: BinaryIO, control: Control) -> Log:
         pending[number] = file.tell() - page_size
         if commit:
             log.offsets.update(pending)
-            log.page_count = commit
+            log.page_count, log.end, log.seal = commit, file.tell(), header + frame[:FRAME_HEADER_BYTES]
             pending.clear()
     return log
 

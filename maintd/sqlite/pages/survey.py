@@ -200,20 +200,43 @@ class Survey:
                 return found if found and found.whole else None
         return None
 
+    def in_order(self, tree: Tree) -> Iterator[bytes | None]:
+        """The records of an index that has been walked, as they are stored, with None wherever some are missing."""
+        unseen = set(tree.pages)
+
+        def below(number: int) -> Iterator[bytes | None]:
+            page = self.image.page(number) if number in unseen else None
+            unseen.discard(number)
+            self.control.check()
+            if page is None or not page.sound:
+                yield None
+                return
+            for at, cell in enumerate(page.cells):
+                if not page.is_leaf:
+                    yield from below(page.children[at])
+                found, spliced = self.read(tree, page, cell)
+                is_sure = found and found.whole and not spliced and (tree.fits is None or tree.fits(found))
+                yield self.image.payload(page, cell, self.image.chain(cell, {})[0]) if is_sure else None
+            if not page.is_leaf:
+                yield from below(page.children[-1])
+
+        return below(tree.root)
+
     def read_free_list(self) -> None:
         """Mark the free pages. Where the list is broken, its remaining trunk pages are known by their looks."""
         number, found = self.image.field(32), 0
-        while not self.owner(number) and (leaves := self._trunk(number)) is not None:
+        while not self.owner(number) and (leaves := self.trunk(number)) is not None:
             found += self._free([number, *leaves])
             number = u32(self.image.data(number), 0)
         for number in self.unowned():
-            leaves = self._trunk(number)
+            leaves = self.trunk(number)
             # Most of its entries, not all: the list may have been given up because one of them is wrong.
             if leaves and 2 * sum(not self.owner(leaf) for leaf in leaves) > len(leaves):
                 found += self._free([number, *leaves])
         self.free_pages_unknown = max(self.image.field(36) - found, 0)
 
-    def _trunk(self, number: int) -> tuple[int, ...] | None:
+    def trunk(self, number: int) -> tuple[int, ...] | None:
+        """The free pages that a page lists, if it can be a part of the free list."""
         data = self.image.data(number)
         count = u32(data, 4)
         limit = max(self.image.page_count, self.image.declared_pages)
