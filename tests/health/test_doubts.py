@@ -1,0 +1,68 @@
+"""Safety rule 12: when a row and its index disagree, a backup is asked before one is made to fit the other."""
+
+import pytest
+
+from tests.support import app, managed, stores, wounds
+from tests.support.managed import add_session
+
+TRUE, FLIPPED = "transfer 1000 zorkmids", "transfer 9000 zorkmids"
+TEXT = "SELECT id, content FROM messages WHERE content LIKE '%zorkmids'"
+
+
+@pytest.fixture(params=["0.19.0", stores.NEWER])
+def store(request, make_store):
+    store = make_store(request.param, sessions=16, messages=64)
+    with app.App(store) as hermes:
+        add_session(hermes, "bank", 1, texts=[TRUE])
+    return store
+
+
+def flip(store):
+    wounds.alter_row(store, "messages", TRUE.encode(), FLIPPED.encode())
+
+
+def test_the_backup_sides_with_the_search_index(store, target):
+    managed.run(target, "backup")
+    ((row, _),) = app.sql(store, TEXT)
+    flip(store)
+    assert f"messages {row}" in managed.repair(target, expect=3).summary
+    assert app.sql(store, TEXT) == [(row, FLIPPED)]
+    assert managed.repair(target, allow_loss=True).figures["rows_from_backup"] == {"messages": [row]}
+    assert app.sql(store, TEXT) == [(row, TRUE)]
+    stores.assert_sound(store)
+
+
+@pytest.mark.parametrize("jobs", [(), ("fts",)], ids=["weekly", "fts"])
+def test_upkeep_does_not_wipe_the_evidence(store, target, jobs):
+    managed.run(target, "backup")
+    flip(store)
+    before = app.sql(store, "SELECT * FROM messages_fts_data"), stores.contents(store)
+    managed.run(target, *jobs, expect=3, full_check=True)
+    managed.run(target, *jobs, expect=3)
+    assert (app.sql(store, "SELECT * FROM messages_fts_data"), stores.contents(store)) == before
+
+
+def test_the_backup_sides_with_an_ordinary_index(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, wounds.notes())
+    managed.run(make_target(path), "backup")
+    wounds.alter_row(path, "notes", b"tag77x", b"tag77y")
+    assert "notes 77" in managed.repair(make_target(path), allow_loss=True).summary
+    assert app.value(path, "SELECT tag FROM notes NOT INDEXED WHERE id = 77") == "tag77x"
+    assert app.value(path, "PRAGMA integrity_check") == "ok"
+
+
+def test_with_no_backup_the_rows_in_doubt_are_named(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, wounds.notes())
+    wounds.alter_row(path, "notes", b"tag77x", b"tag77y")
+    assert managed.repair(make_target(path)).figures["rows_in_doubt"] == {"notes_by_tag": [77]}
+    assert app.value(path, "PRAGMA integrity_check") == "ok"
+
+
+def test_an_edit_by_the_application_is_not_taken_back(store, target):
+    managed.run(target, "backup")
+    app.sql(store, "UPDATE messages SET content = ? WHERE content = ?", FLIPPED, TRUE)
+    app.sql(store, "DELETE FROM messages_fts_docsize")
+    assert managed.repair(target).figures["rungs"] == ["rebuild_fts"]
+    assert [text for _, text in app.sql(store, TEXT)] == [FLIPPED]
