@@ -86,6 +86,8 @@ class Record(Struct):
     search_settings: SearchSettings = {}
     application_sqlite: int | None = None
     """The last version in the file's header that was not maintd's own."""
+    unlocked_writers: list[int] = []
+    """Holders that were once seen writing without a lock. Between transactions they look like any other."""
 
     @property
     def wanted_copies(self) -> set[Path]:

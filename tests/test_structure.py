@@ -13,7 +13,7 @@ OWNERS = {
     "restore/undo.py": {"undo"},
     "search/notes.py": {"cuts_at_nul", "index_debt", "rebuilt", "search_settings"},
     "health/pages.py": {"foreign", "breaches"},
-    "health/preflight.py": {"application_sqlite"},
+    "health/preflight.py": {"application_sqlite", "unlocked_writers"},
     "app_service.py": {"stopped_service"},
     "jobs/clock.py": {"clock", "clock_jumped"},
     "restore/adding.py": {"restored_sessions"},

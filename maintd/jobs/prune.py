@@ -145,7 +145,9 @@ def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figu
         figures["left_out"] = retention.left_out
     if +retention.preserved:
         figures["archived_only"] = dict(+retention.preserved)
-    status = Status.OK if gone or +retention.preserved else Status.DEFERRED if left_out else Status.SKIPPED
+    status = Status.OK if gone or +retention.preserved else Status.SKIPPED
+    if left_out and not gone:
+        status = Status.DEFERRED
     totals = dict.fromkeys(retention.planned, 0) | dict(counts)
     figures = {"deleted": totals, "spared": dict(+retention.spared), **figures}
     if retention.refused:

@@ -20,7 +20,7 @@ ARCHIVE = "archive"
 _LIVE_STEPS = 20
 """A transaction of this many steps takes about half a second."""
 _LIVE_ROWS = 2_000
-"""And so does one of this many rows, however small, since each is checked by itself."""
+"""This many take a little longer, however small they are, since each is checked by itself."""
 _Key = tuple[Any, ...]
 
 
