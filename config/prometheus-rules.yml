@@ -19,8 +19,16 @@ groups:
         annotations:
           summary: "{{ $labels.database }} on {{ $labels.instance }} lacks a recent backup. Run `maintd status`."
 
+      - alert: MaintdPointsBehind
+        expr: maintd_problems{kind="points_behind"} > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The points of {{ $labels.database }} on {{ $labels.instance }} are behind. Run `maintd status`."
+
       - alert: MaintdNeedsAttention
-        expr: maintd_problems{kind=~"job_failed|job_deferred|low_disk|bad_copy|surroundings"} > 0
+        expr: maintd_problems{kind=~"damage|job_failed|job_deferred|low_disk|bad_copy|surroundings"} > 0
         for: 30m
         labels:
           severity: warning

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from maintd import files, units
-from maintd.backups import catalog, container
+from maintd.backups import catalog, container, offsite_points
 from maintd.backups.catalog import Backup, Kind
 from maintd.backups.rclone import Remote
 from maintd.backups.rotation import rotate
@@ -114,6 +114,9 @@ class _Shipment:
     def send(self) -> JobResult:
         for kind in KINDS:
             self._send_all(kind)
+        with suppress(BusyError):  # the daemon is sending them
+            offsite_points.send(self._target, self._control, thorough=True)
+        self._control.check()
         if self._troubles:
             raise MaintdError(" ".join(self._troubles[:3]))
         sent, size, kept, rotated, inherited = self._figures.values()
@@ -126,6 +129,8 @@ class _Shipment:
         folder = _folder(self._target, kind)
         there = {copy.name: copy for copy in copies(self._target, self._control, kind)}
         here = {copy.path.name: copy for copy in catalog.backups(self._target, kind) if copy.ours}
+        # A database of the same name may share the folder, and so the ledger. What it keeps here it keeps there.
+        there = {n: copy for n, copy in there.items() if n in here or not (catalog.folder(self._target, kind) / n).exists()}
         checked = {name: copy for name, copy in there.items() if self._ledger.get(copy.place) == copy.size_bytes}
         waiting = [
             copy
@@ -141,7 +146,7 @@ class _Shipment:
         unwanted = self._unwanted(kind, [*checked.values(), *waiting], here)
         for copy in waiting:
             if copy not in unwanted and self._send(here[copy.name], copy, exists=copy.name in there):
-                checked[copy.name] = copy
+                checked[copy.name] = there[copy.name] = copy
         # Decided again, so that only copies which have arrived can take an older one's place.
         for copy in self._unwanted(kind, list(checked.values()), here):
             self._remote.delete(copy.place)

@@ -126,7 +126,7 @@ def point_at(visit: Visit, moment: datetime | None) -> Point:
     if kept := log.kept():
         ranges.append(f"from {moments.written(kept[0].time)} to {moments.written(kept[1].time)}")
     if remote := offsite_points.chains(visit.target, visit.control):
-        ranges.append(f"off-site from {moments.written(remote[-1].started_at + timedelta(seconds=1))}")
+        ranges.append(f"off-site from {moments.written(remote[-1].based_by)}")
     if ranges and moment:
         cause = f"There is no point as early as {moments.written(moment)}. They are kept {', and '.join(ranges)}."
     else:

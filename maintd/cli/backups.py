@@ -1,12 +1,15 @@
 """backups list and backups verify."""
 
+from datetime import datetime
+from maintd.config import moments
+from maintd.points import Chain
 from typing import Any
 
 import click
 from rich.console import Console
 
 from maintd import runner, units
-from maintd.backups import catalog, offsite, verify
+from maintd.backups import catalog, offsite, offsite_points, proof, timeline
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.config.settings import Target
@@ -22,18 +25,19 @@ def backups() -> None:
 @click.option("--local", is_flag=True, help="Do not ask the off-site remote.")
 @common_options
 def list_backups(invocation: Invocation, local: bool) -> None:
-    """List the backups, here and off-site, newest first. Exits 1 if the remote cannot be listed."""
+    """List the backups and the points, here and off-site. Exits 1 if the remote cannot be listed."""
     found, failures = [], []
     for target in invocation.targets:
-        remote = []
+        remote, chains = [], []
         try:
             remote = [] if local else offsite.copies(target, invocation.control)
+            chains = [] if local else offsite_points.chains(target, invocation.control)
         except MaintdError as error:
             failures.append(error)
-        found.append((target, _describe(target, remote)))
+        found.append((target, _describe(target, remote), _describe_points(target, chains)))
 
     def render(console: Console) -> None:
-        for target, copies in found:
+        for target, copies, points in found:
             places = f"{target.backup_dir}{' and off-site' * any(copy['offsite'] for copy in copies)}"
             console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {places}")
             table = output.table("Name", "Taken", "Size", "State", "Where", indent=2)
@@ -44,8 +48,12 @@ def list_backups(invocation: Invocation, local: bool) -> None:
                     copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state, where
                 )
             console.print(table if copies else "Take one with `maintd run-now backup`.")
+            for kept in points:
+                last = f"to {moments.written(kept['last_at'])}" if kept["last_at"] else "on"
+                console.print(f"Points, {kept['place']}: from {moments.written(kept['first_at'])} {last}. See `maintd restore --at`.")
 
-    invocation.emit({"backups": [copy for _, copies in found for copy in copies]}, render)
+    listed = [copy for _, copies, _ in found for copy in copies]
+    invocation.emit({"backups": listed, "points": [kept for *_, points in found for kept in points]}, render)
     if failures:
         raise failures[0]
 
@@ -74,11 +82,21 @@ def _describe(target: Target, remote: list[offsite.RemoteCopy]) -> list[dict[str
     ]
 
 
+def _describe_points(target: Target, remote: list[Chain]) -> list[dict[str, Any]]:
+    """The remote's last point cannot be told without fetching it."""
+    ranges: list[tuple[str, datetime, datetime | None]] = []
+    if kept := timeline.log_of(target).kept():
+        ranges.append(("local", kept[0].time, kept[1].time))
+    if remote:
+        ranges.append(("offsite", remote[-1].based_by, None))
+    return [{"database": target.name, "place": place, "first_at": a, "last_at": z} for place, a, z in ranges]
+
+
 @backups.command("verify")
 @common_options
 def verify_backups(invocation: Invocation) -> None:
-    """Unpack every backup and archive and check the database in it. Exits 1 if any is bad, or there is none."""
+    """Unpack and check every backup and archive, and read the points. Exits 1 if any is bad, or there is none."""
     control = invocation.control
     invocation.finish(
-        [runner.attend(t, control, "verify", verify.every_copy, must_exist=False) for t in invocation.targets]
+        [runner.attend(t, control, "verify", proof.of_everything, must_exist=False) for t in invocation.targets]
     )

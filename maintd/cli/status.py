@@ -1,5 +1,7 @@
 """`status` and `history`."""
 
+from maintd.backups.lag import Lag
+from maintd.config import moments
 import json
 
 import click
@@ -10,7 +12,7 @@ from maintd import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.daemon import overview, presence
-from maintd.daemon.overview import Overview
+from maintd.daemon.overview import Overview, Points
 from maintd.errors import Exit, UsageError
 from maintd.model import Health, Run, Status
 from maintd.report import history as past
@@ -42,12 +44,16 @@ def status(invocation: Invocation) -> None:
         if len(databases) > FULL_VIEW_UP_TO:
             _render_brief(console, databases)
         for database in databases:
-            if len(databases) <= FULL_VIEW_UP_TO or database.problems:
+            if len(databases) <= FULL_VIEW_UP_TO or database.problems or _is_not_captured(database):
                 _render_database(console, database, daemon_alive=daemon.alive)
 
     about = {"alive": daemon.alive, "pid": daemon.pid if daemon.alive else None, "started_at": daemon.started_at}
     invocation.emit({"daemon": about, "databases": databases, "exit_code": code}, render)
     invocation.exit(code)
+
+
+def _is_not_captured(database: Overview) -> bool:
+    return bool(database.points and database.points.local and database.points.local.trouble)
 
 
 def _health(database: Overview) -> Text:
@@ -60,12 +66,14 @@ def _health(database: Overview) -> Text:
 
 
 def _render_brief(console: Console, databases: list[Overview]) -> None:
-    rows = output.table("database", "health", "size", "backup", "next run", "deferred")
+    rows = output.table("database", "health", "size", "backup", "points", "next run", "deferred")
     for database in databases:
         backup = output.distance(database.last_backup_at) if database.last_backup_at else "none"
         upcoming = next(map(output.distance, database.next_runs.values()), "")
         size = units.size(database.size_bytes)
-        rows.add_row(database.database, _health(database), size, backup, upcoming, " ".join(database.deferred))
+        local = (database.points and database.points.local) or Lag()
+        points = output.distance(local.current_at) if local.current_at else "none"
+        rows.add_row(database.database, _health(database), size, backup, points, upcoming, " ".join(database.deferred))
     console.line()
     console.print(rows)
 
@@ -82,6 +90,10 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
         rows.add_row("last backup", f"{output.moment(at)}, {units.size(database.last_backup_bytes)}")
     else:
         rows.add_row("last backup", "none yet")
+    if points := database.points:
+        rows.add_row("points", _points(points))
+        if points.offsite:
+            rows.add_row("off-site", _lag(points.offsite))
     if run := database.last_run:
         rows.add_row("last run", Text.assemble(f"{output.moment(run.started_at)}: ", _result(run)))
     if database.next_runs:
@@ -95,6 +107,22 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
     console.line()
     console.print(Text.assemble((database.database, "bold"), f"  {database.path}"), soft_wrap=True)
     console.print(rows)
+
+
+def _points(points: Points) -> Text:
+    if points.local is None:
+        return Text("none yet" if points.interval_s else 'none: schedule.capture is "never"')
+    if points.first_at is None:
+        return Text.assemble("none", (f": {points.local.trouble}" if points.local.trouble else "", "yellow"))
+    kept = f"from {moments.written(points.first_at)}, {units.size(points.size_bytes)}; "
+    return Text.assemble(kept, _lag(points.local))
+
+
+def _lag(lag: Lag) -> Text:
+    text = Text(f"up to {output.distance(lag.current_at)}" if lag.current_at else "no points yet")
+    if lag.interval_s:
+        text.append(f"\nCaptured only every {lag.interval_s:.0f} s: more often would cost too much.", "yellow")
+    return text.append(f"\n{lag.trouble}", "yellow") if lag.trouble else text
 
 
 def _result(run: Run) -> Text:

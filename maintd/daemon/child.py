@@ -19,7 +19,7 @@ from maintd import report, runner
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
-from maintd.daemon.schedule import REPAIR, Work
+from maintd.daemon.schedule import CHECK, REPAIR, Work
 from maintd.errors import Exit
 from maintd.model import JobResult, Run, Status, now
 
@@ -85,6 +85,8 @@ def main() -> None:
     threading.Thread(target=_stop_with_the_daemon, daemon=True).start()
     if work == REPAIR:
         run = runner.auto_repair(target, control)
+    elif work == CHECK:
+        run = runner.check(target, control, quick=False)
     else:
         run = runner.run_jobs(target, control, work.jobs, full_check=work.reason != "retry" or "backup" in work.jobs)
     # A run that was stopped has not served its slot.

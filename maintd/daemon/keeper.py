@@ -2,15 +2,17 @@
 
 import threading
 import time
+from datetime import datetime
 
 import structlog
 
 from maintd import report, runner
+from maintd.backups import lag
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import schedule
 from maintd.daemon.child import Child
-from maintd.daemon.schedule import REPAIR, Work
+from maintd.daemon.schedule import CHECK, REPAIR, Work
 from maintd.errors import MaintdError
 from maintd.model import now
 from maintd.report import history
@@ -33,6 +35,7 @@ class Keeper:
         self._working = threading.Lock()
         self._repairing = threading.Lock()
         self._no_repair_before = 0.0
+        self._checked_for: datetime | None = None
 
     @property
     def busy(self) -> bool:
@@ -81,7 +84,15 @@ class Keeper:
         may_repair = standing.unhealthy and time.monotonic() >= self._no_repair_before
         if may_repair and standing.diagnosis and runner.repair_is_due(self.target, standing.diagnosis):
             return REPAIR
-        return schedule.due(self.target.schedule, standing, now())
+        if work := schedule.due(self.target.schedule, standing, now()):
+            return work
+        probe_passes = standing.diagnosis and not (standing.unhealthy or standing.probe_fails)
+        return CHECK if probe_passes and self._suspected_since() not in (None, self._checked_for) else None
+
+    def _suspected_since(self) -> datetime | None:
+        """A capture reads pages that a probe does not, so it can be the first to meet damage."""
+        seen = lag.read(self.target, "local") if self.target.schedule.capture_s else None
+        return seen.since if seen and seen.kind == "attention" else None
 
     def _repair(self) -> None:
         try:
@@ -108,6 +119,8 @@ class Keeper:
 
     def _run(self, work: Work) -> None:
         log.info("work.started", database=self.target.name, reason=work.reason, jobs=work.jobs)
+        if work == CHECK:
+            self._checked_for = self._suspected_since()
         child = Child(self.target, work)
         self.children.append(child)
         if self._control.stop.is_set():
@@ -117,7 +130,7 @@ class Keeper:
         if run is None and self._control.stop.is_set():
             return
         finished = run or child.report_crash()
-        if work != REPAIR:
+        if work not in (REPAIR, CHECK):
             history.update(self.target, lambda standing: schedule.settle(standing, work, finished, now()))
-        elif not (finished.diagnosis and finished.diagnosis.healthy):
+        elif work == REPAIR and not (finished.diagnosis and finished.diagnosis.healthy):
             self._no_repair_before = time.monotonic() + REPAIR_PAUSE_S

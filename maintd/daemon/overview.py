@@ -1,5 +1,9 @@
 """All that `status` says about one database, gathered without opening it."""
 
+from contextlib import suppress
+from maintd.backups import timeline
+from maintd.backups.lag import Lag
+from maintd.errors import MaintdError
 import os
 from datetime import datetime, timedelta
 
@@ -18,6 +22,15 @@ SETTLING = timedelta(hours=1)
 """How long a daemon may take over its first backup, or go without a verdict, before that is a problem."""
 
 
+class Points(Struct, kw_only=True):
+    interval_s: float | None
+    """As configured. None is "never"."""
+    first_at: datetime | None
+    size_bytes: int
+    local: Lag | None
+    offsite: Lag | None
+
+
 class Overview(Struct, kw_only=True):
     database: str
     path: str
@@ -34,6 +47,7 @@ class Overview(Struct, kw_only=True):
     next_runs: dict[str, datetime]
     deferred: dict[str, str]
     problems: list[Problem]
+    points: Points | None = None
 
 
 def gather(target: Target, daemon: Presence) -> Overview:
@@ -72,7 +86,20 @@ def gather(target: Target, daemon: Presence) -> Overview:
             if outcome.status is Status.DEFERRED and job in problems.ROUTINE and job != "probe"
         },
         problems=found,
+        points=_points(target, standing),
     )
+
+
+def _points(target: Target, standing: Standing) -> Points:
+    log, lags = timeline.log_of(target), standing.measures.points
+    points = Points(interval_s=target.schedule.capture_s, first_at=None, size_bytes=0, local=lags.get("local"), offsite=lags.get("offsite"))
+    with suppress(OSError, MaintdError):
+        if chains := log.chains():
+            points.first_at = chains[0].based_by
+            points.size_bytes = sum(chain.size_bytes for chain in chains)
+            if points.local is None and (newest := log.newest()):  # the state folder was lost
+                points.local = Lag(current_at=newest.time)
+    return points
 
 
 def _around(target: Target, standing: Standing, daemon: Presence, at: datetime) -> list[Problem]:

@@ -21,11 +21,12 @@ CLOCK_SLACK = timedelta(hours=1)
 @dataclass(frozen=True)
 class Work:
     reason: str
-    """The line of the schedule, "retry" or "repair"."""
+    """The line of the schedule, "retry", "check" or "repair"."""
     jobs: tuple[str, ...] = ()
 
 
 REPAIR = Work("repair")
+CHECK = Work("check")
 
 
 def begin(standing: Standing, at: datetime) -> None:

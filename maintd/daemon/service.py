@@ -20,6 +20,7 @@ from maintd.config import Config, load
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import presence, signals
+from maintd.daemon.capturing import Capturing
 from maintd.daemon.keeper import Keeper
 from maintd.daemon.notify import Notifier
 from maintd.daemon.trigger import CronTrigger
@@ -50,6 +51,7 @@ class Daemon:
         self.control = Control()
         self.keepers: dict[str, Keeper] = {}
         self._leaving: list[Keeper] = []
+        self._capturing = Capturing()
         self._notifier = Notifier()
         self._turns = threading.Semaphore(RUNS_AT_ONCE)
         self._ports: dict[str, Callable[[], None]] = {}
@@ -114,6 +116,8 @@ class Daemon:
                 self._plan_watchdog()
                 for keeper in self.keepers.values():
                     self._plan(keeper)
+            if not self.control.stop.is_set():
+                self._capturing.tend()
             for key, keeper in self.keepers.items():
                 if keeper.wants_turn:
                     self.scheduler.add_job(keeper.start_due, executor=key, id=f"{key} turn", replace_existing=True)
@@ -158,6 +162,7 @@ class Daemon:
                 continue
             self.keepers[key].target = target
             self._plan(self.keepers[key])
+        self._capturing.manage(targets)
         presence.announce(self.config.state_home, self._started_at, targets)
         if changed:
             self._report_status()
@@ -204,6 +209,7 @@ class Daemon:
         deadline = time.monotonic() + STOP_S
         self._notifier.send("STOPPING=1")
         self.control.stop.set()
+        self._capturing.ask_to_stop()
         self.scheduler.shutdown(wait=False)
         keepers = [*self.keepers.values(), *self._leaving]
         for child in [child for keeper in keepers for child in keeper.children]:
@@ -212,4 +218,5 @@ class Daemon:
             time.sleep(0.02)
         for child in [child for keeper in keepers for child in keeper.children]:
             child.process.kill()
+        self._capturing.stop(deadline)
         log.info("daemon.stopped")

@@ -46,6 +46,8 @@ class Captured:
     took_s: float
     read_s: float
     """How long the read transaction lasted. In rollback-journal mode commits waited for that long."""
+    stalled_s: float = 0.0
+    """The same, but 0 in WAL mode."""
 
 
 class Capturer:
@@ -181,7 +183,8 @@ class Capturer:
                 era=self.era,
             )
             self._tip = appender.commit(facts, trees)
-        return Captured(self._tip.point, appender.written_bytes, swept, time.monotonic() - began, read_s)
+        took_s = time.monotonic() - began
+        return Captured(self._tip.point, appender.written_bytes, swept, took_s, read_s, 0.0 if header.wal else read_s)
 
     def _require_pages(self, view: View) -> None:
         if view.page_count:

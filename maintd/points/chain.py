@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO
 
@@ -45,6 +45,11 @@ class Chain:
                 started_at = datetime.strptime(name["stamp"], STAMP).replace(tzinfo=UTC)
                 return cls(path, name["database"], name["key"], int(name["serial"]), started_at)
         return None
+
+    @property
+    def based_by(self) -> datetime:
+        """The first whole second at which it has a point."""
+        return self.started_at + timedelta(seconds=1)
 
     def segment(self, first: int, suffix: str = SEALED) -> Path:
         return self.path / f"{first:08}{suffix}"

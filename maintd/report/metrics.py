@@ -29,6 +29,7 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "disk_free_bytes": ("Free space on the fuller of the database's and the backups' filesystems.", ()),
     "last_backup_timestamp_seconds": ("When the newest good backup was taken; 0 if there is none.", ()),
     "last_backup_size_bytes": ("Its size.", ()),
+    "points_behind_seconds": ("How much writing the points lacked at the last visit, local or offsite.", ("place",)),
     "job_status": ("1 for how the task's latest run ended, 0 for the others.", ("task", "status")),
     "job_duration_seconds": ("How long that run took.", ("task",)),
     "job_last_success_timestamp_seconds": ("When the task last ended well; 0 if it never has.", ("task",)),
@@ -54,6 +55,9 @@ def _samples(standing: Standing) -> Iterator[tuple[str, list[str], float]]:
         yield "disk_free_bytes", [], standing.measures.free_bytes
     yield "last_backup_timestamp_seconds", [], _seconds(standing.measures.backup_at)
     yield "last_backup_size_bytes", [], standing.measures.backup_bytes
+    for place, lag in standing.measures.points.items():
+        if current_at := lag.current_at:
+            yield "points_behind_seconds", [place], max((standing.seen_at - current_at).total_seconds(), 0)
     for job, outcome in standing.jobs.items():
         yield from (("job_status", [job, status.value], status is outcome.status) for status in Status)
         yield "job_duration_seconds", [job], outcome.duration_s

@@ -24,6 +24,7 @@ KINDS = (
     "low_disk",
     "bad_copy",
     "surroundings",
+    "points_behind",
 )
 ROUTINE = ("probe", "check", "run", *jobtable.TABLE)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
@@ -31,6 +32,7 @@ BACKUP_GRACE = timedelta(hours=6)
 LONGEST_DEFERRAL = timedelta(days=13)
 """Reached at the third weekly run in a row."""
 LONGEST_BLIND = timedelta(hours=1)
+LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
 SPARE_BYTES = 256_000_000
 
 
@@ -59,6 +61,7 @@ def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
     """The gravest first."""
     return [
         *_health(target, standing),
+        *_points(target, standing, at),
         *_jobs(target, standing, at),
         *_backup(target, standing.measures, at),
         *_disk(target, standing),
@@ -82,6 +85,25 @@ def _health(target: Target, standing: Standing) -> Iterator[Problem]:
             yield Problem("history_missing", "history is missing", detail, command(target, "restore"))
         case Health.UNSAFE_HOLDER:
             yield Problem("unsafe_holder", "a process holds the database unsafely", found, command(target, "doctor"))
+
+
+def _points(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:
+    hold, said = standing.measures.hold, standing.unhealthy or standing.probe_fails
+    if hold and not standing.unhealthy:
+        way_out = f"Captures are on hold. To go on from the database as it is, run `{command(target, 'accept')}`."
+        detail, again = f"{hold.reason.rstrip('.')}. {way_out}", command(target, "restore --at latest")
+        if hold.about == "history":
+            yield Problem("history_missing", "history is missing", detail, again)
+        else:
+            yield Problem("damage", "the database is damaged", detail, again)
+    for place, seen in standing.measures.points.items() if target.schedule.capture_s else ():
+        never_could = seen.kind == "refused" and seen.current_at is None
+        if not (seen.trouble and seen.since) or never_could or (place == "local" and (hold or said)):
+            continue
+        if at - seen.since >= LONGEST_BEHIND[place]:
+            behind = units.span((at - (seen.current_at or seen.since)).total_seconds())
+            title = f"the {'off-site ' if place == 'offsite' else ''}points are {behind} behind"
+            yield Problem("points_behind", title, seen.trouble, command(target, "run-now capture"), place)
 
 
 def _jobs(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:
@@ -123,7 +145,7 @@ def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
 
 def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
     if bad := standing.measures.bad_copies:
-        detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup; replace or delete a bad archive."
+        detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup; replace or delete a bad archive. A capture replaces bad points."
         yield Problem("bad_copy", "a stored copy is bad", detail, command(target, "backups verify"))
     for check, text in standing.troubles.items():
         title = f"the doctor's {check.replace('_', ' ')} check has found a problem"

@@ -9,7 +9,7 @@ from typing import get_args
 import structlog
 
 from maintd import files, state
-from maintd.backups import catalog
+from maintd.backups import catalog, lag, timeline
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
 from maintd.errors import Exit, MaintdError
@@ -34,6 +34,10 @@ def measure(target: Target) -> Measures:
         if backup := catalog.newest_good(target):
             measures.backup_at, measures.backup_bytes = backup.created_at, backup.size_bytes
         measures.bad_copies = _bad_copies(target, backup.created_at.timestamp() if backup else 0)
+        measures.bad_copies += [chain.path.name for chain in timeline.log_of(target).chains()[-1:] if chain.problem]
+    places: list[lag.Place] = ["local", "offsite"] if target.backup.offsite else ["local"]
+    measures.points = {place: seen for place in places if (seen := lag.read(target, place))}
+    measures.hold = timeline.hold(target)
     return measures
 
 
@@ -85,7 +89,7 @@ def _record(target: Target, run: Run | None) -> tuple[Standing, bool]:
         standing.problems = [problem.key for problem in found]
         if target.alerts.urls:
             alerts.raise_due(target, standing, found, run, at)
-        is_routine = run is None or run.command == "probe"
+        is_routine = run is None or run.command == "probe" or (run.command == "capture" and not run.exit_code)
         if target.alerts.heartbeat_url and not (
             is_routine and standing.heartbeat_at and abs(at - standing.heartbeat_at) < HEARTBEAT_GAP
         ):

@@ -4,6 +4,8 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct, field
 
+from maintd.backups.lag import Lag, Place
+from maintd.backups.timeline import Hold
 from maintd.errors import Exit
 from maintd.model import Diagnosis, JobResult, Run, Status
 
@@ -55,7 +57,9 @@ class Measures(Struct):
     backup_at: datetime | None = None
     backup_bytes: int = 0
     bad_copies: list[str] = []
-    """Archives that failed verification, and such backups until a good one has been taken since."""
+    """Archives that failed verification, and such backups and points until a good one has been taken since."""
+    points: dict[Place, Lag] = {}
+    hold: Hold | None = None
 
 
 class Standing(Struct, kw_only=True):
