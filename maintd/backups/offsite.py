@@ -130,7 +130,9 @@ class _Shipment:
         there = {copy.name: copy for copy in copies(self._target, self._control, kind)}
         here = {copy.path.name: copy for copy in catalog.backups(self._target, kind) if copy.ours}
         # A database of the same name may share the folder, and so the ledger. What it keeps here it keeps there.
-        there = {n: copy for n, copy in there.items() if n in here or not (catalog.folder(self._target, kind) / n).exists()}
+        there = {
+            n: copy for n, copy in there.items() if n in here or not (catalog.folder(self._target, kind) / n).exists()
+        }
         checked = {name: copy for name, copy in there.items() if self._ledger.get(copy.place) == copy.size_bytes}
         waiting = [
             copy

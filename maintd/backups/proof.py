@@ -29,5 +29,7 @@ def of_everything(visit: Visit) -> JobResult:
         result.status, result.exit_code = Status.FAILED, Exit.FAILED
         result.summary += f" Points are bad: {' '.join(bad.values())} The next capture makes up for the newest."
     else:
-        result.summary += f" Read {units.count(len(verdicts), 'chain')} of points, and checked the last point: all good."
+        result.summary += (
+            f" Read {units.count(len(verdicts), 'chain')} of points, and checked the last point: all good."
+        )
     return result

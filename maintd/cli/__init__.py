@@ -21,6 +21,7 @@ COMMANDS: dict[str, str] = {
     "config": "maintd.cli.settings:config",
     "daemon": "maintd.cli.service:daemon",
     "demo": "maintd.cli.maintain:demo",
+    "diff": "maintd.cli.changes:diff",
     "doctor": "maintd.cli.doctor:doctor",
     "history": "maintd.cli.status:history",
     "import-transcripts": "maintd.cli.archive:import_transcripts",
@@ -30,6 +31,7 @@ COMMANDS: dict[str, str] = {
     "run-now": "maintd.cli.maintain:run_now",
     "size": "maintd.cli.doctor:size",
     "status": "maintd.cli.status:status",
+    "undelete": "maintd.cli.changes:undelete",
     "undo": "maintd.cli.recover:undo",
     "uninstall": "maintd.cli.service:uninstall",
 }

@@ -1,8 +1,6 @@
 """backups list and backups verify."""
 
 from datetime import datetime
-from maintd.config import moments
-from maintd.points import Chain
 from typing import Any
 
 import click
@@ -12,8 +10,10 @@ from maintd import runner, units
 from maintd.backups import catalog, offsite, offsite_points, proof, timeline
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
+from maintd.config import moments
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
+from maintd.points import Chain
 
 
 @click.group()
@@ -50,7 +50,7 @@ def list_backups(invocation: Invocation, local: bool) -> None:
             console.print(table if copies else "Take one with `maintd run-now backup`.")
             for kept in points:
                 last = f"to {moments.written(kept['last_at'])}" if kept["last_at"] else "on"
-                console.print(f"Points, {kept['place']}: from {moments.written(kept['first_at'])} {last}. See `maintd restore --at`.")
+                console.print(f"Points, {kept['place']}: from {moments.written(kept['first_at'])} {last}.")
 
     listed = [copy for _, copies, _ in found for copy in copies]
     invocation.emit({"backups": listed, "points": [kept for *_, points in found for kept in points]}, render)

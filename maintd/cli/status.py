@@ -1,7 +1,5 @@
 """`status` and `history`."""
 
-from maintd.backups.lag import Lag
-from maintd.config import moments
 import json
 
 import click
@@ -9,8 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from maintd import units
+from maintd.backups.lag import Lag
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
+from maintd.config import moments
 from maintd.daemon import overview, presence
 from maintd.daemon.overview import Overview, Points
 from maintd.errors import Exit, UsageError

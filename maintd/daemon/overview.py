@@ -1,18 +1,18 @@
 """All that `status` says about one database, gathered without opening it."""
 
-from contextlib import suppress
-from maintd.backups import timeline
-from maintd.backups.lag import Lag
-from maintd.errors import MaintdError
 import os
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from msgspec import Struct
 
 from maintd import state, units
+from maintd.backups import timeline
+from maintd.backups.lag import Lag
 from maintd.config.settings import Target
 from maintd.daemon import schedule
 from maintd.daemon.presence import Presence
+from maintd.errors import MaintdError
 from maintd.model import Health, Run, Status, now
 from maintd.report import history, problems, publisher
 from maintd.report.problems import Problem
@@ -92,7 +92,13 @@ def gather(target: Target, daemon: Presence) -> Overview:
 
 def _points(target: Target, standing: Standing) -> Points:
     log, lags = timeline.log_of(target), standing.measures.points
-    points = Points(interval_s=target.schedule.capture_s, first_at=None, size_bytes=0, local=lags.get("local"), offsite=lags.get("offsite"))
+    points = Points(
+        interval_s=target.schedule.capture_s,
+        first_at=None,
+        size_bytes=0,
+        local=lags.get("local"),
+        offsite=lags.get("offsite"),
+    )
     with suppress(OSError, MaintdError):
         if chains := log.chains():
             points.first_at = chains[0].based_by

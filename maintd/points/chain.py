@@ -139,7 +139,7 @@ def replay(
         control.check()
         body = frame.body()
         for edit in body.edits:
-            _apply(edit, tokens(edit.entries), trees[edit.tree])
+            apply(edit, tokens(edit.entries), trees[edit.tree])
         flat |= body.facts
         if "trees" in body.facts:
             for name in trees.keys() - flat["trees"].keys():
@@ -158,7 +158,7 @@ def _frames_of(point: Point) -> Iterator[Frame]:
     raise BadCopyError(f"{point.chain.path} ends before point {point.number:,}.")
 
 
-def _apply(edit: Edit, tokens: bytes, tree: bytearray) -> None:
+def apply(edit: Edit, tokens: bytes, tree: bytearray) -> None:
     """Each splice moves all that follows it, so for many we set the rest aside and copy it back once."""
     taken = 0
     if len(edit.splices) <= _FEW_SPLICES:

@@ -35,11 +35,11 @@ def materialise(point: Point, out: Path, control: Control, *, like: Path | None 
     file = files.create(out, like)
     try:
         with file, tempfile.TemporaryFile(dir=out.parent) as scratch:
-            spill = _Spill(scratch, out.parent, control)
+            spill = Spill(scratch, out.parent, control)
             control.step("reading the points")
             facts, trees = replay(point, spill.put, control)
             control.step("writing the rows", sum(facts.entries.values()))
-            unfilled = _write_trees(Builder(file, out.parent, facts.header), facts, trees, spill)
+            unfilled = write_trees(Builder(file, out.parent, facts.header), facts, trees, spill)
         control.step("indexing", len(unfilled))
         _fill_indexes(out, unfilled, control)
     except BaseException as error:
@@ -52,7 +52,7 @@ def materialise(point: Point, out: Path, control: Control, *, like: Path | None 
     return facts
 
 
-class _Spill:
+class Spill:
     """Entries wait on disk while the deltas are folded. An entry's token is its offset."""
 
     def __init__(self, file: IO[bytes], folder: Path, control: Control) -> None:
@@ -63,6 +63,7 @@ class _Spill:
 
     def put(self, entries: list[bytes]) -> bytes:
         offsets = array("Q")
+        self._file.seek(self._size)
         for entry in entries:
             if self._size + len(entry) > self._checked_size:
                 files.need_space(self._folder, len(entry) + files.FLUSH_BYTES, "the restored database")
@@ -75,13 +76,15 @@ class _Spill:
         offsets = memoryview(tokens).cast("Q")
         for start in range(0, len(offsets), _PROGRESS_ENTRIES):
             batch = offsets[start : start + _PROGRESS_ENTRIES]
-            for offset in batch:
-                self._file.seek(offset)
-                yield self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES)))
+            yield from map(self.at, batch)
             self._control.advance(len(batch))
 
+    def at(self, offset: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES)))
 
-def _write_trees(builder: Builder, facts: Facts, trees: dict[str, bytearray], spill: _Spill) -> list[str]:
+
+def write_trees(builder: Builder, facts: Facts, trees: dict[str, bytearray], spill: Spill) -> list[str]:
     """Returns the names of the indexes that it left empty."""
     master, roots, omitted = [], {}, set(facts.omitted)
     for entry in spill.get(trees[MASTER]):

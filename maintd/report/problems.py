@@ -145,7 +145,7 @@ def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
 
 def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
     if bad := standing.measures.bad_copies:
-        detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup; replace or delete a bad archive. A capture replaces bad points."
+        detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup or point; replace or delete a bad archive."
         yield Problem("bad_copy", "a stored copy is bad", detail, command(target, "backups verify"))
     for check, text in standing.troubles.items():
         title = f"the doctor's {check.replace('_', ' ')} check has found a problem"

@@ -47,16 +47,21 @@ def changes_since(visit: Visit, other: Path) -> dict[str, Counter[str]] | None:
                 profile = profiles.detect(ours)
                 shadows = {shadow for index in profile.indexes(ours) for shadow in index.shadows}
                 tables = profile.counted or [table.name for table in ours.tables if table.name not in shadows]
-                return {table: _changes_in(copy, table) for table in tables}
+                return {table: changes_in(copy, table, "main", "live") for table in tables}
     return None
 
 
-def _changes_in(copy: Connection, table: str) -> Counter[str]:
-    then, shape = Shape.of(copy, table), Shape.of(copy, table, "live")
+def changes_in(connection: Connection, table: str, before: str, after: str) -> Counter[str]:
+    """Between two attached databases, either of which may lack the table. Only columns that both have are compared."""
+    then, shape = Shape.of(connection, table, before), Shape.of(connection, table, after)
     if shape.primary_key:  # a VACUUM of the application's may have moved the rowids
         shape = replace(shape, rowid=None)
-    if not (then.columns and set(shape.key) <= {*then.columns, then.rowid}):
-        return Counter(added=value(copy, f"SELECT count(*) FROM live.{quote(table)}"))
+    if not (then.columns and shape.columns and shape.key and set(shape.key) <= {*then.columns, then.rowid}):
+        counts = Counter[str]()
+        for change, database, columns in (("removed", before, then.columns), ("added", after, shape.columns)):
+            if columns:
+                counts[change] = value(connection, f"SELECT count(*) FROM {database}.{quote(table)}")
+        return counts
     shape = replace(shape, columns=[name for name in shape.columns if name in then.columns] or shape.key)
-    query = f"SELECT {CHANGE}, count(*) FROM ({differences(table, shape, 'main', 'live')}) GROUP BY 1"
-    return Counter(dict(rows(copy, query)))
+    query = f"SELECT {CHANGE}, count(*) FROM ({differences(table, shape, before, after)}) GROUP BY 1"
+    return Counter(dict(rows(connection, query)))

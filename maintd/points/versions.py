@@ -1,0 +1,141 @@
+"""Every version that rows have had since some point: what `undelete` chooses from.
+
+They come as *heaps*, which are SQLite files with the schema of their time. A heap's tables hold the versions oldest
+first, so keys repeat and are out of order, and its indexes are empty. Read one only by `scan`.
+"""
+
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_64_intdigest
+
+from maintd import files
+from maintd.control import Control
+from maintd.errors import BadCopyError
+from maintd.points.build import Builder
+from maintd.points.chain import TOKEN_BYTES, Chain, Point, apply
+from maintd.points.facts import MASTER, Facts, Flat, unflatten
+from maintd.points.frames import ROWID, Edit, Frame
+from maintd.points.materialise import Spill, write_trees
+from maintd.sqlite import raw
+from maintd.sqlite.connection import Connection, quote, rows
+
+_Trees = dict[str, bytearray]
+
+
+def scan(connection: Connection, database: str, table: str, alias: str) -> str:
+    """What to write after FROM. Put no condition on its key."""
+    if not rows(connection, f"PRAGMA {database}.index_xinfo({quote(table)})"):
+        return f"{database}.{quote(table)} AS {alias} NOT INDEXED"
+    # Of a WITHOUT ROWID table, NOT INDEXED would still read any index that has the columns.
+    indexes = rows(connection, f"PRAGMA {database}.index_list({quote(table)})")
+    key = next(name for _, name, _, origin, _ in indexes if origin == "pk")
+    return f"{database}.{quote(table)} AS {alias} INDEXED BY {quote(key)}"
+
+
+class Versions:
+    def __init__(self, tables: Collection[str], heap: Path, control: Control) -> None:
+        self._tables = tables
+        self._heap = heap
+        self._control = control
+        self._points = 0
+        self._digests: dict[str, dict[int, int]] = defaultdict(dict)
+        self.left_at: dict[str, dict[int, int]] = defaultdict(dict)
+        """By table, the rowids that have been seen to go and not to come back, each with the number of that point."""
+        self.reused: dict[str, set[int]] = defaultdict(set)
+        """Those that came back as another row."""
+        self.damage: list[str] = []
+
+    def heaps(self, first: Point, later: list[Chain]) -> Iterator[Facts]:
+        """Write one for each chain and schema, to the same path. Each comes with the facts of its first point."""
+        for chain in (first.chain, *later):
+            with tempfile.TemporaryFile(dir=self._heap.parent) as scratch:
+                spill = Spill(scratch, self._heap.parent, self._control)
+                for facts, trees in self._fold(chain, first.number if chain == first.chain else 0, spill):
+                    raw.remove(self._heap)
+                    with files.create(self._heap) as file:
+                        write_trees(Builder(file, self._heap.parent, facts.header), facts, trees, spill)
+                    yield facts
+        raw.remove(self._heap)
+
+    def _fold(self, chain: Chain, first: int, spill: Spill) -> Iterator[tuple[Facts, _Trees]]:
+        flat: Flat = {}
+        trees: _Trees = defaultdict(bytearray)
+        facts, heap = None, trees
+        step = _Step()
+        for number, frame in self._frames(chain):
+            body = frame.body()
+            for edit in body.edits:
+                if edit.tree == MASTER or edit.tree in self._tables:
+                    step.apply(edit, spill.put(edit.entries), trees[edit.tree])
+            flat |= body.facts
+            if not frame.time_us:
+                continue
+            for name in trees.keys() - flat["trees"].keys():
+                step.dropped[name] += trees.pop(name)
+            self._points += 1
+            for name in (step.dropped.keys() | step.put.keys()) - {MASTER}:
+                if facts:
+                    heap[name] += step.dropped[name]
+                if number >= first and flat["trees"].get(name) and (facts.trees.get(name) if facts else not number):
+                    self._note(name, step, spill)
+            if facts and body.facts.keys() & {"schema", "header"}:
+                yield facts, heap
+                facts = None
+            if facts is None and number >= first:
+                facts, heap = unflatten(flat), defaultdict(bytearray, {MASTER: trees[MASTER].copy()})
+            step = _Step()
+        if facts:  # the rows of the last point may be gone by now too
+            for name in trees.keys() - {MASTER}:
+                heap[name] += trees[name]
+            yield facts, heap
+
+    def _frames(self, chain: Chain) -> Iterator[tuple[int, Frame]]:
+        """Those of whole points."""
+        last = -1
+        try:
+            for point in chain.points():
+                last = point.number
+        except BadCopyError as error:
+            self.damage.append(error.cause)
+        for _, number, frame in chain.frames() if last >= 0 else ():
+            self._control.check()
+            yield number, frame
+            if number == last and frame.time_us:
+                return
+
+    def _note(self, table: str, step: "_Step", spill: Spill) -> None:
+        left_at, digests = self.left_at[table], self._digests[table]
+        dropped = dict(_digests(step.dropped[table], spill))
+        for rowid, digest in _digests(step.put[table], spill) if dropped or left_at else ():
+            if dropped.pop(rowid, None) is None and left_at.pop(rowid, None) and digests.pop(rowid) != digest:
+                self.reused[table].add(rowid)
+        for rowid, digest in dropped.items():
+            left_at[rowid], digests[rowid] = self._points, digest
+            self.reused[table].discard(rowid)
+
+
+class _Step:
+    """The tokens that one point drops and puts."""
+
+    def __init__(self) -> None:
+        self.dropped: _Trees = defaultdict(bytearray)
+        self.put: _Trees = defaultdict(bytearray)
+
+    def apply(self, edit: Edit, tokens: bytes, tree: bytearray) -> None:
+        shift = 0
+        for position, dropped, put in edit.splices:
+            start = (position - shift) * TOKEN_BYTES
+            self.dropped[edit.tree] += tree[start : start + dropped * TOKEN_BYTES]
+            shift += put - dropped
+        self.put[edit.tree] += tokens
+        apply(edit, tokens, tree)
+
+
+def _digests(tokens: bytearray, spill: Spill) -> Iterator[tuple[int, int]]:
+    for entry in map(spill.at, array("Q", tokens)):
+        yield ROWID.unpack_from(entry)[0], xxh3_64_intdigest(entry)
