@@ -46,7 +46,11 @@ def _render(console: Console, difference: comparing.Difference) -> None:
             console.print(f"  Definitions {change}: {', '.join(names)}")
     if changes := difference.sessions:
         rows = output.table("", "", "", "", indent=2)
-        for change, sessions in (("removed", changes.removed), ("shortened", changes.shortened), ("added", changes.added)):
+        for change, sessions in (
+            ("removed", changes.removed),
+            ("shortened", changes.shortened),
+            ("added", changes.added),
+        ):
             for session in sessions[-SESSIONS_SHOWN:]:
                 messages = units.count(session.messages, "message")
                 rows.add_row(change, session.id, f"by {messages}" if change == "shortened" else messages, session.title)

@@ -34,7 +34,7 @@ def run_now(invocation: Invocation, jobs: tuple[str, ...], wait: float, dry_run:
     others = tuple(job for job in jobs or JOBS if job != "capture")
     for target in invocation.targets:
         if "capture" in jobs:
-            runs.append(runner.attend(target, control, "capture", capture.run, dry_run=dry_run))
+            runs.append(runner.beside(target, control, "capture", capture.run, dry_run=dry_run))
         if others:
             runs.append(runner.run_jobs(target, control, others, dry_run=dry_run, wait_s=wait))
     invocation.finish(runs)
@@ -52,7 +52,7 @@ def check(invocation: Invocation, quick: bool, wait: float) -> None:
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def demo(as_json: bool) -> None:
-    """Maintain, damage and heal a sample store in a temporary folder, beside a live writer."""
+    """Maintain, damage, heal and undelete from a sample store in a temporary folder, beside a live writer."""
     from rich.console import Console
 
     from maintd.demo import story

@@ -39,7 +39,11 @@ def repair(
 @click.argument("backup", required=False)
 @click.option("--at", metavar="TIME", help="Return to the newest point at or before this time, or to the `latest`.")
 @click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
-@click.option("--session", metavar="ID", help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).")
+@click.option(
+    "--session",
+    metavar="ID",
+    help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).",
+)
 @yes_option
 @dry_run_option
 @common_options

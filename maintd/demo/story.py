@@ -1,5 +1,12 @@
-"""Maintain a sample store beside a live writer, then break it and heal it. Every step is the real one."""
+"""Maintain a sample store beside a live writer, heal it, and undelete from it. Every step is the real one."""
 
+from contextlib import closing
+from functools import partial
+from maintd.demo.writer import PATIENCE_MS
+from maintd.jobs import capture
+from maintd.model import now
+from maintd.restore.undelete import undelete
+from maintd.sqlite.connection import open_reader, open_writer, rows, transaction, value
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +22,7 @@ from maintd.errors import Exit
 from maintd.model import Run
 
 News = str | Run
+_CONVERSATION = "SELECT id, role, content FROM messages WHERE session_id = ?"
 
 
 class Outcome(Struct):
@@ -54,9 +62,36 @@ def play(control: Control, tell: Callable[[News], None]) -> Outcome:
             f"{hurt.failed} of the writer's {hurt.writes} writes failed while the index was broken, and {hurt.missing} "
             f"went missing. It {'is' if hurt.last_write_worked else 'is NOT'} writing again, without a restart."
         )
+        rescue, recovered = _delete_and_undelete(target, control, tell)
     as_promised = (
         (weekly.exit_code, probe.exit_code, repair.exit_code) == (Exit.OK, Exit.ATTENTION, Exit.OK)
         and not (calm.failed or calm.missing or hurt.missing)
         and hurt.last_write_worked
+        and recovered
     )
-    return Outcome([weekly, probe, repair], calm, hurt, Exit.OK if as_promised else Exit.FAILED)
+    return Outcome([weekly, probe, repair, *rescue], calm, hurt, Exit.OK if as_promised else Exit.FAILED)
+
+
+def _delete_and_undelete(target: Target, control: Control, tell: Callable[[News], None]) -> tuple[list[Run], bool]:
+    tell("5. The daemon stores a point every five seconds. Here is one:")
+    with writing(target.path) as reports:
+        tell(point := runner.beside(target, control, "capture", capture.run))
+        since = now().isoformat()
+        with closing(open_writer(target.path)) as db:
+            db.set_busy_timeout(PATIENCE_MS)
+            session = value(db, "SELECT id FROM sessions WHERE id != 'live' ORDER BY started_at DESC")
+            said = rows(db, _CONVERSATION, session)
+            with transaction(db, "BEGIN IMMEDIATE"):
+                db.execute("DELETE FROM messages WHERE session_id = ?", (session,))
+                db.execute("DELETE FROM sessions WHERE id = ?", (session,))
+        tell(f"6. Somebody deletes the conversation {session} by mistake. `maintd undelete` puts it back, live:")
+        work = partial(undelete, since=since, tables=(), session=None, yes=True)
+        tell(rescue := runner.attend(target, control, "undelete", work))
+    with closing(open_reader(target.path)) as db:
+        back = len(set(said).intersection(rows(db, _CONVERSATION, session)))
+    writer = reports[0]
+    tell(
+        f"{back} of its {len(said)} messages are back. Of the writer's {writer.writes} writes meanwhile, "
+        f"{writer.failed} failed and {writer.missing} went missing."
+    )
+    return [point, rescue], 0 < back == len(said) and not (writer.failed or writer.missing)

@@ -103,8 +103,8 @@ def require_fit(target: Target, control: Control) -> Record:
     visit = Visit(target, control, state.load(target), dry_run=True)
     refuse_on(preflight.look(visit))
     record, held = visit.record, timeline.hold(target)
-    if reason := record.history_missing or timeline.missing_history(target):
-        raise AttentionError(*_went_back(reason))
+    if record.history_missing:
+        raise AttentionError(*_went_back(record.history_missing))
     if held:
         raise AttentionError(f"{held.reason} {_NOT_STORED}", "Run `maintd restore --at latest`, or `maintd accept`.")
     refuse_on([finding for finding in record.incident.findings if finding.rows_affected] if record.incident else [])

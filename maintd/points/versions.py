@@ -8,7 +8,6 @@ import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
@@ -112,8 +111,12 @@ class Versions:
         left_at, digests = self.left_at[table], self._digests[table]
         dropped = dict(_digests(step.dropped[table], spill))
         for rowid, digest in _digests(step.put[table], spill) if dropped or left_at else ():
-            if dropped.pop(rowid, None) is None and left_at.pop(rowid, None) and digests.pop(rowid) != digest:
-                self.reused[table].add(rowid)
+            if rowid in dropped:  # an update
+                del dropped[rowid]
+            elif rowid in left_at:
+                del left_at[rowid]
+                if digests.pop(rowid) != digest:
+                    self.reused[table].add(rowid)
         for rowid, digest in dropped.items():
             left_at[rowid], digests[rowid] = self._points, digest
             self.reused[table].discard(rowid)

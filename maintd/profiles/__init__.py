@@ -1,12 +1,12 @@
 """What an application's tables mean. The profile follows from the stored schema, never from a version number."""
 
-from maintd.profiles.conversations import Conversations
-from maintd.profiles.hermes.conversations import HermesConversations
 from pathlib import Path
 
 from maintd.config import discovery
 from maintd.model import Definition
 from maintd.profiles.base import Profile
+from maintd.profiles.conversations import Conversations
+from maintd.profiles.hermes.conversations import HermesConversations
 from maintd.profiles.hermes.profile import HermesProfile
 from maintd.sqlite.schema import Schema
 

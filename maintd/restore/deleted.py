@@ -6,17 +6,17 @@ since VACUUM moves rowids. Only a table without one goes by rowid.
 
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from maintd import profiles, units
+from maintd import profiles
 from maintd.backups import snapshot, timeline
 from maintd.points import Facts, Point
 from maintd.points.versions import Versions, scan
 from maintd.profiles.layout import Layout
 from maintd.restore.pruned import archives_since
 from maintd.sqlite import skeleton
-from maintd.sqlite.connection import Connection, among, attached, column, listed, quote, value
+from maintd.sqlite.connection import among, attached, column, listed, quote, value
 from maintd.sqlite.relations import references
 from maintd.sqlite.schema import OURS, Schema, Shape, name_list
 from maintd.visit import Visit
@@ -72,7 +72,8 @@ class Search:
                     lost.execute(f"ALTER TABLE main.{quote(table)} ADD COLUMN {OLD_ROWID}")
             chains = timeline.log_of(visit.target).chains()
             visit.control.step("reading the points")
-            for facts in self._versions.heaps(first, chains[chains.index(first.chain) + 1 :] if first.chain in chains else chains):
+            later = chains[chains.index(first.chain) + 1 :] if first.chain in chains else chains
+            for facts in self._versions.heaps(first, later):
                 with attached(lost, visit.scratch("heap.db"), _HEAP):
                     self._take(facts)
             if any(map(self._count, self._shapes)):
@@ -104,10 +105,10 @@ class Search:
                 continue
             with self._visit.db.long_read(self._lost, "looking for deleted rows"):
                 source, live = scan(self._lost, _HEAP, table, "old"), f"{_LIVE}.{quote(table)} AS new"
-                if not shape.primary_key and facts.marks.schema_version != self._schema_version:
-                    if self._has_moved(source, live, quote(shape.key[0]), same(common, "new", "old")):
-                        self._give_up(table, "it has no primary key, and a VACUUM has renumbered its rows")
-                        continue
+                may_have_moved = not shape.primary_key and facts.marks.schema_version != self._schema_version
+                if may_have_moved and self._has_moved(source, live, quote(shape.key[0]), same(common, "new", "old")):
+                    self._give_up(table, "it has no primary key, and a VACUUM has renumbered its rows")
+                    continue
                 if key_of(shape) == [shape.rowid]:
                     self._note_returns(table, source, live, common)
                 if table in self._shapes:
@@ -157,7 +158,9 @@ class Search:
                 continue
             left = (self._versions.left_at[table].keys() - self._came_back[table]) | self._versions.reused[table]
             rowid = quote(shape.key[0])
-            taken = column(self._lost, f"SELECT {rowid} FROM {_LIVE}.{quote(table)} WHERE {rowid} {among()}", listed(left))
+            taken = column(
+                self._lost, f"SELECT {rowid} FROM {_LIVE}.{quote(table)} WHERE {rowid} {among()}", listed(left)
+            )
             if table in self._shapes:
                 self._found.reused[table] += len(taken)
             for key in self._keys:

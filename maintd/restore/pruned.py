@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from maintd.backups import catalog, snapshot, sources, timeline
+from maintd.backups import catalog, snapshot, sources
 from maintd.model import Run
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
@@ -47,7 +47,11 @@ def _plan_again(visit: Visit, run: Run, moment: datetime, out: Path) -> bool:
         if retention is None:
             return False
         retention.plan(model)
-        with closing(snapshot.start_like(model, out)) as archive, attached(archive, before, BACKUP), transaction(archive):
+        with (
+            closing(snapshot.start_like(model, out)) as archive,
+            attached(archive, before, BACKUP),
+            transaction(archive),
+        ):
             skeleton.create(archive, model, Schema.read(model), retention.keys(model))
             retention.archive(archive)
     return True

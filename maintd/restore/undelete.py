@@ -66,7 +66,9 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
         notes += _put_sessions_back(visit, layout, given, found)
         added = _Rows(visit, given, found, list(planned)).put_back()
     if refused := planned - added:
-        notes.append(f"Left out, as their parents are gone or later rows have their unique values: {_counted(refused)}.")
+        notes.append(
+            f"Left out, as their parents are gone or later rows have their unique values: {_counted(refused)}."
+        )
         figures["refused"] = dict(refused)
     return result(f"Put back {_counted(added, found.sessions) or 'nothing'}, {ago}.", added)
 
@@ -98,7 +100,9 @@ def _choose(
 def _is_opaque(layout: Layout, table: str) -> bool:
     """Whether it may belong to a virtual table whose module we lack, and so cannot be asked."""
     modules = ((d.name, module_of(d)) for d in layout.stored.definitions if is_virtual(d))
-    return any(table.startswith(f"{name}_") and not (module or "").startswith(("fts", "rtree")) for name, module in modules)
+    return any(
+        table.startswith(f"{name}_") and not (module or "").startswith(("fts", "rtree")) for name, module in modules
+    )
 
 
 def _is_there(visit: Visit, layout: Layout, session: str) -> bool:
@@ -153,7 +157,9 @@ class _Rows:
             for table in _parents_first(reader, given, tables):
                 address = Shape.of(lost, table).key
                 self._statements[table] = _insertion(table, Shape.of(reader, table), address)
-                self._waiting += [(table, key) for key in rows(lost, f"SELECT {name_list(address)} FROM {quote(table)}")]
+                self._waiting += [
+                    (table, key) for key in rows(lost, f"SELECT {name_list(address)} FROM {quote(table)}")
+                ]
 
     def put_back(self) -> Counter[str]:
         if self._waiting:
@@ -187,7 +193,11 @@ class _Rows:
 
 def _insertion(table: str, shape: Shape, address: list[str]) -> str:
     """SQL that adds one row, under its old rowid if that is free. The table's own ON CONFLICT REPLACE is overruled."""
-    names, values, live = list(shape.everything), [f"old.{quote(name)}" for name in shape.everything], f"main.{quote(table)}"
+    names, values, live = (
+        list(shape.everything),
+        [f"old.{quote(name)}" for name in shape.everything],
+        f"main.{quote(table)}",
+    )
     if shape.hidden_rowid and shape.primary_key:
         taken = f"SELECT 1 FROM {live} AS new WHERE new.{quote(shape.key[0])} = old.{OLD_ROWID}"
         values[0] = f"iif(EXISTS ({taken}), NULL, old.{OLD_ROWID})"
@@ -200,6 +210,8 @@ def _insertion(table: str, shape: Shape, address: list[str]) -> str:
 def _parents_first(reader: Connection, given: Circumstances, tables: list[str]) -> list[str]:
     keys = [key for key in references(reader, given.schema) if key.parent in tables and key.parent != key.child]
     try:
-        return list(TopologicalSorter({t: [key.parent for key in keys if key.child == t] for t in tables}).static_order())
+        return list(
+            TopologicalSorter({t: [key.parent for key in keys if key.child == t] for t in tables}).static_order()
+        )
     except CycleError:
         return tables

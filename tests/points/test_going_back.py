@@ -1,5 +1,7 @@
 """What may become a point, and which copy a restore takes."""
 
+from maintd.daemon import overview
+from maintd.daemon.presence import Presence
 import shutil
 from functools import partial
 
@@ -128,3 +130,29 @@ def test_a_database_with_an_unsafe_holder_is_not_opened(notes):
         capture(notes, expect=3)
         assert count_points(notes) == 0
         assert not notes.path.with_name("notes.db-wal").exists()
+
+
+@pytest.mark.parametrize("way_out", ["restore", "accept"])
+def test_a_wipe_holds_captures_even_without_the_state_folder_until_a_person_decides(notes, way_out):
+    capture(notes)
+    truth = stores.contents(notes.path)
+    shutil.rmtree(notes.state_home)
+    lose(notes.path)
+    capture(notes, "CREATE TABLE notes (id INTEGER PRIMARY KEY AUTOINCREMENT, body TEXT)", expect=3)
+    assert [problem.kind for problem in overview.gather(notes, Presence()).problems][0] == "history_missing"
+    managed.run(notes, "backup", expect=3)
+    if way_out == "restore":
+        restore(notes)
+        assert stores.contents(notes.path) == truth
+    else:
+        managed.attend(notes, partial(store.accept, yes=True))
+    capture(notes, ADD)
+    assert count_points(notes) == 2
+
+
+def test_a_capture_does_not_wait_for_a_run(notes):
+    managed.run(notes, "backup", control=managed.At("compressing", lambda: capture(notes, ADD)))
+    truth = stores.contents(notes.path)
+    lose(notes.path)
+    restore(notes)
+    assert stores.contents(notes.path) == truth

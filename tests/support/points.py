@@ -1,5 +1,7 @@
 """Capturing and going back, in the test's own process."""
 
+from maintd import runner
+from maintd.control import Control
 from functools import partial
 
 from maintd.jobs import capture as capturing
@@ -20,7 +22,8 @@ def capture(target, statements=None, expect=0):
     """Returns a time at which that point is the newest."""
     if statements:
         script(target.path, statements)
-    managed.attend(target, capturing.run, expect=expect)
+    run = runner.beside(target, Control(), "capture", capturing.run)
+    assert run.exit_code == expect and not managed.crashed(run), run.jobs
     return now().isoformat()
 
 
