@@ -5,7 +5,7 @@ Each note's modification time is the moment up to which that copy is known to be
 
 import os
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +17,7 @@ from maintd.errors import AttentionError, DeferredError, MaintdError
 from maintd.model import now
 
 Place = Literal["local", "offsite"]
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Lag(msgspec.Struct, kw_only=True):
@@ -36,7 +37,7 @@ def read(target: Target, place: Place) -> Lag | None:
     with suppress(OSError, msgspec.DecodeError, UnicodeError), _file(target, place).open("rb") as file:
         lag = msgspec.json.decode(file.read(), type=Lag)
         seconds = os.fstat(file.fileno()).st_mtime
-        lag.current_at = datetime.fromtimestamp(seconds, UTC) if seconds else None
+        lag.current_at = _EPOCH + timedelta(seconds=seconds) if seconds else None
         return lag
     return None
 

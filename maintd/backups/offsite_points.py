@@ -12,17 +12,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from maintd import files
-from maintd.backups import lag, timeline
+from maintd.backups import lag, provenance, timeline
 from maintd.backups.rclone import ALIAS, NotFoundError, Remote
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BadCopyError, BusyError, MaintdError
-from maintd.points import Chain, PointLog
+from maintd.points import Chain, PointLog, describe
 from maintd.points.chain import SEALED
 from maintd.visit import Visit
 
@@ -84,7 +85,15 @@ def fetched(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
             files.need_space(folder, sum(remote.segments(chain).values()), "fetching the points")
             visit.control.step("fetching the points")
             remote.get(chain, files.make_folder(folder))
-            yield replace(chain, path=folder)
+            if not _is_anothers(visit.target, here := replace(chain, path=folder)):
+                yield here
+
+
+def _is_anothers(target: Target, chain: Chain) -> bool:
+    """The remote's folder goes by name alone."""
+    with suppress(BadCopyError):  # for the search to report
+        return any(provenance.is_anothers(target, describe(base).source) for base in islice(chain.points(), 1))
+    return False
 
 
 def send(target: Target, control: Control, *, thorough: bool = False) -> int:

@@ -44,6 +44,8 @@ class Origin:
     search_settings: SearchSettings = field(default_factory=dict)
     point: Point | None = None
     """Set if it is one, and not a backup."""
+    source: str | None = None
+    """The path of the database that it was made of, if it says."""
 
     @property
     def title(self) -> str:
@@ -153,7 +155,7 @@ def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
     else:
         path, manifest = copy, verify.open_copy(copy, plain, visit.control)
     facts = (manifest.wal, manifest.cuts_at_nul, manifest.kind, manifest.search_settings)
-    return Origin(path, plain, manifest.created_at, Schema(manifest.schema), *facts)
+    return Origin(path, plain, manifest.created_at, Schema(manifest.schema), *facts, source=manifest.source)
 
 
 def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
@@ -165,7 +167,7 @@ def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
             f"The database in {name_of(point)} is damaged: {damage or findings[0]}.", "Try an earlier time."
         )
     schema = Schema(facts.schema)
-    return Origin(point.chain.path, plain, point.time, schema, facts.header.wal, facts.cuts_at_nul, point=point)
+    return Origin(point.chain.path, plain, point.time, schema, facts.header.wal, facts.cuts_at_nul, point=point, source=facts.source)
 
 
 def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:

@@ -64,7 +64,7 @@ def _render(console: Console, difference: comparing.Difference) -> None:
 @click.command()
 @click.option("--since", metavar="TIME", required=True, help="As for `restore --at`.")
 @click.option("--table", "tables", metavar="NAME", multiple=True, help="Only rows of this table. Repeatable.")
-@click.option("--session", metavar="ID", help="Only this session.")
+@click.option("--session", metavar="ID", help="Only this session: its id, the start of that, or its title.")
 @yes_option
 @dry_run_option
 @common_options

@@ -1,14 +1,9 @@
 """Maintain a sample store beside a live writer, heal it, and undelete from it. Every step is the real one."""
 
-from contextlib import closing
-from functools import partial
-from maintd.demo.writer import PATIENCE_MS
-from maintd.jobs import capture
-from maintd.model import now
-from maintd.restore.undelete import undelete
-from maintd.sqlite.connection import open_reader, open_writer, rows, transaction, value
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,9 +12,12 @@ from maintd import runner, units
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.demo import sample
-from maintd.demo.writer import Report, writing
+from maintd.demo.writer import PATIENCE_MS, Report, writing
 from maintd.errors import Exit
-from maintd.model import Run
+from maintd.jobs import capture
+from maintd.model import Run, now
+from maintd.restore.undelete import undelete
+from maintd.sqlite.connection import open_reader, open_writer, rows, transaction, value
 
 News = str | Run
 _CONVERSATION = "SELECT id, role, content FROM messages WHERE session_id = ?"

@@ -3,7 +3,7 @@
 from functools import partial
 
 from maintd import profiles, state, units
-from maintd.backups import lag, offsite_points, timeline
+from maintd.backups import catalog, lag, offsite_points, timeline
 from maintd.backups.timeline import Hold
 from maintd.config import moments
 from maintd.config.settings import Target
@@ -102,6 +102,7 @@ def require_fit(target: Target, control: Control) -> Record:
     """All that can be told without opening the database. Returns its record."""
     visit = Visit(target, control, state.load(target), dry_run=True)
     refuse_on(preflight.look(visit))
+    catalog.require_disk(target)
     record, held = visit.record, timeline.hold(target)
     if record.history_missing:
         raise AttentionError(*_went_back(record.history_missing))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import structlog
 
-from maintd.backups import sources, timeline
+from maintd.backups import provenance, sources, timeline
+from maintd.backups.offsite import RemoteCopy
 from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.health import set_aside
@@ -99,7 +100,11 @@ def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
 def _first_good(visit: Visit, copies: Iterable[sources.Copy], plain: Path) -> Origin | None:
     for copy in copies:
         try:
-            return _open_backup(visit, copy, plain)
+            found = _open_backup(visit, copy, plain)
+            # The local catalog has judged its own. A remote folder goes by name alone.
+            if isinstance(copy, RemoteCopy) and found.source and provenance.is_anothers(visit.target, found.source):
+                raise BadCopyError(f"It is a copy of another database, {found.source}.")
+            return found
         except BadCopyError as error:
             structlog.get_logger().warning("backup.unusable", file=sources.name_of(copy), reason=error.cause)
     return None

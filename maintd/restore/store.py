@@ -99,12 +99,6 @@ def _better(visit: Visit, origin: Origin, moment: datetime | None) -> Iterator[s
 def restore_session_at(visit: Visit, session: str, at: str) -> JobResult:
     point = sources.point_at(visit, moments.parse(at, now()))
     origin = sources.open_copy(visit, point, visit.scratch(sources.name_of(point)))
-    with closing(open_frozen(origin.plain)) as copy:
-        known = profiles.detect(origin.schema).sessions
-        if known and not known.holds(copy, session):
-            raise UsageError(
-                f"There is no session {session} in {origin.title}.", "`maintd diff TIME` names those that are gone."
-            )
     return sessions.restore_session(visit, session, origin.plain)
 
 
@@ -171,7 +165,7 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
 
 
 def _refuse_if_held(visit: Visit) -> None:
-    if not visit.target.service:
+    if not app_service.can_stop(visit.target):
         with timeline.paused(visit.target, visit.control):
             require_alone(visit)
 

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from maintd import profiles, units
 from maintd.backups import sources
 from maintd.config import moments
-from maintd.errors import UsageError
+from maintd.errors import BusyError, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import Figures, JobResult, Status, now
@@ -18,7 +18,7 @@ from maintd.profiles.retention import Circumstances
 from maintd.restore.adding import adding
 from maintd.restore.deleted import OLD_ROWID, Deleted, Search, key_of, same
 from maintd.restore.store import confirm
-from maintd.sqlite import raw
+from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, rows
 from maintd.sqlite.constraints import all_or_nothing, without_checks
 from maintd.sqlite.relations import references
@@ -42,6 +42,7 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
     first = sources.point_at(visit, moment)
     found = Search(visit, layout, [*family, *others]).since(first)
     if session is not None:
+        session = session if _is_there(visit, layout, session) else _meant(layout, found, session.strip())
         found.sessions = {id: count for id, count in found.sessions.items() if id == session}
     planned = Counter({table: count for table, count in found.rows.items() if table in others})
     notes += _left_alone(found)
@@ -105,6 +106,19 @@ def _is_opaque(layout: Layout, table: str) -> bool:
     )
 
 
+def _meant(layout: Layout, found: Deleted, text: str) -> str:
+    """The id of the deleted session that has this for its id or title, or for the start of its id."""
+    assert layout.profile.sessions
+    with closing(open_frozen(found.file)) as lost:
+        titles = layout.profile.sessions.titles(lost)
+    if text in found.sessions or not text:
+        return text
+    ids = [id for id in found.sessions if id.startswith(text) or titles.get(id, "").casefold() == text.casefold()]
+    if len(ids) > 1:
+        raise UsageError(f"Several deleted sessions match: {', '.join(ids[:_SESSIONS_NAMED])}.", "Give the whole id.")
+    return ids[0] if ids else text
+
+
 def _is_there(visit: Visit, layout: Layout, session: str) -> bool:
     with visit.db.read() as reader:
         return bool(layout.profile.sessions and layout.profile.sessions.holds(reader, session))
@@ -137,6 +151,8 @@ def _put_sessions_back(visit: Visit, layout: Layout, given: Circumstances, found
         layout.profile.sessions.gather(gathered, found.file, session)
         work = layout.profile.sessions.reinstatement(visit.db, given, gathered, session)
         work.plan()
+        if work.outcome.too_large_to_add_live and holders.find(visit.target.path):
+            raise BusyError(f"{session} is too large to put in order beside Hermes.", "Stop Hermes and try again.")
         work.carry_out()
         found.sessions[session] = work.outcome.messages
         notes += [f"{session}: {note}" for note in work.outcome.notes]

@@ -1,7 +1,5 @@
 """What may become a point, and which copy a restore takes."""
 
-from maintd.daemon import overview
-from maintd.daemon.presence import Presence
 import shutil
 from functools import partial
 
@@ -9,6 +7,8 @@ import pytest
 
 from maintd.backups import timeline
 from maintd.control import Control
+from maintd.daemon import overview
+from maintd.daemon.presence import Presence
 from maintd.errors import AttentionError
 from maintd.jobs.capture import Recorder
 from maintd.restore import store
@@ -139,7 +139,7 @@ def test_a_wipe_holds_captures_even_without_the_state_folder_until_a_person_deci
     shutil.rmtree(notes.state_home)
     lose(notes.path)
     capture(notes, "CREATE TABLE notes (id INTEGER PRIMARY KEY AUTOINCREMENT, body TEXT)", expect=3)
-    assert [problem.kind for problem in overview.gather(notes, Presence()).problems][0] == "history_missing"
+    assert overview.gather(notes, Presence()).problems[0].kind == "history_missing"
     managed.run(notes, "backup", expect=3)
     if way_out == "restore":
         restore(notes)

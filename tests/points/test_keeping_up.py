@@ -116,7 +116,11 @@ def test_a_remote_that_is_down_is_told_of_and_caught_up_with(sending, tmp_path):
     with freeze_time(now() + timedelta(minutes=20)):
         assert problems(sending) == ["points_behind:offsite"]
         managed.check(sending, quick=True)
-    behind = {tuple(labels): value for name, labels, value in metrics._samples(history.standing(sending)) if name == "points_behind_seconds"}
+    behind = {
+        tuple(labels): value
+        for name, labels, value in metrics._samples(history.standing(sending))
+        if name == "points_behind_seconds"
+    }
     assert behind["offsite",] > behind["local",] > 1_000
     (tmp_path / "remote").unlink()
     (tmp_path / "away").rename(tmp_path / "remote")
@@ -166,3 +170,17 @@ def test_verify_finds_a_bad_point_and_status_knows_until_the_next_capture(notes)
     script(notes.path, ADD)
     capture(notes)
     assert problems(notes) == []
+
+
+def test_two_databases_of_one_name_neither_restore_nor_rotate_each_others_copies(sending, tmp_path):
+    one = replace(sending, backup=replace(sending.backup, dir=tmp_path / "shared", keep_last=1, keep_weekly=0))
+    other = replace(one, path=tmp_path / "other" / "notes.db")
+    other.path.parent.mkdir()
+    truth = stores.contents(one.path)
+    managed.run(one, "backup")
+    capture(other, "CREATE TABLE others (x); INSERT INTO others VALUES (1)")
+    managed.run(other, "backup")
+    shutil.rmtree(tmp_path / "shared")
+    lose(one.path)
+    restore(one)
+    assert stores.contents(one.path) == truth

@@ -21,7 +21,7 @@ CHATS = """
     CREATE TABLE chats (id INTEGER PRIMARY KEY, title UNIQUE ON CONFLICT REPLACE, forked_from REFERENCES chats);
     CREATE TABLE lines (id TEXT PRIMARY KEY, chat REFERENCES chats ON DELETE CASCADE, body);
     INSERT INTO chats VALUES (1, 'one', 2), (2, 'two', NULL), (3, 'three', NULL);
-    INSERT INTO lines VALUES ('a', 1, 'first'), ('b', 2, x'00ff'), ('c', 3, CAST(x'ff00fe' AS TEXT) || ''), ('d', 3, 1.0);
+    INSERT INTO lines VALUES ('a', 1, '1'), ('b', 2, x'00ff'), ('c', 3, CAST(x'ff00fe00' AS TEXT)), ('d', 3, 1.0);
 """
 KEYS_ON = "PRAGMA foreign_keys = ON;"
 LINES = "SELECT rowid, id, chat, typeof(body), hex(body) FROM lines ORDER BY id"
@@ -47,9 +47,13 @@ def test_diff_between_times_and_backups(notes):
 
 
 def test_rows_come_back_as_they_last_were_even_if_they_came_after_the_time(notes, monkeypatch):
-    since = capture(notes, "CREATE TABLE tags (weight, name PRIMARY KEY) WITHOUT ROWID; CREATE INDEX w ON tags (weight)")
+    since = capture(
+        notes, "CREATE TABLE tags (weight, name PRIMARY KEY) WITHOUT ROWID; CREATE INDEX w ON tags (weight)"
+    )
     capture(notes, "INSERT INTO notes VALUES (900, 'brief'); INSERT INTO tags VALUES (1, 'z'), (2, 'a'), (0, 'm')")
-    capture(notes, "UPDATE notes SET body = 'edited' WHERE id IN (5, 900); UPDATE tags SET weight = -1 WHERE name = 'z'")
+    capture(
+        notes, "UPDATE notes SET body = 'edited' WHERE id IN (5, 900); UPDATE tags SET weight = -1 WHERE name = 'z'"
+    )
     truth = stores.contents(notes.path)
     capture(notes, "DELETE FROM notes WHERE id IN (900, 5) OR id % 3 = 0; DELETE FROM tags WHERE name != 'm'; VACUUM")
     capture(notes, "ALTER TABLE notes ADD COLUMN stars DEFAULT 3; UPDATE notes SET stars = 5 WHERE id = 1")
@@ -127,13 +131,16 @@ def test_hermes_gets_its_conversations_back_once_each_beside_a_live_writer(targe
             say('retried', 'ok', 'ok', 'wrong')
             say('gone', 'ok')
         """)
+        first = app.value("SELECT min(id) FROM messages WHERE session_id = 'cut'")
         since = capture(target)
         app.python("say('brief', 'ok', 'ok'); say('gone', 'ok', 'more')")
         middle = capture(target)
         app.python("rewrite('gone', 'ok', 'ok', 'more', 'again'); rewrite('retried', 'ok', 'ok')")
         capture(target)
         app.python("hermes.delete_session('brief'); hermes.delete_session('gone'); say('later', 'new')")
-        app.sql("DELETE FROM messages WHERE session_id = 'cut' AND id > (SELECT min(id) FROM messages WHERE session_id = 'cut')")
+        app.sql(
+            "DELETE FROM messages WHERE session_id = 'cut' AND id > ?", first
+        )
         capture(target)
 
         changes = runner.consult(target, Control(), partial(diff.between, first=middle, second=None)).sessions
@@ -141,7 +148,7 @@ def test_hermes_gets_its_conversations_back_once_each_beside_a_live_writer(targe
         assert ([s.id for s in changes.shortened], [s.id for s in changes.added]) == (["cut", "retried"], ["later"])
 
         undelete(target, since, session="nobody", expect=2)
-        assert undelete(target, since, session="brief").figures["sessions"] == {"brief": 2}
+        assert undelete(target, since, session=" bri").figures["sessions"] == {"brief": 2}
         with LiveWriter(target.path) as writer:
             undelete(target, since)
         writer.assert_undisturbed()

@@ -1,9 +1,9 @@
 """Capturing and going back, in the test's own process."""
 
-from maintd import runner
-from maintd.control import Control
 from functools import partial
 
+from maintd import runner
+from maintd.control import Control
 from maintd.jobs import capture as capturing
 from maintd.model import now
 from maintd.restore import store
