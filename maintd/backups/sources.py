@@ -167,7 +167,16 @@ def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
             f"The database in {name_of(point)} is damaged: {damage or findings[0]}.", "Try an earlier time."
         )
     schema = Schema(facts.schema)
-    return Origin(point.chain.path, plain, point.time, schema, facts.header.wal, facts.cuts_at_nul, point=point, source=facts.source)
+    return Origin(
+        point.chain.path,
+        plain,
+        point.time,
+        schema,
+        facts.header.wal,
+        facts.cuts_at_nul,
+        point=point,
+        source=facts.source,
+    )
 
 
 def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:

@@ -12,10 +12,10 @@ from maintd.errors import AttentionError, MaintdError
 from maintd.health import continuity, preflight
 from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
 from maintd.model import JobResult, Marks, Status, now
-from maintd.points import Captured, Capturer, UnwrittenChangeError
+from maintd.points import Captured, Capturer, Facts, UnwrittenChangeError
 from maintd.profiles.layout import Layout
 from maintd.search import habits
-from maintd.sqlite.connection import Connection
+from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
 from maintd.state import Record
@@ -78,7 +78,7 @@ class Recorder:
         last = self._capturer.last_facts()
         if last and last.era == self._capturer.era:
             essential = essential or profiles.detect(Schema(last.schema)).counted
-            if reason := continuity.went_backwards(last.marks, marks, essential):
+            if reason := continuity.went_backwards(last.marks, marks, essential) or _replaced(reader, last, marks):
                 raise _WentBackError(reason)
         elif record.marks and (reason := continuity.went_backwards(record.marks, marks, essential)):
             # With no hold: the probe judges by the record too, and a restore may be just about to save it.
@@ -96,6 +96,18 @@ class Recorder:
                         found[index.name] = reason
             self._surveyed = schema_version, found
         return self._surveyed[1]
+
+
+def _replaced(reader: Connection, last: Facts, marks: Marks) -> str | None:
+    """For a database with no sequence to show it. Only VACUUM shortens a file, and that raises the schema's version."""
+    before = last.marks
+    shortened = not last.header.auto_vacuum and value(reader, "PRAGMA page_count") < before.used_pages
+    if marks.schema_version < before.schema_version or (marks.schema_version == before.schema_version and shortened):
+        had = sum(last.rows.get(table, 0) for table in before.tables)
+        has = sum(value(reader, f"SELECT count(*) FROM {quote(table)} NOT INDEXED") for table in marks.tables)
+        if has < had:
+            return f"it was replaced by a file with {units.count(has, 'row')} in place of {had:,}"
+    return None
 
 
 def require_fit(target: Target, control: Control) -> Record:

@@ -7,7 +7,7 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from maintd import app_service, gate, profiles
+from maintd import app_service, gate
 from maintd.backups import catalog, raw_copies, sources, timeline
 from maintd.backups.sources import Origin
 from maintd.config import moments
@@ -21,7 +21,7 @@ from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
 from maintd.sqlite import overwrite, raw
-from maintd.sqlite.connection import open_frozen, open_scratch, value
+from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import catching_damage
 from maintd.units import when
 from maintd.visit import Visit

@@ -156,3 +156,15 @@ def test_a_capture_does_not_wait_for_a_run(notes):
     lose(notes.path)
     restore(notes)
     assert stores.contents(notes.path) == truth
+
+
+@pytest.mark.parametrize(("fate", "code"), [("emptied", 3), ("older", 3), ("deleted", 0), ("vacuumed", 0)])
+def test_with_no_sequence_a_replaced_file_is_told_from_a_deletion(tmp_path, make_target, fate, code):
+    target, table = make_target(tmp_path / "plain.db"), "CREATE TABLE t (x);"
+    script(target.path, f"{table} INSERT INTO t VALUES (1)")
+    older = target.path.read_bytes()
+    capture(target, "INSERT INTO t VALUES (zeroblob(50000))")
+    if fate in ("emptied", "older"):
+        target.path.write_bytes(older if fate == "older" else b"")
+    changes = {"emptied": table, "deleted": "DELETE FROM t", "vacuumed": "DELETE FROM t; VACUUM"}
+    capture(target, changes.get(fate), expect=code)

@@ -138,9 +138,7 @@ def test_hermes_gets_its_conversations_back_once_each_beside_a_live_writer(targe
         app.python("rewrite('gone', 'ok', 'ok', 'more', 'again'); rewrite('retried', 'ok', 'ok')")
         capture(target)
         app.python("hermes.delete_session('brief'); hermes.delete_session('gone'); say('later', 'new')")
-        app.sql(
-            "DELETE FROM messages WHERE session_id = 'cut' AND id > ?", first
-        )
+        app.sql("DELETE FROM messages WHERE session_id = 'cut' AND id > ?", first)
         capture(target)
 
         changes = runner.consult(target, Control(), partial(diff.between, first=middle, second=None)).sessions
