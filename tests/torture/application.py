@@ -15,6 +15,7 @@ from tests.support.fts_faults import FAULTS
 from tests.support.programs import damage
 from tests.torture import old_sqlite
 from tests.torture.ledger import CANARY, Ledger
+from tests.torture.neighbours import *  # noqa: F403  (they are started from this module too)
 
 INDEXES = ("messages_fts", "messages_fts_trigram")
 OPTIMIZE_EVERY = 7

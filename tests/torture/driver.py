@@ -104,10 +104,12 @@ def _target(store):
     return Target(store.path, "hermes", store.state, backup=BackupSettings(keep_last=2, keep_weekly=0))
 
 
-def _do(work, target, control):
+def _do(work, target, control, source):
     match work:
         case "jobs":
             return runner.run_jobs(target, control, wait_s=0)
+        case "weekly":
+            return runner.run_jobs(target, control, full_check=True, wait_s=0)
         case "backup":
             return runner.run_jobs(target, control, ["backup"], wait_s=0)
         case "check" | "probe":
@@ -117,13 +119,13 @@ def _do(work, target, control):
             job = partial(ladder.climb, options=ladder.Options(allow_loss=True))
             return runner.attend(target, control, "repair", job, wait_s=0)
         case "restore":
-            job = partial(restore.restore, backup=None, to=None, yes=True)
+            job = partial(restore.restore, backup=source, to=None, yes=True)
             return runner.attend(target, control, work, job, wait_s=0, must_exist=False)
         case "undo":
             return runner.attend(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
 
 
-def maintain(store, work, *, at=None, action=None, note=None, removal=None):
+def maintain(store, work, *, at=None, action=None, note=None, removal=None, source=None):
     """`at` is a boundary's number or name, or 0 for the start. `action` is "die", "wait", or a jump of the clock."""
 
     def act(name):
@@ -149,7 +151,7 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None):
     if at == 0:
         act("the start")
     began = time.monotonic()
-    run = _do(work, _target(store), control)
+    run = _do(work, _target(store), control, source)
     return {
         "code": int(run.exit_code),
         "jobs": {job.job: (str(job.status), job.summary) for job in run.jobs},
@@ -159,6 +161,11 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None):
         "lost_locks": control.lost_locks,
         "descriptors": len(_descriptors(store.path)),
     }
+
+
+def unpack(backup, plain):
+    container.unpack(backup, plain, Control())
+    return plain
 
 
 def unpack_archives(store, folder):

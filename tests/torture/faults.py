@@ -102,23 +102,27 @@ def backup_disk_nearly_full(play):
     return outcome
 
 
-def _fail_calls(play, calls):
-    """strace fails the calls of our own child. A failed fsync leaves the data in the cache, as on a real disk."""
-    scene, tracer = play.scene, None
+def tracing(scene, pid, calls, injection):
+    """Attach strace to a child of ours. Returns the tracer, and the file that it writes."""
     trace, said = scene.stem("strace"), scene.stem("attach")
-    when = (
-        f"{scene.rng.choice([1, 1, 2, 3, 9, 40] if calls.startswith('p') else [1, 1, 2])}{scene.rng.choice(['', '+'])}"
-    )
+    options = ["-f", "-o", trace, f"--trace={calls}", f"--inject={calls}:{injection}"]
+    with said.open("w") as stderr:
+        tracer = subprocess.Popen(["strace", *options, "-p", str(pid)], stderr=stderr)
+    scene.callback(tracer.wait)
+    scene.callback(tracer.kill)
+    wait_until(lambda: "attached" in said.read_text() or tracer.poll() is not None)
+    if tracer.poll() is not None:
+        raise HarnessError(said.read_text())
+    return tracer, trace
+
+
+def _fail_calls(play, calls):
+    """A failed fsync leaves the data in the cache, as on a real disk."""
+    rng, tracer = play.scene.rng, None
+    when = f"{rng.choice([1, 1, 2, 3, 9, 40] if calls.startswith('p') else [1, 1, 2])}{rng.choice(['', '+'])}"
     with play.paused() as run:
         if not run.ended():
-            options = ["-f", "-o", trace, f"--trace={calls}", f"--inject={calls}:error=EIO:when={when}"]
-            with said.open("w") as stderr:
-                tracer = subprocess.Popen(["strace", *options, "-p", str(run.pid)], stderr=stderr)
-            scene.callback(tracer.wait)
-            scene.callback(tracer.kill)
-            wait_until(lambda: "attached" in said.read_text() or tracer.poll() is not None)
-            if tracer.poll() is not None:
-                raise HarnessError(said.read_text())
+            tracer, trace = tracing(play.scene, run.pid, calls, f"error=EIO:when={when}")
     outcome = run.result()
     if tracer and (tracer.wait() or "INJECTED" not in trace.read_text()):
         play.met = None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tests.support import stores
 from tests.support.app import AppError
+from tests.torture import situations  # noqa: F401  (it adds its faults)
 from tests.torture.faults import FAULTS, REPAIRS, RETURNS
 from tests.torture.forks import HarnessError, wait_until
 from tests.torture.ledger import CANARY
@@ -43,6 +44,8 @@ class Play:
         self.problems, self.met, self.outcome, self.acknowledged = [], None, None, 0
         self.runs_to_finish, self.application_keeps_days, self.must_keep_names = 1, None, set()
         self._replaced, self._excused = [], set()
+        self.strangers = set()
+        """The names of backups that are another database's."""
 
     def run(self):
         round = self.round
@@ -65,6 +68,9 @@ class Play:
         if not condition:
             self.problems.append(problem)
 
+    def expect_another_file(self):
+        self._inode = self.scene.store.path.stat().st_ino
+
     def start(self, action=None):
         self._note = self.scene.stem("boundary")
         at = None if action is None else self.round.at
@@ -83,7 +89,7 @@ class Play:
             self.met = self._note.read_text()
             self._note.unlink()
 
-    def _must(self, work, **options):
+    def must(self, work, **options):
         outcome = self.scene.maintd(work, removal=self.round.removal, **options).result()
         self.expect(outcome["code"] == 0, f"{work} did not succeed: {outcome['jobs']}")
         return outcome
@@ -95,7 +101,7 @@ class Play:
             scene.mount(home if self.round.fault.startswith("database") else home / "backups")
         shutil.copytree(source, home, dirs_exist_ok=True)
         self._inode = scene.store.path.stat().st_ino
-        self._must("probe")
+        self.must("probe")
         damage = DAMAGE[work][self.round.seed // 2 % len(DAMAGE[work])] if work in REPAIRS else None
         if damage in stores.DAMAGE_KINDS:  # these need the file closed
             scene.app("hurt", kind=damage, seed=self.round.seed).result()
@@ -106,10 +112,10 @@ class Play:
         if work in RETURNS:
             scene.stop_writers(kill=True)  # leaves the newest writes in the WAL
             self._replaced = list(scene.ledgers)
-            self._must("probe")
+            self.must("probe")
             self._before_restore = scene.read()["messages"]
         if work == "undo":
-            self._must("restore")
+            self.must("restore")
 
     def _meet_fault(self):
         scene, work = self.scene, self.round.work
@@ -134,10 +140,10 @@ class Play:
         scene.let_write()
         if work in REPAIRS:
             self._excused = set(scene.ledgers)
-            self._judge_conduct(self._must(work))
+            self._judge_conduct(self.must(work))
             self.expect(list(scene.store.backups.glob("raw/damaged-*/state.db")), "rule 8: no raw copy was kept")
         for _ in range(self.runs_to_finish):
-            outcome = self._must("jobs")
+            outcome = self.must("jobs")
         self._judge_conduct(outcome)
         undone = {job: said for job, (status, said) in outcome["jobs"].items() if status not in ("ok", "skipped")}
         # A checkpoint gives way to the writers by design.
@@ -154,11 +160,11 @@ class Play:
             self.scene.ledgers = late if self._restored else self.scene.ledgers
         else:
             if not done:
-                self._must(work)
+                self.must(work)
             if work == "restore":
                 restored = self.scene.read()["messages"]
                 self.expect(restored == self._original["messages"], "the restore did not bring the backup back")
-                self._must("undo")
+                self.must("undo")
         self._replaced = []
 
     def _judge_conduct(self, outcome):
@@ -209,7 +215,8 @@ class Play:
         if files in self._theatre.restorable:
             return
         with Scene(self._theatre, self.round.layout, self.round.journal, "elsewhere") as elsewhere:
-            shutil.copytree(self.scene.store.backups, elsewhere.store.backups, ignore=shutil.ignore_patterns("raw"))
+            ignored = shutil.ignore_patterns("raw", *self.strangers)
+            shutil.copytree(self.scene.store.backups, elsewhere.store.backups, ignore=ignored)
             outcome = elsewhere.maintd("restore").result()
             self.expect(outcome["code"] == 0, f"rule 8: {when}, no backup restores: {outcome['jobs']}")
             if outcome["code"] == 0:

@@ -79,7 +79,7 @@ class Scene(ExitStack):
 
     def __init__(self, theatre, layout, journal, kind="round", seed=0):
         super().__init__()
-        self._theatre, self.rng, self._numbers = theatre, random.Random(seed), itertools.count(1)
+        self.theatre, self.rng, self._numbers = theatre, random.Random(seed), itertools.count(1)
         self.folder = theatre.new_folder(kind)
         self.store = Store(self.folder / "hermes" / "state.db", self.folder / "state", journal, layout != stores.NEWER)
         self.store.path.parent.mkdir()
@@ -94,19 +94,22 @@ class Scene(ExitStack):
         return child
 
     def app(self, function, **arguments):
-        return self._start(self._theatre.application, function, function, store=self.store, **arguments)
+        return self._start(self.theatre.application, function, function, store=self.store, **arguments)
 
     def maintd(self, work, **options):
-        self.runs.append(self._start(self._theatre.maintd, work, "maintain", store=self.store, work=work, **options))
+        self.runs.append(self._start(self.theatre.maintd, work, "maintain", store=self.store, work=work, **options))
         return self.runs[-1]
 
     def read(self, path=None):
         options = {"path": path or self.store.path, "scratch": self.folder / ("other.db" if path else "read.db")}
-        return self._start(self._theatre.application, "read", "read", **options).result()
+        return self._start(self.theatre.application, "read", "read", **options).result()
 
     def archived_messages(self):
-        unpack = self._start(self._theatre.maintd, "unpack", "unpack_archives", store=self.store, folder=self.folder)
+        unpack = self._start(self.theatre.maintd, "unpack", "unpack_archives", store=self.store, folder=self.folder)
         return {id: row for plain in unpack.result() for id, row in self.read(plain)["messages"].items()}
+
+    def unpacked(self, backup):
+        return self._start(self.theatre.maintd, "unpack", "unpack", backup=backup, plain=self.stem("plain")).result()
 
     def new_ledger(self):
         path = self.stem("live").with_suffix(".ledger")

@@ -38,6 +38,18 @@ ROUNDS = [
     Round("jobs", "app-vacuums", "swapping the index in", NEWER, "delete"),
     Round("jobs", "clock-jumps-back", "publishing"),
     Round("restore", "backup-damaged"),
+    Round("check", "writer-locks-unseen", 0, NEWER, "delete"),
+    Round("jobs", "app-forks"),
+    Round("jobs", "app-checkpoints-slowly"),
+    Round("jobs", "wal-deleted"),
+    Round("jobs", "file-swapped", "pruning"),
+    Round("mend", "copy-put-over-the-file"),
+    Round("mend", "raw-copy-raced", 0, NEWER),
+    Round("salvage", "app-migrates", "indexing", NEWER, seed=4),
+    Round("check", "restored-twice", 0, NEWER),
+    Round("restore", "backup-of-another-database", 0, NEWER),
+    Round("check", "row-flipped"),
+    Round("check", "store-moved-aside", 0, NEWER),
 ]
 # Each of these rounds passes as it stands, and must fail with the given words once the rule is removed.
 WITHOUT = {
@@ -60,7 +72,7 @@ WITHOUT = {
     "no_sweeping": (Round("check", "app-crashes"), "objects of maintd's"),
 }
 ROUNDS += dict.fromkeys(round for round, _ in WITHOUT.values())
-FULL_DISKS = [name for name, fault in FAULTS.items() if fault.needs == "mount"]
+NEED_MOUNTS = [name for name, fault in FAULTS.items() if fault.needs == "mount"]
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +87,14 @@ def require(need):
 
 
 def long_form(*options):
-    """Full disks need the mount namespace that the command makes for itself."""
+    """These need the mount namespace that the command makes for itself."""
     require("mount")
     command = [sys.executable, "-m", "tests.torture", "--rounds=1", *options]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def test_no_fault_or_removal_is_left_out():
-    assert {*(round.fault for round in ROUNDS), *FULL_DISKS, "nothing"} == set(FAULTS)
+    assert {*(round.fault for round in ROUNDS), *NEED_MOUNTS, "nothing"} == set(FAULTS)
     assert {*WITHOUT, "no_look_at_free_space"} == set(REMOVALS)
 
 
@@ -95,9 +107,9 @@ def test_a_fault_does_no_harm(theatre, round):
     assert play.met or round.fault == "kill-at-random"  # a quick machine may finish first
 
 
-def test_a_full_disk_does_no_harm(tmp_path, monkeypatch):
+def test_a_full_disk_or_a_mounted_file_does_no_harm(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    done = long_form("--work=jobs", *(f"--scenario={name}" for name in FULL_DISKS))
+    done = long_form("--work=jobs", *(f"--scenario={name}" for name in NEED_MOUNTS))
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -1,0 +1,181 @@
+"""Faults that lie in the surroundings, or in an order of commands, and not at one moment of a run."""
+
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support import app, stores, wounds
+from tests.torture.faults import REPAIRS, fault, tracing
+from tests.torture.forks import wait_until
+from tests.torture.scene import Scene
+
+LOOKS = ("jobs", "check")
+
+
+@contextmanager
+def _beside(play, function, **arguments):
+    """A neighbour takes the writers' place."""
+    play.scene.stop_writers(kill=False)
+    ready = play.scene.stem("ready")
+    neighbour = play.scene.app(function, ready=ready, **arguments)
+    wait_until(lambda: ready.exists() or neighbour.ended())
+    yield neighbour
+    neighbour.signal(signal.SIGTERM)
+    neighbour.result()
+
+
+@contextmanager
+def _backups_are_whole(play):
+    """Whatever backup is published meanwhile holds every write that was acknowledged before."""
+    scene = play.scene
+    before = set(scene.store.backups.glob("*.zst"))
+    yield
+    for backup in set(scene.store.backups.glob("*.zst")) - before:
+        texts = [row[1] for row in scene.read(scene.unpacked(backup))["messages"].values()]
+        play.expect(not any(ledger.missing(texts) for ledger in scene.ledgers), f"rule 1: {backup.name} lacks writes")
+
+
+@fault(LOOKS, journals=("delete",), at_start=True)
+def writer_locks_unseen(play):
+    with _beside(play, "write_behind_a_dot_file", ledger=play.scene.new_ledger()):
+        return play.start(0).result()
+
+
+@fault(("jobs",), journals=("wal",), needs="mount", at_start=True)
+def file_mounted_alone(play):
+    """As a container's volume: the application has a WAL of its own, beside another name of the file."""
+    inside = play.scene.stem("container") / "state.db"
+    inside.parent.mkdir()
+    inside.touch()
+    subprocess.run(["mount", "--bind", play.scene.store.path, inside], check=True)
+    play.scene.callback(subprocess.run, ["umount", "--lazy", inside], check=True)
+    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger(), path=inside), _backups_are_whole(play):
+        return play.start(0).result()
+
+
+@fault(("jobs",), journals=("wal",), at_start=True)
+def app_forks(play):
+    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger(), fork=True):
+        outcome = play.start(0).result()
+    play.expect(outcome["code"] == 0, f"a harmless child stopped the upkeep: {outcome['jobs']}")
+    return outcome
+
+
+@fault(("jobs",), journals=("wal",), needs="strace", at_start=True)
+def app_checkpoints_slowly(play):
+    with _beside(play, "checkpoint_when_all_is_copied") as neighbour:
+        tracing(play.scene, neighbour.pid, "munmap", "delay_enter=70000")
+        return play.start(0).result()
+
+
+@fault(("jobs",), journals=("wal",), at_start=True)
+def wal_deleted(play):
+    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger()), _backups_are_whole(play):
+        Path(f"{play.scene.store.path}-wal").unlink()
+        outcome = play.start(0).result()
+    play.expect(outcome["code"] == 3, "rule 6: it went on beside a holder of a deleted WAL")
+    return outcome
+
+
+@fault(("jobs",), journals=("wal",))
+def file_swapped(play):
+    path, other = play.scene.store.path, play.scene.stem("other")
+    play.scene.stop_writers(kill=False)
+    with play.paused() as run:
+        play.scene.app("copy_to", path=other).result()
+        for suffix in ("-wal", "-shm"):
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+        swapped_in = other.replace(path).read_bytes()
+        play.expect_another_file()
+    outcome = run.result()
+    play.expect(path.read_bytes() == swapped_in or not play.met, "rule 3: it wrote to a file that was swapped in")
+    return outcome
+
+
+@fault(("jobs", *REPAIRS), journals=("wal",), at_start=True)
+def copy_put_over_the_file(play):
+    other = play.scene.stem("other")
+    play.scene.stop_writers(kill=False)
+    outcome = play.start(0).result()
+    leftovers = {wal: wal.read_bytes() for wal in play.scene.store.path.parent.glob("*-wal")}
+    play.scene.app("copy_to", path=other).result()
+    for wal, frames in leftovers.items():  # as they were before the copy was made
+        wal.write_bytes(frames)
+    shutil.copyfile(other, play.scene.store.path)
+    return outcome
+
+
+@fault(("mend",), journals=("wal",), at_start=True)
+def raw_copy_raced(play):
+    """The damage comes second, since one kind keeps new connections out."""
+    play.must("mend")
+    with _beside(play, "count_at_both_ends"):
+        earlier = set(play.scene.store.backups.glob("raw/damaged-*/state.db"))
+        play.scene.app("hurt", kind="docsize deleted", seed=play.round.seed).result()
+        outcome = play.start(0).result()
+    kept = set(play.scene.store.backups.glob("raw/damaged-*/state.db")) - earlier
+    play.expect(kept, f"rule 8: no raw copy was kept: {outcome['jobs']}")
+    for copy in kept:
+        scratch = shutil.copytree(copy.parent, play.scene.stem("raw")) / copy.name
+        play.expect(play.scene.app("counts_agree", path=scratch).result(), "the raw copy is torn")
+    return outcome
+
+
+@fault(("check",), at_start=True)
+def restored_twice(play):
+    """The second restore takes away no row. `undo` must take back that one alone."""
+    scene = play.scene
+    for _ in range(2):
+        scene.stop_writers(kill=False)
+        play.must("backup")
+        app.sql(scene.store.path, "UPDATE sessions SET model = 'edited'")
+        play.must("restore")
+        scene.start_writers()
+        scene.let_write()
+    scene.stop_writers(kill=False)
+    play.must("backup")
+    play.must("restore")
+    play.must("undo")
+    return play.start(0).result()
+
+
+@fault(("restore",), at_start=True)
+def backup_of_another_database(play):
+    with Scene(play.scene.theatre, play.round.layout, play.round.journal, "other") as other:
+        stores.build(other.store.path, play.round.layout, sessions=3, messages=9, seed=2)
+        for _ in range(3):  # so that its serial is the highest
+            other.maintd("backup").result()
+        for backup in other.store.backups.glob("*-3.db.zst"):
+            shutil.copy(backup, play.scene.store.backups)
+    shutil.rmtree(other.folder)
+    play.strangers = {backup.name}
+    return play.start(0).result()
+
+
+@fault(("check",), at_start=True)
+def row_flipped(play):
+    """The weekly run must stop at its failed check, and the repair must take the index's and the backup's word."""
+    play.scene.stop_writers(kill=False)
+    wounds.alter_row(play.scene.store.path, "messages", b"part 7", b"dart 7")
+    before = play.scene.read()["messages"]
+    weekly = play.scene.maintd("weekly", removal=play.round.removal).result()
+    play.expect(weekly["code"] == 3 and play.scene.read()["messages"] == before, "it went on after a failed check")
+    play.must("mend")
+    return play.start(0).result()
+
+
+@fault(("check",), at_start=True)
+def store_moved_aside(play):
+    scene, path = play.scene, play.scene.store.path
+    scene.stop_writers(kill=False)
+    scene.app("vacuum").result()  # closing leaves no WAL
+    path.write_bytes(b"\xa5" * 100 + path.read_bytes()[100:])
+    aside = path.rename(path.with_name("state.db.notadb-20261227-120000-1.bak"))
+    stores.build(path, play.round.layout, sessions=0, messages=0)
+    app.sql(path, f"PRAGMA journal_mode={play.round.journal}")
+    play.expect_another_file()
+    play.expect(scene.maintd("check").result()["code"] == 3, "rule 14: an emptied store passed")
+    play.must("restore", source=aside)
+    return play.start(0).result()
