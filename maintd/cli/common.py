@@ -50,8 +50,8 @@ class Invocation:
 
     def one_target(self) -> Target:
         if len(self.targets) > 1:
-            paths = ", ".join(str(target.path) for target in self.targets)
-            raise UsageError(f"This works on one database, and there are several: {paths}.", "Choose with --db PATH.")
+            paths = ", ".join(f"{target.name} ({target.path})" for target in self.targets)
+            raise UsageError(f"This works on one database, and there are several: {paths}.", "Choose with --db.")
         return self.targets[0]
 
     @property
@@ -97,7 +97,9 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     path = click.Path(path_type=Path, readable=False)
 
     @click.option("--config", "config_file", type=path, metavar="FILE", help="The configuration file.")
-    @click.option("--db", "databases", type=path, multiple=True, help="Work on this database only. Repeatable.")
+    @click.option(
+        "--db", "databases", type=path, multiple=True, help="Only this database, by path or name. Repeatable."
+    )
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
     @functools.wraps(command)
     def with_invocation(config_file: Path | None, databases: Sequence[Path], as_json: bool, **options: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -74,7 +75,7 @@ class Config:
 
     def _known(self, others: Sequence[Path]) -> dict[object, Target]:
         """Every candidate gets its name before any is chosen, so that a name does not depend on `--db`."""
-        stores = {_identity(path): (path, name) for path, name in reversed(discovery.hermes_stores().items())}
+        stores = {_identity(path): (path, name) for path, name in reversed(discovery.hermes_stores(others).items())}
         entries = {_identity(entry["path"]): entry for entry in self.entries}
         paths = [path for path, _ in reversed(stores.values())]
         paths += [entry["path"] for entry in self.entries]
@@ -103,11 +104,22 @@ class Config:
 def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:
     """Raises UsageError for a bad file. A database that is missing is the caller's to report."""
     file = config_file.expanduser().absolute() if config_file else source.default_file()
-    config = Config(file, source.state_home(), [_real(path) for path in databases])
+    config = Config(file, source.state_home())
     if file:
         _apply(config, keys.Reader(file), source.read_toml(file))
+    config.selected = [_chosen(config, word) for word in databases]
     config.targets = config.find_targets()
     return config
+
+
+def _chosen(config: Config, word: Path) -> Path:
+    """What `--db` means: a file, or else the database of that name."""
+    if len(word.parts) == 1 and not os.path.isfile(word):  # noqa: PTH113 (Path's version raises on odd input)
+        name = unicodedata.normalize("NFC", str(word)).strip().casefold()
+        for target in config._known(()).values():
+            if target.name.casefold() == name:
+                return target.path
+    return _real(word)
 
 
 def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 STORE = "state.db"
@@ -17,11 +18,17 @@ def _name(home: Path) -> str:
     return f"hermes-{home.name}" if is_profile else "hermes"
 
 
-def hermes_stores() -> dict[Path, str]:
-    """Where the home and each of its profiles would keep a store, whether or not it is there, and its name."""
+def hermes_stores(also: Iterable[Path] = ()) -> dict[Path, str]:
+    """Where the home and each of its profiles would keep a store, whether or not it is there, and its name.
+
+    Paths in `also` count too if they are a profile's, although its folder may not exist yet on a new machine.
+    """
     root = hermes_home()
     try:
-        profiles = sorted(home for home in (root / "profiles").iterdir() if _PROFILE.fullmatch(home.name))
+        homes = sorted((root / "profiles").iterdir())
     except OSError:
-        profiles = []
+        homes = []
+    inside = Path(os.path.realpath(root / "profiles"))
+    homes += [root / "profiles" / path.parent.name for path in also if path == inside / path.parent.name / STORE]
+    profiles = [home for home in homes if _PROFILE.fullmatch(home.name)]
     return {home / STORE: _name(home) for home in (root, *profiles)}

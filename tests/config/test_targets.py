@@ -1,6 +1,7 @@
 """Which databases are managed, under which names and with which settings."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +93,18 @@ def test_names_are_unique_and_do_not_depend_on_the_selection(home, configure):
     for target in config.targets:
         assert load(None, [target.path]).targets == [target] == [config.target_for(target.path)]
     assert config.target_for(home / ".hermes/state.db").name == "hermes"
+
+
+def test_a_database_is_chosen_by_its_name_unless_a_file_has_it(home, tmp_path, monkeypatch):
+    office = home / ".hermes" / "profiles" / "office" / "state.db"
+    office.parent.mkdir(parents=True)
+    office.touch()
+    monkeypatch.chdir(tmp_path)
+    assert [target.path for target in load(None, [Path("Hermes-Office")]).targets] == [office]
+    (tmp_path / "hermes-office").touch()
+    assert [target.path for target in load(None, [Path("hermes-office")]).targets] == [tmp_path / "hermes-office"]
+
+
+def test_a_profile_has_its_name_before_its_folder_exists(home):
+    (target,) = load(None, [home / ".hermes" / "profiles" / "office" / "state.db"]).targets
+    assert (target.name, target.ad_hoc) == ("hermes-office", False)

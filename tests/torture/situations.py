@@ -163,6 +163,7 @@ def row_flipped(play):
     weekly = play.scene.maintd("weekly", removal=play.round.removal).result()
     play.expect(weekly["code"] == 3 and play.scene.read()["messages"] == before, "it went on after a failed check")
     play.must("mend")
+    play.must("backup")  # the weekly one holds the flipped row
     return play.start(0).result()
 
 

@@ -40,7 +40,10 @@ def with_source(index: SearchIndex) -> SearchIndex | None:
         return None
     if index.inline:
         feed, whole = fts.feed(index), fts.Source(f"SELECT id, {_WHOLE_TEXT} AS c0 FROM messages")
-        return replace(index, source=feed.source, derived=True, other_source=whole) if feed else None
+        if feed is None:
+            return None
+        has_all = all(sqltext.mentions(feed.source.select, name) for name in TEXT_COLUMNS)
+        return replace(index, source=feed.source, derived=True, other_source=whole if has_all else None)
     index = replace(index, source=index.external(), derived=True)
     if index.trigram and index.option("content") != "messages":
         # Its view goes by the session's source, which Hermes rewrites without indexing again.
