@@ -3,15 +3,11 @@
 import os
 import pwd
 import stat
-import time
 from contextlib import suppress
 from pathlib import Path
 
-from maintd.errors import BusyError, MaintdError
+from maintd.errors import AttentionError, BusyError, MaintdError
 from maintd.sqlite import journal, raw
-
-_JOURNAL_PATIENCE_S = 1.0
-_LOOK_S = 0.05
 
 
 class SameFile:
@@ -74,11 +70,8 @@ def require_openable(path: Path) -> None:
 
 def require_no_unlocked_writer(path: Path) -> None:
     """A writable connection would roll that writer's journal back at its first read."""
-    deadline = time.monotonic() + _JOURNAL_PATIENCE_S
-    while sign := journal.sign_of_life(path):
-        if time.monotonic() > deadline:
-            raise BusyError(
-                f"Going by {sign.name}, {path} is being written to without a lock that maintd can see.",
-                "Try again later.",
-            )
-        time.sleep(_LOOK_S)
+    if sign := journal.sign_of_life(path):
+        raise AttentionError(
+            f"Going by {sign.name}, {path} is being written to without a lock that maintd can see.",
+            "Run `maintd doctor`.",
+        )

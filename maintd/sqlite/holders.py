@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from maintd.sqlite import journal, locks, raw
+from maintd.sqlite import journal, locks, proc, raw
 from maintd.sqlite.locks import READ_MARKS
 from maintd.sqlite.raw import SIDECARS, sidecar
 
-PROC = Path("/proc")
+PROC = proc.PROC
 SECOND_LOOK_S = 0.25
 OFD_PID = -1
-DELETED = " (deleted)"
+DELETED = proc.DELETED
 _UNSEEN = "a process that maintd cannot see"
 _OUR_NAME = "maintd-capture"
 _FORKED_WITHOUT_EXEC = 0x40
@@ -57,29 +57,10 @@ class Holder:
             return "has lost its locks on the database, so opening it could destroy that process's writes"
         if self.unlocked_write:
             return (
-                f"may be in a transaction, going by {self.unlocked_write}, with no lock that maintd can see, "
+                f"writes with no lock that maintd can see, going by {self.unlocked_write}, "
                 "so opening the database could destroy its writes"
             )
         return None
-
-
-@dataclass(frozen=True)
-class _Lock:
-    pid: int
-    device: tuple[int, int]
-    inode: int
-    first: int
-    last: int
-
-
-@dataclass(frozen=True)
-class _Descriptor:
-    entry: str
-    """Its path under /proc."""
-    link: str
-    """The file's path as the process knows it."""
-    deleted: bool
-    status: os.stat_result
 
 
 def names(holders: list[Holder]) -> str:
@@ -98,15 +79,16 @@ def find(path: Path) -> list[Holder]:
 
 
 def is_ours(pid: int) -> bool:
-    return _name(pid) == _OUR_NAME
+    return proc.name(pid) == _OUR_NAME
 
 
 def unsafe(path: Path) -> list[Holder]:
-    """Holders seen twice in a dangerous state. Once proves nothing: opening and closing pass through such states."""
-    suspects = {holder.pid for holder in _dangerous(path)}
-    if not suspects:
-        return []
+    """Holders seen twice in a dangerous state, as opening and closing pass through most of those, or caught writing."""
+    first = _dangerous(path)
+    if not first or any(holder.unlocked_write for holder in first):
+        return first
     time.sleep(SECOND_LOOK_S)
+    suspects = {holder.pid for holder in first}
     return [holder for holder in _dangerous(path) if holder.pid in suspects]
 
 
@@ -117,7 +99,7 @@ def _dangerous(path: Path) -> list[Holder]:
         unseen = Holder(0, "")
         writing = [holder for holder in found if "-journal" in holder.opened]
         if sign := journal.sign_of_life(path, seen_open=bool(writing)):
-            for holder in writing or [unseen]:
+            for holder in writing or [holder for holder in found if holder.descriptors] or [unseen]:
                 holder.unlocked_write = sign.name
         unseen.elsewhere = not any(holder.danger for holder in found) and _has_another_wal(path, everybody)
         found.append(unseen)
@@ -138,7 +120,7 @@ def _has_another_wal(path: Path, seen: list[Holder]) -> bool:
 def _everybody(path: Path) -> list[Holder]:
     if not (PROC / "self" / "fd").is_dir():
         return _find_without_proc(path)
-    all_locks = _parse_locks(_read("locks"))
+    all_locks = proc.parse_locks(proc.read("locks"))
     ours: dict[str, os.stat_result] = {}
     for suffix in ("", *SIDECARS):
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -155,26 +137,12 @@ def _everybody(path: Path) -> list[Holder]:
         identity = (os.major(ours[suffix].st_dev), os.minor(ours[suffix].st_dev)), ours[suffix].st_ino
         for lock in all_locks:
             if (lock.device, lock.inode) == identity and lock.pid > 0 and lock.pid != os.getpid():
-                holder = holders.setdefault(lock.pid, Holder(lock.pid, _name(lock.pid)))
+                holder = holders.setdefault(lock.pid, Holder(lock.pid, proc.name(lock.pid)))
                 holder.reading |= suffix == "-shm" and _is_read_mark(lock)
     return list(holders.values())
 
 
-def _descriptors(pid: int, name: str | None) -> list[_Descriptor]:
-    """Those on files whose name starts so, or on any file. Asking about one on a share that is down would hang."""
-    found = []
-    with suppress(OSError):
-        for entry in list(os.scandir(f"{PROC}/{pid}/fd")):
-            with suppress(OSError):  # descriptors come and go while we look
-                link = os.readlink(entry.path)  # noqa: PTH115  (a Path for each would double the cost of a probe)
-                if link.startswith("/") and link.rpartition("/")[2].startswith(name or ""):
-                    found.append(
-                        _Descriptor(entry.path, link.removesuffix(DELETED), link.endswith(DELETED), entry.stat())
-                    )
-    return found
-
-
-def _may_use_another_name(pid: int, file: os.stat_result, all_locks: list[_Lock]) -> bool:
+def _may_use_another_name(pid: int, file: os.stat_result, all_locks: list[proc.Lock]) -> bool:
     if file.st_nlink > 1 or any(lock.inode == file.st_ino and lock.pid in (pid, OFD_PID) for lock in all_locks):
         return True
     with suppress(OSError):
@@ -182,14 +150,14 @@ def _may_use_another_name(pid: int, file: os.stat_result, all_locks: list[_Lock]
     return False
 
 
-def _inspect(pid: int, path: Path, ours: dict[str, os.stat_result], all_locks: list[_Lock]) -> Holder | None:
+def _inspect(pid: int, path: Path, ours: dict[str, os.stat_result], all_locks: list[proc.Lock]) -> Holder | None:
     any_name = "" in ours and _may_use_another_name(pid, ours[""], all_locks)
-    descriptors = _descriptors(pid, None if any_name else path.name)
+    descriptors = proc.descriptors(pid, None if any_name else path.name)
     on_file = [each for each in descriptors if "" in ours and os.path.samestat(each.status, ours[""])]
     its_sidecars = {each.link + suffix: suffix for each in on_file for suffix in SIDECARS}
     our_names = {path.name + suffix: suffix for suffix in ("", *SIDECARS)}
     holder = Holder(pid, "")
-    held: dict[str, list[_Lock]] = defaultdict(list)
+    held: dict[str, list[proc.Lock]] = defaultdict(list)
     for each in descriptors:
         suffix = next((suffix for suffix, status in ours.items() if os.path.samestat(each.status, status)), None)
         if suffix is None:
@@ -204,11 +172,11 @@ def _inspect(pid: int, path: Path, ours: dict[str, os.stat_result], all_locks: l
                 holder.sidecars[suffix] = Path(each.entry)
         holder.descriptors += 1
         # /proc/locks can skip a line while it changes; a descriptor's own list cannot, but old kernels lack it.
-        held[suffix] += _parse_locks(_read(f"{pid}/fdinfo/{each.entry.rpartition('/')[2]}"))
+        held[suffix] += proc.parse_locks(proc.read(f"{pid}/fdinfo/{each.entry.rpartition('/')[2]}"))
         held[suffix] += [lock for lock in all_locks if lock.inode == each.status.st_ino and lock.pid in (pid, OFD_PID)]
     if not holder.descriptors:
         return None
-    holder.name = _name(pid)
+    holder.name = proc.name(pid)
     holder.opened, holder.locked = set(held), {suffix for suffix in held if held[suffix]}
     holder.elsewhere = any(_writes_elsewhere(pid, each, path) for each in on_file)
     # A connection in WAL mode keeps a lock on both files for its whole life.
@@ -217,7 +185,7 @@ def _inspect(pid: int, path: Path, ours: dict[str, os.stat_result], all_locks: l
     return holder
 
 
-def _is_in_our_folder(pid: int, file: _Descriptor, path: Path) -> bool | None:
+def _is_in_our_folder(pid: int, file: proc.Descriptor, path: Path) -> bool | None:
     """None if its folder cannot be reached. A link reads as from our root if it can, and else as from the process's."""
     with suppress(OSError):
         root = os.readlink(f"{PROC}/{pid}/root").rstrip("/")  # noqa: PTH115
@@ -226,7 +194,7 @@ def _is_in_our_folder(pid: int, file: _Descriptor, path: Path) -> bool | None:
     return None
 
 
-def _writes_elsewhere(pid: int, file: _Descriptor, path: Path) -> bool:
+def _writes_elsewhere(pid: int, file: proc.Descriptor, path: Path) -> bool:
     """SQLite puts the sidecars beside the name by which it opened the file."""
     with suppress(OSError):
         if os.lstat(file.entry).st_mode & stat.S_IWUSR:  # how the descriptor was opened
@@ -237,54 +205,23 @@ def _writes_elsewhere(pid: int, file: _Descriptor, path: Path) -> bool:
 
 def _is_idle_fork(holder: Holder, holders: dict[int, Holder]) -> bool:
     """A forked child has its parent's descriptors and none of its locks. One that uses them takes some."""
-    parent, flags = _parent_and_flags(holder.pid)
+    parent, flags = proc.parent_and_flags(holder.pid)
     if holder.locked or not flags & _FORKED_WITHOUT_EXEC or holder.name == _OUR_NAME:
         return False
     if wal := holder.sidecars.get("-wal"):
         # The parent has closed the database since. Deleting a file sets only one of these times, and a write both.
         with suppress(OSError):
-            return wal.stat().st_mtime_ns < wal.stat().st_ctime_ns and _name(parent) == holder.name
+            return wal.stat().st_mtime_ns < wal.stat().st_ctime_ns and proc.name(parent) == holder.name
         return False
     while parent not in holders or not holders[parent].locked:
-        parent, flags = _parent_and_flags(parent)
+        parent, flags = proc.parent_and_flags(parent)
         if not flags:
             return False
     return not holders[parent].danger
 
 
-def _parent_and_flags(pid: int) -> tuple[int, int]:
-    fields = _read(f"{pid}/stat").rpartition(")")[2].split()
-    return (int(fields[1]), int(fields[6])) if fields else (0, 0)
-
-
-def _is_read_mark(lock: _Lock) -> bool:
+def _is_read_mark(lock: proc.Lock) -> bool:
     return any(lock.first <= mark <= lock.last for mark in READ_MARKS)
-
-
-def _parse_locks(text: str) -> list[_Lock]:
-    found = []
-    for words in map(str.split, text.splitlines()):
-        if {"POSIX", "OFDLCK"}.intersection(words) and "->" not in words:
-            pid, where, first, last = words[-4:]
-            with suppress(ValueError):
-                major, minor, inode = where.split(":")
-                end = 2**63 if last == "EOF" else int(last)
-                found.append(_Lock(int(pid), (int(major, 16), int(minor, 16)), int(inode), int(first), end))
-    return found
-
-
-def _read(name: str) -> str:
-    """Process ids stay out of Paths, which intern their parts. Python 3.12 would keep each one for ever."""
-    try:
-        with open(f"{PROC}/{name}", errors="replace") as file:  # noqa: PTH123
-            return file.read()
-    except OSError:
-        return ""
-
-
-def _name(pid: int) -> str:
-    """The program's name alone: its arguments can hold prompts and credentials."""
-    return _read(f"{pid}/comm").strip() or "unknown"
 
 
 def _find_without_proc(path: Path) -> list[Holder]:

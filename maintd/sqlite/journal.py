@@ -9,25 +9,27 @@ import sys
 from pathlib import Path
 
 from maintd import mounts
-from maintd.sqlite import raw
+from maintd.sqlite import locks, raw
 
 
 def sign_of_life(path: Path, *, seen_open: bool = False) -> Path | None:
     """The file that speaks for such a writer. `seen_open` settles it where the kernel will not say."""
-    if (dot_lock := raw.sidecar(path, ".lock")).is_dir():  # a plain file of that name is not SQLite's
+    dot_lock = raw.sidecar(path, ".lock")
+    # A plain file of that name is not SQLite's, and whoever shares a WAL has the usual locks.
+    if dot_lock.is_dir() and not locks.held_by_another(raw.sidecar(path, "-shm"), locks.OPEN_BYTE):
         return dot_lock
     return raw.sidecar(path, "-journal") if _may_be_alive(path, seen_open) else None
 
 
 def _may_be_alive(path: Path, seen_open: bool) -> bool:
-    if not raw.journal_header(path):
+    """One look is proof: a writer that does lock keeps its lock for as long as the journal has one header."""
+    if not (header := raw.journal_header(path)):
         return False
-    # A writer that does lock cannot end its commit while we read, so if it has the journal it still has its lock.
     with raw.reading(path) as file:
-        if file is None or not raw.journal_header(path):
+        if file is None or file.xCheckReservedLock():
             return False
         is_open = mounts.is_shared(path) or _is_open(raw.sidecar(path, "-journal"))
-        return (seen_open if is_open is None else is_open) and not file.xCheckReservedLock()
+        return (seen_open if is_open is None else is_open) and raw.journal_header(path) == header
 
 
 def _is_open(journal: Path) -> bool | None:
