@@ -5,7 +5,7 @@ import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -154,8 +154,8 @@ def next_copy(
     """Where the next copy goes, and its manifest so far."""
     serial = max((copy.serial for copy in backups(target, kind)), default=0)
     created_at = created_at or now()
+    serial += 1
     while True:
-        serial += 1
         path = folder(target, kind) / f"{target.name}-{created_at.strftime(STAMP)}-{serial}{SUFFIX}"
         if not path.exists():
             return path, Manifest(
@@ -168,3 +168,4 @@ def next_copy(
                 maintd_version=__version__,
                 **details,
             )
+        created_at -= timedelta(seconds=1)  # the name is another database's; a higher serial would pass for its sequel

@@ -202,18 +202,16 @@ def copy(
     size = files.size_of(path) + sum(files.size_of(parts[suffix]) for suffix in LOGS)
     files.need_space(destination.parent, size, "a raw copy")
     steady = _copy_once(path, parts, destination, control.check, gently=durable)
-    may_block = True
-    for _ in range(COPY_TRIES - 1):
-        if steady:
-            break
-        control.sleep(_RETRY_S)
-        if files.size_of(parts["-wal"]) or Header.of(path).wal:
-            with locks.without_backfill(parts["-shm"]):
-                steady = _copy_once(path, parts, destination, control.check, gently=durable)
-        elif may_block:  # only once
-            may_block = False
-            steady = _copy_while_commits_wait(path, parts, destination, control)
-        else:
+    with ExitStack() as held:
+        for retry in range(COPY_TRIES - 1):
+            if steady:
+                break
+            control.sleep(_RETRY_S)
+            if files.size_of(parts["-wal"]) or Header.of(path).wal:
+                held.enter_context(locks.without_backfill(parts["-shm"]))  # the WAL can then restart once at most
+            elif retry == 0:
+                steady = _copy_while_commits_wait(path, parts, destination, control)
+                continue
             steady = _copy_once(path, parts, destination, control.check, gently=durable)
     if durable:
         for part in (sidecar(destination, suffix) for suffix in ("", *LOGS)):

@@ -102,9 +102,7 @@ def test_nothing_is_restored_if_the_stop_command_fails(notes, make_target, comma
     assert (commands.trace(), app.value(notes, COUNT)) == (["stop", "start"], 501)
 
 
-def test_the_doctor_finds_a_command_that_cannot_run_and_a_systemd_out_of_reach(
-    notes, make_target, monkeypatch, tmp_path
-):
+def test_the_doctor_finds_a_missing_command_and_a_missing_systemd(notes, make_target, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     (missing,) = service.of_service(make_target(notes, stop_command=("dokcer",), start_command=(sys.executable,)))
     (unreachable,) = service.of_service(make_target(notes, service="app"))

@@ -35,9 +35,7 @@ def root():
         tools.unavailable("giving files to other users takes root")
 
 
-def test_nothing_is_written_to_the_bare_mount_point_of_the_backup_disk(
-    notes, container, tmp_path, configure, make_target
-):
+def test_nothing_is_written_to_a_bare_mount_point(notes, container, tmp_path, configure, make_target):
     point = tmp_path / "usb"
     container.disk(point, "100m")
     configure(f'backup.dir = "{point}/copies"')

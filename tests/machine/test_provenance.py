@@ -55,9 +55,7 @@ def test_a_database_that_moved_can_restore_its_old_copies_and_never_rotates_them
     assert listed(moved) == [("moved", True), ("app", False)]
 
 
-def test_another_machine_with_the_same_path_is_told_from_a_new_host_name(
-    make_notes, make_target, tmp_path, monkeypatch
-):
+def test_another_machine_is_told_from_a_new_host_name(make_notes, make_target, tmp_path, monkeypatch):
     notes, theirs = make_notes(), make_notes(folder="theirs")
     target = make_target(notes, backup=BackupSettings(dir=tmp_path / "safe", keep_last=1, keep_weekly=0))
 

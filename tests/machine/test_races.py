@@ -32,7 +32,7 @@ def test_nobody_is_in_a_checkpoint_while_a_commit_of_ours_may_restart_the_wal(no
         assert not checkpoint_is_refused(holder)
         with db.writer() as writer:
             refused = []
-            writer.set_progress_handler(lambda: refused.append(checkpoint_is_refused(holder)), 50)
+            writer.set_progress_handler(lambda: bool(refused.append(checkpoint_is_refused(holder))), 50)
             db.vacuum()
         assert refused[-1] and not checkpoint_is_refused(holder)
         db.close()
