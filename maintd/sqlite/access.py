@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from maintd.errors import AttentionError, BusyError, MaintdError
-from maintd.sqlite import journal, raw
+from maintd.sqlite import holders, journal, raw
 
 
 class SameFile:
@@ -65,6 +65,15 @@ def require_openable(path: Path) -> None:
         raise MaintdError(
             f"No access to {path} while its application is stopped: {reason}.",
             "Run maintd as the database's owner, with its folder writable. Backups work as it is.",
+        )
+
+
+def require_shared_folder(path: Path) -> None:
+    """For a file that is mounted without its folder. Only a holder that we can see shows that our sidecars are its."""
+    if not any(holder.descriptors for holder in holders.find(path)):
+        raise MaintdError(
+            f"{path} is mounted without its folder, so its application would not find what maintd writes beside it.",
+            "Mount the folder instead.",
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import apsw
 
-from maintd import files, units
+from maintd import files, mounts, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
 from maintd.sqlite import access, admission, holders, locks, raw
@@ -76,6 +76,10 @@ class Database:
         with suppress(apsw.Error, OSError):
             if self._first_bytes is not None and not locks.held_by_another(self._shm, locks.OPEN_BYTE):
                 writer.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+    @cached_property
+    def _mounted_alone(self) -> bool:
+        return mounts.is_mounted_alone(self.path)
 
     @property
     def wal(self) -> bool:
@@ -167,6 +171,8 @@ class Database:
         if not self.private:
             admission.check(self.path)
             self._file.require()
+            if self._mounted_alone:
+                access.require_shared_folder(self.path)
         return False
 
     def vacuum(self) -> None:
@@ -185,6 +191,8 @@ class Database:
         with self.writer() as writer:
             self.pacer.rest()
             self._require_room()
+            if not self.private:
+                holders.require_one_wal(self.path)
             if checkpoint:
                 self._wait_for_wal()
             self.lock(writer, patience_s)

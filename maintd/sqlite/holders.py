@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from maintd.errors import AttentionError
 from maintd.sqlite import journal, locks, proc, raw
 from maintd.sqlite.locks import READ_MARKS
 from maintd.sqlite.raw import SIDECARS, sidecar
@@ -107,14 +108,25 @@ def _dangerous(path: Path) -> list[Holder]:
 
 
 def _has_another_wal(path: Path, seen: list[Holder]) -> bool:
-    """Whether a connection in WAL mode has the file while none has the `-shm` beside it."""
+    lock = _lock_without_shm(path)
+    return lock is not None and not any(holder.pid == lock.pid and "-shm" in holder.opened for holder in seen)
+
+
+def _lock_without_shm(path: Path) -> locks.Lock | None:
+    """That of a connection in WAL mode, while none has the `-shm` beside the file. An exclusive one needs none."""
     lock = locks.held_by_another(path, locks.SHARED_BYTE)
-    if lock is None or lock.exclusive or not raw.Header.of(path).wal:  # an exclusive one needs no `-shm`
-        return False
+    if lock is None or lock.exclusive or not raw.Header.of(path).wal:
+        return None
     shm = sidecar(path, "-shm")
     if shm.exists() and (not os.access(shm, os.R_OK) or locks.held_by_another(shm, locks.OPEN_BYTE)):
-        return False
-    return not any(holder.pid == lock.pid and "-shm" in holder.opened for holder in seen)
+        return None
+    return lock
+
+
+def require_one_wal(path: Path) -> None:
+    """Cheap enough for every slice: a container can start at any moment."""
+    if _lock_without_shm(path) and (found := unsafe(path)):
+        raise AttentionError(f"{found[0]} {found[0].danger}. The work was ended.", "Run `maintd doctor`.")
 
 
 def _everybody(path: Path) -> list[Holder]:

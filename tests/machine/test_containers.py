@@ -1,10 +1,14 @@
 """Holders that see the database under another path, or keep their WAL where we do not."""
 
+from contextlib import closing
+
 import pytest
 
 from maintd.backups import catalog
 from maintd.control import Control
+from maintd.errors import AttentionError
 from maintd.sqlite import holders, raw
+from maintd.sqlite.admission import admitted
 from maintd.sqlite.database import Database
 from tests.support import app, managed
 from tests.support.app import App
@@ -69,6 +73,24 @@ def test_from_a_container_of_its_own_maintd_works_on_a_folder_and_refuses_a_lone
         assert catalog.backups(make_target(alone)) == []
         container.maintd("run-now", "backup", "--db", in_folder, alone=True)
         assert catalog.newest_good(make_target(notes)).manifest.rows["notes"] == 600
+
+
+def test_a_lone_file_is_not_written_to_from_a_container(make_notes, container, tmp_path):
+    notes = make_notes("delete")
+    app.sql(notes, "DELETE FROM notes WHERE id > 100")
+    before, alone = notes.read_bytes(), container.bind(notes, tmp_path / "file" / notes.name)
+    assert "without its folder" in container.maintd("run-now", "vacuum", "--db", alone, expect=1, alone=True).out
+    assert notes.read_bytes() == before
+
+
+def test_the_work_ends_when_a_container_with_another_wal_starts(notes, container, tmp_path):
+    alone = container.bind(notes, tmp_path / "data" / notes.name)
+    with container.app(alone) as inside, admitted(notes), closing(Database(notes, Control(), 5)) as db:
+        with db.slice() as writer:
+            writer.execute("DELETE FROM notes WHERE id = 1")
+        inside.script(more_notes(1))
+        with pytest.raises(AttentionError, match=f"pid {inside.pid}"), db.slice():
+            pass
 
 
 def test_a_forked_worker_is_harmless_until_it_writes_where_nobody_sees(notes):

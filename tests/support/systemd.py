@@ -22,7 +22,9 @@ SCRIPT = r"""
 set -e; [ $$ = 1 ]
 mount -t tmpfs none /run; mount -t tmpfs none /sys/fs/cgroup
 mkdir -p /run/systemd/system /run/u /run/h /run/units; C=/sys/fs/cgroup/systemd
-for g in . init.scope app.slice app.slice/{maintd,app}.service; do mkdir -p $C/$g; ln -s /dev/null $C/$g/cgroup.procs; done
+for g in . init.scope app.slice{,/maintd.service,/app.service}; do
+  mkdir -p $C/$g; ln -s /dev/null $C/$g/cgroup.procs
+done
 for unit in basic default; do printf '[Unit]\nDescription=stub\n' > /run/units/$unit.target; done
 chown -hR 65534:65534 $C /run/u /run/h; chmod 700 /run/u
 {expose}
