@@ -11,7 +11,7 @@ from maintd.health import continuity, definitions
 from maintd.model import Finding, Harm
 from maintd.profiles import Profile
 from maintd.search import notes
-from maintd.sqlite import holders, nul, raw
+from maintd.sqlite import holders, nul, raw, unlocked
 from maintd.sqlite.connection import LIBRARY_VERSION
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import has_sqlite_page
@@ -67,8 +67,12 @@ def look(visit: Visit) -> list[Finding]:
         notes.assume_nul_rule(record, nul.rule_of_library(header.library_version))
         if header.library_version != LIBRARY_VERSION:
             record.application_sqlite = header.library_version
-    if not visit.private and (unsafe := unsafe_holders(visit.target)):
-        return unsafe
+    if not visit.private:
+        unlocked.caught(path).update(record.unlocked_writers)
+        unsafe = unsafe_holders(visit.target)
+        record.unlocked_writers = sorted(unlocked.caught(path))
+        if unsafe:
+            return unsafe
     if not header.valid:
         detail = "the file is empty" if size == 0 else "the file's header is destroyed"
         return [Finding(Harm.FILE, path.name, detail, rows_affected=True)]

@@ -80,6 +80,7 @@ def require_shared_folder(path: Path) -> None:
 def require_no_unlocked_writer(path: Path) -> None:
     """A writable connection would roll that writer's journal back at its first read."""
     if sign := journal.sign_of_life(path):
+        holders.blame_for_writing(path, holders.find(path))
         raise AttentionError(
             f"Going by {sign.name}, {path} is being written to without a lock that maintd can see.",
             "Run `maintd doctor`.",

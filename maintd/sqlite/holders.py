@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maintd.errors import AttentionError
-from maintd.sqlite import journal, locks, proc, raw
+from maintd.sqlite import locks, proc, raw, unlocked
 from maintd.sqlite.locks import READ_MARKS
 from maintd.sqlite.raw import SIDECARS, sidecar
 
@@ -34,8 +34,7 @@ class Holder:
     reading: bool = False
     elsewhere: bool = False
     """It has the file, and keeps the sidecars in another place than we would."""
-    unlocked_write: str = ""
-    """The file which shows that it may be writing, although it has no lock."""
+    unlocked_write: bool = False
     sidecars: dict[str, Path] = field(default_factory=dict)
     """Its own way to those that are deleted or elsewhere, by suffix. Valid while it keeps them open."""
     locked: set[str] = field(default_factory=set)
@@ -58,7 +57,7 @@ class Holder:
             return "has lost its locks on the database, so opening it could destroy that process's writes"
         if self.unlocked_write:
             return (
-                f"writes with no lock that maintd can see, going by {self.unlocked_write}, "
+                "writes with no lock that maintd can see, going by its journal or a `.lock` folder, "
                 "so opening the database could destroy its writes"
             )
         return None
@@ -98,13 +97,25 @@ def _dangerous(path: Path) -> list[Holder]:
     found = [holder for holder in everybody if holder.name != _OUR_NAME]
     if path.is_file() and os.access(path, os.R_OK):
         unseen = Holder(0, "")
-        writing = [holder for holder in found if "-journal" in holder.opened]
-        if sign := journal.sign_of_life(path, seen_open=bool(writing)):
-            for holder in writing or [holder for holder in found if holder.descriptors] or [unseen]:
-                holder.unlocked_write = sign.name
+        seen_open = any("-journal" in holder.opened for holder in found)
+        sign = unlocked.watch(path, {holder.pid for holder in found}, seen_open=seen_open)
+        if sign and not blame_for_writing(path, found):
+            unseen.unlocked_write = True
+        caught = unlocked.caught(path)
+        caught -= {holder.pid for holder in found if holder.locked}  # it does lock, or does so again
+        for holder in found:
+            holder.unlocked_write = holder.pid in caught
         unseen.elsewhere = not any(holder.danger for holder in found) and _has_another_wal(path, everybody)
         found.append(unseen)
     return [holder for holder in found if holder.danger]
+
+
+def blame_for_writing(path: Path, found: list[Holder]) -> bool:
+    """There is a sign of a writer without a lock. Says whether any of these can be it."""
+    lockless = [holder for holder in found if holder.descriptors and not holder.locked]
+    suspects = [holder for holder in lockless if "-journal" in holder.opened] or lockless
+    unlocked.caught(path).update(holder.pid for holder in suspects)
+    return bool(suspects)
 
 
 def _has_another_wal(path: Path, seen: list[Holder]) -> bool:

@@ -25,6 +25,9 @@ def _may_be_alive(path: Path, seen_open: bool) -> bool:
     """One look is proof: a writer that does lock keeps its lock for as long as the journal has one header."""
     if not (header := raw.journal_header(path)):
         return False
+    with raw.opened(path) as unlocked:
+        if unlocked.xCheckReservedLock():  # as nearly always, and then no lock of ours gets in that writer's way
+            return False
     with raw.reading(path) as file:
         if file is None or file.xCheckReservedLock():
             return False

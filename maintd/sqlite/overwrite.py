@@ -42,6 +42,8 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
                 destination.set_busy_timeout(LOCK_TRY_MS)
                 destination.execute("PRAGMA checksum_verification=OFF").fetchall()  # of the pages that it replaces
                 destination.execute("PRAGMA writable_schema=ON")  # or a file that was cut short is refused
+                with suppress(apsw.Error):
+                    value(destination, "PRAGMA schema_version")  # opens the WAL
                 backup = destination.backup("main", source, "main")
                 try:
                     _lock(backup, checkpoint_lock, path, control)
@@ -65,7 +67,7 @@ def _lock(backup: apsw.Backup, checkpoint_lock: locks.CheckpointLock, path: Path
         if checkpoint_lock.take():
             with suppress(apsw.BusyError):
                 backup.step(0)
-                if checkpoint_lock.take():  # in case only this step has opened the WAL
+                if checkpoint_lock.take():  # in case only this step could open the WAL
                     return
             checkpoint_lock.release()
         if time.monotonic() > deadline:

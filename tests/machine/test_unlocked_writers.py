@@ -12,6 +12,7 @@ from maintd.sqlite.connection import value
 from maintd.sqlite.database import Database
 from tests.support import app, managed
 from tests.support.app import App
+from tests.support.cli import maintd
 from tests.support.situations import connect_through, lose_locks
 
 SPILLED = "PRAGMA cache_size=5; BEGIN; UPDATE notes SET body = printf('%.300c', 'b')"
@@ -48,6 +49,16 @@ def test_a_connection_that_has_not_looked_at_the_holders_leaves_it_alone_too(not
                 pass
         writer.sql("COMMIT")
     assert app.sql(notes, BODIES) == [("b", 500)]
+
+
+@pytest.mark.parametrize("vfs", ["unix-dotfile", "unix-none"])
+def test_a_writer_that_was_caught_once_stays_unsafe_until_it_ends(notes, vfs):
+    with App(notes) as writer:
+        connect_through(writer, vfs).script(IN_MEMORY)
+        maintd("check", "--quick", "--db", notes, expect=3)
+        writer.sql("COMMIT")
+        assert f"pid {writer.pid}" in maintd("run-now", "vacuum", "--db", notes, expect=3).out
+    maintd("check", "--quick", "--db", notes)
 
 
 def test_a_writer_outside_our_container_is_noticed(notes, container):
