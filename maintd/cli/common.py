@@ -97,9 +97,7 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
     path = click.Path(path_type=Path, readable=False)
 
     @click.option("--config", "config_file", type=path, metavar="FILE", help="The configuration file.")
-    @click.option(
-        "--db", "databases", type=path, multiple=True, help="Only this database, by path or name. Repeatable."
-    )
+    @click.option("--db", "databases", type=path, multiple=True, help="Only this one, by path or name. Repeatable.")
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
     @functools.wraps(command)
     def with_invocation(config_file: Path | None, databases: Sequence[Path], as_json: bool, **options: Any) -> None:

@@ -59,7 +59,7 @@ class Inquiry:
         if not self._asked:
             self._asked = True
             for copy in catalog.backups(visit.target):
-                if copy.good and incident and copy.created_at <= incident.opened_at and self._opens(copy):
+                if copy.good and incident and sources.taken_at(copy) <= incident.opened_at and self._opens(copy):
                     break
         return self._backup
 

@@ -40,6 +40,8 @@ def test_upkeep_does_not_wipe_the_evidence(store, target, jobs):
     managed.run(target, *jobs, expect=3, full_check=True)
     managed.run(target, *jobs, expect=3)
     assert (app.sql(store, "SELECT * FROM messages_fts_data"), stores.contents(store)) == before
+    managed.repair(target, allow_loss=True)  # which must not ask the backup that those runs took
+    assert [text for _, text in app.sql(store, TEXT)] == [TRUE]
 
 
 def test_the_backup_sides_with_an_ordinary_index(tmp_path, make_target):
