@@ -39,7 +39,9 @@ def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:
     strays = []
     for (host, source), copies in series.items():
         renamed_host = source == str(target.path) and inodes & _inodes(copies)
-        if (host, source) == here or renamed_host or _came_along(target, Path(source)):
+        # Whoever copied the folder took the copies that were there. Later ones of the original's were put here by hand.
+        put_here = here in series and _is_another_file(target, source) and not _leads_to(copies, series[here])
+        if (host, source) == here or renamed_host or (_came_along(target, Path(source)) and not put_here):
             found[host, source] = Claim.OURS
         elif copies[0].database == target.name and not (host == here[0] and _is_another_file(target, source)):
             strays.append(copies)

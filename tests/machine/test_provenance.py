@@ -46,6 +46,14 @@ def test_the_default_folder_goes_with_a_database_that_is_copied(notes, make_targ
     assert listed(make_target(copied / notes.name)) == [("app", True)]
 
 
+def test_a_backup_that_is_put_into_the_default_folder_stays_its_own_databases(make_notes, make_target):
+    work, private = (make_target(make_notes(folder=name)) for name in ("work", "private"))
+    back_up(work)
+    back_up(private, 2)
+    shutil.copy(catalog.newest_good(private).path, work.backup_dir)
+    assert listed(work) == [("work", True)]
+
+
 def test_a_database_that_moved_can_restore_its_old_copies_and_never_rotates_them(notes, make_target, tmp_path):
     shared = BackupSettings(dir=tmp_path / "safe", keep_last=1, keep_weekly=0)
     back_up(make_target(notes, backup=shared))
