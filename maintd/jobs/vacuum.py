@@ -104,6 +104,20 @@ def run(visit: Visit) -> JobResult:
     return JobResult(summary=f"Freed {units.size(freed)} {how}{converted}.", figures=figures | {"freed_bytes": freed})
 
 
+def rewrite(visit: Visit) -> None:
+    """A full VACUUM whatever it frees, so that no deleted byte is left in any page."""
+    space, target = Space.of(visit), visit.target
+    too_long = space.stall_s > target.vacuum.max_stall_s and visit.held()
+    if too_long and not (target.vacuum.stop_service and app_service.can_stop(target)):
+        waiting = holders.names(holders.find(target.path))
+        raise DeferredError(
+            f"A full VACUUM would stall {waiting} for about {units.span(space.stall_s)}.",
+            "Stop the application, or raise vacuum.max_stall.",
+        )
+    with gate.writing(visit, "vacuum"), app_service.stopped(visit) if too_long else nullcontext():
+        _full(visit, visit.layout(), space)
+
+
 def _require_unpinned(db: Database) -> None:
     if db.wal and not db.replicated:  # Litestream's read never ends, and makes way for its own checkpoints
         db.require_unpinned("A vacuum")
