@@ -37,6 +37,8 @@ _WORK = {
     "checkpoint": _Needs(sound_pages=False),
     "prune": _Needs(permit=Operation.CHANGE_ROWS, backup=True, lock="prune"),
     "add rows": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
+    # The one deletion that is meant to leave no copy.
+    "forget": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
     "rebuild": _Needs(mends_search=True, lock="rebuild"),
     "shrink": _Needs(lock="prune"),
     "vacuum": _Needs(permit=Operation.VACUUM, lock="prune"),

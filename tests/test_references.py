@@ -3,12 +3,15 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
 
 from maintd.config import display, keys, load
 from maintd.report import metrics, problems
+from tests.support import app
 from tests.support.references import ROOT, generated
 
 
@@ -54,3 +57,16 @@ def logged_events():
 
 def test_every_log_event_is_documented():
     assert sorted(table("log-events.md")) == sorted(set(logged_events())), "update docs/log-events.md"
+
+
+def test_the_python_example_runs(tmp_path):
+    app.script(tmp_path / "app.db", "CREATE TABLE notes AS SELECT 'hello' AS body")
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text())
+    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
+    assert "backup ok Verified app-" in done.stdout, done.stderr
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert named
+    assert [name for name in named if not any((ROOT / top / name).exists() for top in ("", "maintd", "tests"))] == []
