@@ -39,9 +39,8 @@ def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:
     strays = []
     for (host, source), copies in series.items():
         renamed_host = source == str(target.path) and inodes & _inodes(copies)
-        # Whoever copied the folder took the copies that were there. Later ones of the original's were put here by hand.
-        put_here = here in series and _is_another_file(target, source) and not _leads_to(copies, series[here])
-        if (host, source) == here or renamed_host or (_came_along(target, Path(source)) and not put_here):
+        came_along = _came_along(target, Path(source)) and not _put_here(target, copies, series.get(here), inodes)
+        if (host, source) == here or renamed_host or came_along:
             found[host, source] = Claim.OURS
         elif copies[0].database == target.name and not (host == here[0] and _is_another_file(target, source)):
             strays.append(copies)
@@ -76,6 +75,15 @@ def _came_along(target: Target, source: Path) -> bool:
     folder = target.backup_dir
     shared = source != target.path and _same(source.parent / folder.relative_to(target.path.parent), folder)
     return folder.resolve().is_relative_to(target.path.parent) and not shared
+
+
+def _put_here(target: Target, copies: list[Manifest], own: list[Manifest] | None, inodes: set[int]) -> bool:
+    """By hand. Those that came with the folder precede our own, and those made under another path show our file."""
+    if not own or _leads_to(copies, own) or inodes & _inodes(copies):
+        return False
+    if _is_another_file(target, copies[0].source):
+        return True
+    return bool(_inodes(copies)) and (target.path.exists() or not _leads_to(own, copies))
 
 
 def _leads_to(earlier: list[Manifest], later: list[Manifest]) -> bool:

@@ -52,6 +52,8 @@ def test_a_backup_that_is_put_into_the_default_folder_stays_its_own_databases(ma
     back_up(private, 2)
     shutil.copy(catalog.newest_good(private).path, work.backup_dir)
     assert listed(work) == [("work", True)]
+    shutil.rmtree(private.path.parent)
+    assert listed(work) == [("work", True)]
 
 
 def test_a_database_that_moved_can_restore_its_old_copies_and_never_rotates_them(notes, make_target, tmp_path):
