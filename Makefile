@@ -25,7 +25,7 @@ format: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/python -m tests.support.references
 
-bench: .venv/installed-dev $(HERMES)
+bench: .venv/installed-dev $(HERMES) .cache/litestream/bin/litestream
 	$(BIN)/python -m benchmarks $(ARGS)
 
 torture: .venv/installed-dev $(HERMES)
@@ -88,3 +88,6 @@ INSTALL_APPLICATION = $(BIN)/pip install --quiet --disable-pip-version-check --n
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge crush=0.46.1
 	touch $@
+
+.cache/litestream/bin/litestream:
+	micromamba create --yes --quiet --prefix $(abspath .cache/litestream) --channel conda-forge litestream=0.5.10

@@ -12,28 +12,13 @@ import apsw
 import psutil
 
 from benchmarks import bench
-from benchmarks.bench import baseline, fresh, maintd
+from benchmarks.bench import baseline, compare, fresh, maintd, row
+from benchmarks.points import continuous, continuous_large
 from maintd import runner
 from maintd.config import load
 from maintd.control import Control
 from tests.support import app, stores
 from tests.support.cli import MAINTD
-
-
-def row(measure, ours, theirs="", ratio="", target="", met=None):
-    verdict = "" if met is None else "met" if met else "**missed**"
-    print(f"| {measure} | {ours} | {theirs} | {ratio} | {target} | {verdict} |", flush=True)
-
-
-def compare(measure, ours, theirs, at_least, unit="s"):
-    row(
-        measure,
-        f"{ours:.3g} {unit}",
-        f"{theirs:.3g} {unit}",
-        f"{theirs / ours:.3g}x",
-        f"{at_least:.3g}x",
-        theirs / ours >= at_least,
-    )
 
 
 def profile(trial):
@@ -181,7 +166,8 @@ def large():
 
 
 def main():
-    parts = {part.__name__: part for part in (weekly, backup, probe, recovery, live_salvage, idle, large)}
+    every = (weekly, backup, probe, recovery, live_salvage, continuous, idle, large, continuous_large)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
     chosen = [parts[name] for name in parser.parse_args().parts or parts]

@@ -86,3 +86,19 @@ def maintd(path, *args, live=True):
         return Trial(time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs)
 
     return measure(path, work, live)
+
+
+def row(measure, ours, theirs="", ratio="", target="", met=None):
+    verdict = "" if met is None else "met" if met else "**missed**"
+    print(f"| {measure} | {ours} | {theirs} | {ratio} | {target} | {verdict} |", flush=True)
+
+
+def compare(measure, ours, theirs, at_least, unit="s"):
+    row(
+        measure,
+        f"{ours:.3g} {unit}",
+        f"{theirs:.3g} {unit}",
+        f"{theirs / ours:.3g}x",
+        f"{at_least:.3g}x",
+        theirs / ours >= at_least,
+    )
