@@ -25,6 +25,7 @@ from maintd.sqlite import holders
 from maintd.units import HOUR, MINUTE
 
 WATCH_S = 0.25
+IDLE_WATCH_S = 2.5
 SEND_S = 50.0
 LAST_CAPTURE_S = 1.5
 """How long a stop waits for what has come since the last point."""
@@ -56,6 +57,7 @@ class Follower:
         self._recorder: Recorder | None = None
         self._costs_s = (0.0, 0.0)
         self._expire_at = 0.0
+        self._watch_s = WATCH_S
         self._failing: dict[lag.Place, type] = {}
         self.thread = threading.Thread(target=self._follow, name=f"capture {target.name}", daemon=True)
         self.thread.start()
@@ -71,7 +73,7 @@ class Follower:
 
     def _follow(self) -> None:
         due_at = 0.0
-        while not self._leaving.wait(min(WATCH_S, max(due_at - time.monotonic(), 0))):
+        while not self._leaving.wait(min(self._watch_s, max(due_at - time.monotonic(), 0))):
             if (began := time.monotonic()) >= due_at:
                 due_at = max(began + self._attempt(), time.monotonic() + min(WATCH_S, self._interval_s))
             elif self._recorder:
@@ -93,7 +95,9 @@ class Follower:
     def _catch_up(self) -> float:
         at = now()
         recorder = self._recorder = self._recorder or Recorder(self.target, self._control)
+        self._watch_s = IDLE_WATCH_S
         if recorder.due():
+            self._watch_s = WATCH_S
             with _capturing:
                 at, spent_s = now(), time.thread_time()
                 captured = recorder.capture()

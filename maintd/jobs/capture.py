@@ -13,7 +13,7 @@ from maintd.health import continuity, preflight
 from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
 from maintd.model import JobResult, Marks, Status, now
 from maintd.points import Captured, Capturer, Facts, UnwrittenChangeError
-from maintd.profiles.layout import Layout
+from maintd.profiles.layout import Layout, less_foreign
 from maintd.search import habits
 from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
@@ -83,7 +83,8 @@ class Recorder:
         elif record.marks and (reason := continuity.went_backwards(record.marks, marks, essential)):
             # With no hold: the probe judges by the record too, and a restore may be just about to save it.
             raise AttentionError(*_went_back(reason))
-        self._capturer.foreign = self._foreign(reader, layout, marks.schema_version) | record.foreign
+        layout.indexes = less_foreign(layout.indexes, self._foreign(reader, layout, marks.schema_version))
+        self._capturer.layout = layout
         return marks
 
     def _foreign(self, reader: Connection, layout: Layout, schema_version: int) -> dict[str, str]:

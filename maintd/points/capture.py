@@ -3,7 +3,7 @@
 import errno
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -62,8 +62,8 @@ class Capturer:
         """`max_stall_s` is how long a capture may keep a holder's commits waiting, in rollback-journal mode."""
         self.log = log
         self.era = era
-        self.foreign: Mapping[str, str] = {}
-        """The search indexes that could not be built again as they are, and why. A judge may set it."""
+        self.layout: Layout | None = None
+        """A judge may leave here the one that it read, with the search indexes that cannot be built again marked."""
         self._control = control
         self._max_stall_s = max_stall_s
         self._audit_s = audit_s
@@ -88,8 +88,9 @@ class Capturer:
                 self._watched = stamp
 
     def due(self) -> bool:
-        """Whether a capture could find anything: the files have changed, or it is time for an audit."""
-        return not self._idle or self._look() != self._seen[0] or time.monotonic() >= self._audit_at
+        """Whether a capture could find anything: the files or the points have changed, or it is time for an audit."""
+        unchanged = self._idle and self._look() == self._seen[0] and self._tip and self._tip.is_current(self.log)
+        return not unchanged or time.monotonic() >= self._audit_at
 
     def last_facts(self) -> Facts | None:
         """Of the newest point. Quick inside a judge, where the log is locked."""
@@ -154,11 +155,12 @@ class Capturer:
             with closing(Database(self._path, self._control, self._max_stall_s)) as db, viewing(db) as view:
                 read_began = time.monotonic()
                 appender = stack.enter_context(closing(Appender(self.log, tip, now(), view.position is not None)))
+                self.layout = None
                 marks = judge(view.reader)
                 self._require_pages(view)
                 header = read_header(view)
                 plan = make_plan(
-                    view.reader, master_rows(view.reader), Layout(view.reader, [], foreign=self.foreign), self._plan
+                    view.reader, master_rows(view.reader), self.layout or Layout(view.reader, []), self._plan
                 )
                 self._plan = plan
                 swept = self._find_changed_pages(view) or tip is None

@@ -60,10 +60,13 @@ class Spill:
         self._folder = folder
         self._control = control
         self._size = self._checked_size = 0
+        self._reading = False
 
     def put(self, entries: list[bytes]) -> bytes:
         offsets = array("Q")
-        self._file.seek(self._size)
+        if self._reading:  # a seek flushes
+            self._file.seek(self._size)
+            self._reading = False
         for entry in entries:
             if self._size + len(entry) > self._checked_size:
                 files.need_space(self._folder, len(entry) + files.FLUSH_BYTES, "the restored database")
@@ -80,6 +83,7 @@ class Spill:
             self._control.advance(len(batch))
 
     def at(self, offset: int) -> bytes:
+        self._reading = True
         self._file.seek(offset)
         return self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES)))
 

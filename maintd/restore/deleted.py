@@ -43,8 +43,8 @@ def key_of(shape: Shape) -> list[str]:
 
 
 def same(names: list[str], one: str, other: str) -> str:
-    """SQL, which compares by the collations of `one`."""
-    return " AND ".join(f"{one}.{name} IS {other}.{name}" for name in map(quote, names))
+    """SQL, which compares by the collations of `one`, and never looks a row of `other` up: it may be a heap."""
+    return " AND ".join(f"{one}.{name} IS +{other}.{name}" for name in map(quote, names))
 
 
 class Search:

@@ -66,7 +66,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())
-    repeated = last if last and last.command == "restore" and same else None
+    repeated = last if last and last.command == "restore" and same and origin.created_at <= last.at else None
     with timeline.paused(visit.target, visit.control):
         kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
     kept = Path(repeated.raw_copy) if repeated and kept else kept

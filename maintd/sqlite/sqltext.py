@@ -70,7 +70,8 @@ def mentions(sql: str, name: str) -> bool:
     return name.lower() in sql.lower() and any(token.name.lower() == name.lower() for token in tokenize(sql))
 
 
-def written_tables(sql: str) -> set[str]:
+@lru_cache(maxsize=256)
+def written_tables(sql: str) -> frozenset[str]:
     """The lower-cased names of the tables that a trigger's body writes to."""
     tokens = tokenize(sql)
     names = set()
@@ -82,7 +83,7 @@ def written_tables(sql: str) -> set[str]:
             names.add(tokens[at + 2].name.lower())
         elif (word, after) == ("UPDATE", "OR"):
             names.add(tokens[at + 3].name.lower())
-    return names
+    return frozenset(names)
 
 
 def trigger_event(sql: str) -> str | None:

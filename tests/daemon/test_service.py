@@ -36,7 +36,8 @@ def held_lock(store):
 
 def child_of(daemon):
     daemon.wait_for("work.started")
-    return wait_for(psutil.Process(daemon.pid).children)[0]
+    children = psutil.Process(daemon.pid).children
+    return wait_for(lambda: [child for child in children() if "daemon.child" in " ".join(child.cmdline())])[0]
 
 
 def test_a_first_start_backs_up_once_and_then_idles_small(store, configure):

@@ -16,8 +16,9 @@ from maintd.control import Control
 from maintd.daemon import overview, worker
 from maintd.daemon.presence import Presence
 from maintd.errors import DeferredError
+from maintd.jobs.capture import Recorder
 from maintd.model import now
-from maintd.points import append
+from maintd.points import append, describe
 from maintd.report import history, metrics
 from tests.support import managed, remotes, stores
 from tests.support.app import App, script, sql
@@ -78,7 +79,7 @@ def test_the_daemon_keeps_up_through_a_killed_worker_and_a_new_machine_has_its_p
 
 
 def test_damage_that_only_a_capture_meets_is_repaired_and_captures_go_on(notes, configure):
-    configure(QUICK)
+    configure(f'{QUICK}[repair]\nauto = "all"')
     with Daemon("--db", notes.path) as daemon:
         caught_up(notes)
         truth = sql(notes.path, "SELECT * FROM notes")
@@ -89,6 +90,24 @@ def test_damage_that_only_a_capture_meets_is_repaired_and_captures_go_on(notes, 
         daemon.wait_for("work.started", reason="repair")
         daemon.wait_for("points.caught_up")
     assert sql(notes.path, "SELECT * FROM notes") == truth
+
+
+def test_the_daemon_follows_a_restore_and_makes_up_for_points_that_are_removed(notes, configure):
+    configure(QUICK)
+    moment = capture(notes)
+    with Daemon("--db", notes.path) as daemon:
+        script(notes.path, ADD * 3)
+        caught_up(notes)
+        restore(notes, at=moment)
+        script(notes.path, ADD)
+        caught_up(notes)
+        recorder = Recorder(notes, Control())
+        wait_for(lambda: recorder.capture() and not recorder.due())
+        timeline.log_of(notes).chains()[0].path.rename(notes.path.with_name("away"))
+        assert recorder.due()
+        wait_for(timeline.log_of(notes).chains)
+        assert not daemon.events("health.changed", health="history_missing")
+    assert describe(timeline.log_of(notes).newest()).rows == {"notes": 501}
 
 
 def test_never_means_no_worker(notes, configure):
