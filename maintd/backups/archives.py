@@ -1,5 +1,6 @@
 """Looking into the archives. None of this opens the database."""
 
+from maintd.backups import elsewhere
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -45,6 +46,9 @@ class Archives:
             if len(hits) == limit:
                 break
         return hits
+
+    def unsearched(self) -> str | None:
+        return None if self._offsite else elsewhere.unsearched(self._visit, ["archive"], points=False)
 
     def export(self, id: str) -> IO[bytes]:
         """JSON Lines in a nameless file, which outlives the visit: a slow reader must not hold the run lock."""

@@ -71,20 +71,28 @@ def list_entries(invocation: Invocation, offsite: bool) -> None:
 @offsite_option
 @common_options
 def search(invocation: Invocation, text: str, limit: int, offsite: bool) -> None:
-    """Find TEXT in the archives, as it is written and whatever its case."""
+    """Find TEXT in the archives, as it is written and whatever its case. `find` looks in every copy."""
     if not text.strip():
         raise UsageError("There is no text to search for.", "`maintd archive list` shows everything.")
-    hits, unreadable = _collect(invocation, offsite, lambda archives: archives.search(text, limit))
+    unsearched: list[str] = []
+
+    def read(archives: Archives) -> Rows:
+        unsearched.extend(filter(None, [archives.unsearched()]))
+        return archives.search(text, limit)
+
+    hits, unreadable = _collect(invocation, offsite, read)
 
     def render(console: Console) -> None:
         table = output.table("Database", "Session or table", "Row", "Text")
         for hit in hits:
             table.add_row(hit["database"], hit["id"], hit["row"], hit["excerpt"])
-        console.print(table if hits else "No archive holds that text.")
+        console.print(table if hits else f"No archive {'on this machine ' if unsearched else ''}holds that text.")
+        for note in unsearched:
+            console.print(note)
         if len(hits) >= limit:
             console.print(f"Stopped at {units.count(len(hits), 'result')}; --limit shows more.")
 
-    invocation.emit({"hits": hits, "unreadable": unreadable}, render)
+    invocation.emit({"hits": hits, "unreadable": unreadable, "remote": unsearched}, render)
     _require_all_read(unreadable)
 
 

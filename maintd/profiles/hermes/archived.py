@@ -1,19 +1,20 @@
 """Sessions in archives and backups: listing, searching, and gathering one into a small file of its own."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from maintd.profiles.contents import Contents, Entry, Hit, excerpt, records
+from maintd.profiles.contents import Contents, Entry, Hit, Scan, excerpt, records
 from maintd.profiles.hermes import transcripts
 from maintd.profiles.hermes.conversation import has_sessions
 from maintd.profiles.hermes.pruning import FILES
 from maintd.profiles.hermes.rows import CHOSEN, PROMPT_POINTERS, SessionRows, raise_counts, tally, weight
 from maintd.sqlite import skeleton
-from maintd.sqlite.connection import Connection, attached, listed, open_frozen, open_scratch, rows, transaction, value
+from maintd.sqlite.connection import Connection, attached, listed, open_frozen, open_scratch, quote, rows, transaction, value
 from maintd.sqlite.relations import references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
@@ -24,7 +25,7 @@ _NO_SESSION = "(no session)"
 
 class HermesContents(Contents):
     def entries(self, archive: Connection) -> list[Entry]:
-        family = {FILES, *(selection.table for selection in SessionRows(archive, Schema.read(archive)).everything)}
+        family = _family(archive)
         return [*self.sessions(archive), *(entry for entry in super().entries(archive) if entry.id not in family)]
 
     def sessions(self, connection: Connection) -> list[Entry]:
@@ -50,15 +51,45 @@ class HermesContents(Contents):
             entries.append(Entry(kind="session", id=str(id), rows=count, source=_NO_SESSION, size_bytes=size_bytes))
         return entries
 
-    def search(self, archive: Connection, text: str) -> Iterator[Hit]:
-        for session in records(archive, "sessions"):
-            if found := excerpt(text, session.get("title")):
-                yield Hit(session["id"], "title", found)
-        for message in records(archive, "messages", "ORDER BY id"):
-            content = transcripts.text_of(transcripts.decode(message["content"]))
-            if found := excerpt(text, content, message.get("tool_calls")):
-                yield Hit(message["session_id"], str(message["id"]), found)
-        yield from super().search(archive, text)
+    def search(self, archive: Connection, text: str, scan: Scan = quote) -> Iterator[Hit]:
+        schema, titles = Schema.read(archive), {}
+        for session in records(archive, "sessions", scan=scan) if "sessions" in schema else ():
+            id, started_s = str(session["id"]), transcripts.seconds(session["started_at"])
+            title = titles[id] = str(session.get("title") or "")
+            for row, words in (("title", title), ("id", id)):
+                if found := excerpt(text, words):
+                    yield Hit(id, row, found, "session", title, started_s)
+        for message in records(archive, "messages", scan=scan) if "messages" in schema else ():
+            if found := excerpt(text, *_texts(message)):
+                id, time_s = str(message["session_id"]), transcripts.seconds(message["timestamp"])
+                yield Hit(id, str(message["id"]), found, "session", titles.get(id, ""), time_s)
+        yield from super().search(archive, text, scan)
+
+    def _searched_by_row(self, copy: Connection) -> list[str]:
+        family = _family(copy)
+        return [table for table in super()._searched_by_row(copy) if table not in family]
+
+
+def _family(copy: Connection) -> set[str]:
+    return {FILES, *(selection.table for selection in SessionRows(copy, Schema.read(copy)).everything)}
+
+
+def _texts(message: dict[str, Any]) -> Iterator[object]:
+    yield transcripts.text_of(transcripts.decode(message["content"]))
+    yield from (message.get(name) for name in ("reasoning", "reasoning_content", "tool_calls"))
+    yield from _strings(message.get("tool_calls"))
+
+
+def _strings(stored: object) -> Iterator[str]:
+    """A call's arguments are JSON within JSON, where quotes and accents are escaped."""
+    if isinstance(stored, str) and stored.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            stored = json.loads(stored)
+    if isinstance(stored, str):
+        yield transcripts.storable(stored)
+    elif isinstance(stored, list | dict):
+        for part in stored.values() if isinstance(stored, dict) else stored:
+            yield from _strings(part)
 
 
 def _own_bytes(connection: Connection) -> Counter[str]:

@@ -1,0 +1,187 @@
+"""Finding a text in the live database and in every copy, and the command that brings back what only copies hold."""
+
+import shlex
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from maintd import profiles
+from maintd.backups import catalog, elsewhere, offsite, offsite_points, timeline
+from maintd.backups.shelf import Shelf
+from maintd.errors import BadCopyError, Exit, MaintdError
+from maintd.health import preflight
+from maintd.health.diagnose import refuse_on
+from maintd.points import Chain
+from maintd.points.versions import Versions, scan
+from maintd.profiles.contents import Hit, Scan
+from maintd.report.problems import command
+from maintd.sqlite.connection import Connection, open_frozen, quote
+from maintd.sqlite.faults import SqliteError, explain
+from maintd.sqlite.schema import Schema
+from maintd.visit import Visit
+
+LIVE = "live"
+
+
+class Place(Struct, frozen=True):
+    kind: str
+    """ "live", "points", "backup" or "archive"."""
+    name: str = ""
+    """Of points, the time at which their chain begins."""
+    offsite: bool = False
+
+
+class Match(Struct, kw_only=True):
+    kind: str
+    """ "session" or "table"."""
+    id: str
+    row: str | None
+    """Its key, in a table."""
+    title: str = ""
+    time: datetime | None = None
+    excerpt: str
+    copies: list[Place] = []
+    lost: bool = True
+    """The live database lacks it."""
+    commands: list[str] = []
+    """Each brings it back. The first is best."""
+
+
+class Found(Struct, kw_only=True):
+    database: str
+    path: str
+    matches: list[Match] = []
+    """What the live database lacks comes first, and then the newest."""
+    total: int = 0
+    unreadable: list[str] = []
+    remote: str | None = None
+    """What it holds that was not searched."""
+    exit_code: Exit = Exit.OK
+
+
+def find(visit: Visit, text: str, limit: int, *, remote: bool, config: Path | None = None) -> Found:
+    """`config` is a configuration file that the commands must name."""
+    search = _Search(visit, text)
+    search.live()
+    search.points(reversed(timeline.log_of(visit.target).chains()), remote=False)
+    search.stored(remote=False)
+    if remote:
+        search.stored(remote=True)
+        if names := elsewhere.chain_names(visit):
+            search.points((c for c in offsite_points.fetched(visit, None) if c.path.name in names), remote=True)
+    else:
+        search.found.remote = elsewhere.unsearched(visit)
+
+    found = search.found
+    ordered = sorted(search.matches.values(), key=lambda m: (not m.lost, -m.time.timestamp() if m.time else 0))
+    found.matches, found.total = ordered[:limit], len(ordered)
+    named = ["--config", str(config)] if config else []
+    for match in found.matches:
+        match.commands = [command(visit.target, shlex.join([*words, *named])) for words in _ways_back(match)]
+    if found.unreadable and found.exit_code is Exit.OK:
+        found.exit_code = Exit.FAILED
+    return found
+
+
+class _Search:
+    def __init__(self, visit: Visit, text: str) -> None:
+        self._visit = visit
+        self._text = text
+        self._live_sessions: dict[str, str] = {}
+        self.found = Found(database=visit.target.name, path=str(visit.target.path))
+        self.matches: dict[tuple[str, str | None], Match] = {}
+
+    def live(self) -> None:
+        """The day on which it cannot be read is the day to search the copies."""
+        visit = self._visit
+        has_copies = catalog.backups(visit.target) or timeline.log_of(visit.target).chains()
+        if not visit.target.path.exists() and (has_copies or visit.target.backup.offsite):
+            self.found.unreadable.append(f"{visit.target.path} is missing: run `{command(visit.target, 'restore')}`.")
+            self.found.exit_code = Exit.ATTENTION
+            return
+        try:
+            refuse_on(preflight.look(visit))
+            with visit.db.read() as reader, visit.db.long_read(reader, "searching the database"):
+                if sessions := profiles.detect(Schema.read(reader)).sessions:
+                    self._live_sessions = sessions.titles(reader)
+                self._search(reader, Place(LIVE))
+        except (MaintdError, SqliteError) as error:
+            visit.control.check()
+            failure = explain(error, visit.target.path) if isinstance(error, SqliteError) else error
+            if failure.exit_code is Exit.USAGE:
+                raise failure from None
+            self.found.unreadable.append(failure.cause)
+            self.found.exit_code = failure.exit_code
+        finally:
+            visit.reopen()  # the copies can take long, and need no connection
+
+    def points(self, chains: Iterable[Chain], *, remote: bool) -> None:
+        heap = self._visit.scratch("heap.db")
+        for chain in chains:
+            self._visit.control.step("reading the points")
+            try:
+                first = next(chain.points())
+                versions = Versions(_EveryTable(), heap, self._visit.control)
+                for _ in versions.heaps(first, []):
+                    with closing(open_frozen(heap)) as copy:
+                        place = Place("points", first.time.isoformat(), remote)
+                        self._search(copy, place, partial(scan, copy, "main", alias="version"))
+                self.found.unreadable += versions.damage
+            except BadCopyError as error:
+                self.found.unreadable.append(error.cause)
+
+    def stored(self, *, remote: bool) -> None:
+        shelf = Shelf(self._visit)
+        for kind in offsite.KINDS:
+            for copy in shelf.remote(kind) if remote else shelf.local(kind):
+                self._search(copy.connection, Place(kind, copy.name, remote))
+        self.found.unreadable += [f"{name} is damaged: see `maintd backups verify`." for name in shelf.unreadable]
+
+    def _search(self, copy: Connection, place: Place, reading: Scan = quote) -> None:
+        self._visit.control.step("searching")
+        if place.kind != LIVE:
+            copy.set_progress_handler(self._visit.control.stop.is_set, 10_000)
+        for hit in profiles.detect(Schema.read(copy)).contents.search(copy, self._text, reading):
+            self._note(hit, place)
+
+    def _note(self, hit: Hit, place: Place) -> None:
+        row = None if hit.kind == "session" else hit.row
+        match = self.matches.setdefault((hit.id, row), Match(kind=hit.kind, id=hit.id, row=row, excerpt=hit.excerpt))
+        match.title = self._live_sessions.get(hit.id) or match.title or hit.title
+        if place not in match.copies:
+            match.copies.append(place)
+        if hit.time_s is not None:
+            time = datetime.fromtimestamp(hit.time_s, UTC)
+            match.time = max(match.time or time, time)
+        renamed = hit.row == "title" and hit.id in self._live_sessions
+        if place.kind == LIVE or renamed:
+            match.lost = False
+
+
+class _EveryTable(frozenset[str]):
+    """Whichever there were at the time."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def _ways_back(match: Match) -> list[list[str]]:
+    newest = {place.kind: place.name for place in reversed(match.copies)}
+    if not match.lost:
+        return []
+    if "archive" in newest:
+        return [["restore", "--session", match.id if match.row is None else f"{match.id}:{match.row}"]]
+    ways = []
+    if "points" in newest:
+        # A whole table's deletions may be more than is wanted, so there it asks first.
+        which = ["--session", match.id, "--yes"] if match.row is None else ["--table", match.id]
+        ways.append(["undelete", "--since", newest["points"], *which])
+    if "backup" in newest and match.row is None:
+        ways.append(["restore", "--session", match.id, newest["backup"]])
+    elif "backup" in newest:
+        ways.append(["restore", newest["backup"], "--to", newest["backup"].removesuffix(".zst")])
+    return ways
