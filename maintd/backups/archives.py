@@ -1,6 +1,5 @@
 """Looking into the archives. None of this opens the database."""
 
-from maintd.backups import elsewhere
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -10,6 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from maintd import files, profiles
+from maintd.backups import elsewhere
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import UsageError
 from maintd.profiles.contents import records

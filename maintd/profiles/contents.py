@@ -1,15 +1,15 @@
 """Rows as people want to see them: what an archive holds, where a text occurs, and what takes up the room."""
 
-from functools import lru_cache
-from maintd.sqlite import fts
 import base64
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
 
+from maintd.sqlite import fts
 from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.schema import Schema, Shape
 
@@ -52,7 +52,7 @@ class Contents:
             shape = Shape.of(archive, table)
             for row in records(archive, table, scan=scan):
                 if found := excerpt(text, *(_readable(row[name]) for name in shape.columns)):
-                    yield Hit(table, ", ".join(_typed(row[name]) for name in shape.primary_key or shape.key), found)
+                    yield Hit(table, ", ".join(_typed(row[n]) for n in shape.primary_key or shape.key), found)
 
     def _searched_by_row(self, copy: Connection) -> list[str]:
         """Of a search index, only text that no trigger has copied from another table."""
@@ -77,7 +77,9 @@ def _typed(part: Any) -> str:
     return base64.b64decode(part["base64"]).hex() if isinstance(part, dict) else str(part)
 
 
-def records(connection: Connection, table: str, rest: str = "", *args: Any, scan: Scan = quote) -> Iterator[dict[str, Any]]:
+def records(
+    connection: Connection, table: str, rest: str = "", *args: Any, scan: Scan = quote
+) -> Iterator[dict[str, Any]]:
     """Rows as JSON values. Text is read as bytes, because an application can store some that is not valid."""
     names, encoding = Shape.of(connection, table).everything, value(connection, "PRAGMA encoding")
     pairs = ", ".join(f"typeof({n}), iif(typeof({n}) = 'text', CAST({n} AS BLOB), {n})" for n in map(quote, names))
@@ -92,7 +94,7 @@ def records(connection: Connection, table: str, rest: str = "", *args: Any, scan
 
 
 def excerpt(wanted: str, *values: object) -> str | None:
-    """The surroundings of the first match. Case, the encoding of an accent and the kind of white space do not count.
+    """The surroundings of the first match. Case, white space and the encoding of an accent do not count.
 
     A number matches only as a whole.
     """

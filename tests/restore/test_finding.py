@@ -62,7 +62,7 @@ def test_the_wrong_conversation_is_deleted_found_by_a_word_and_resumed(home, tmp
 
 def test_text_stays_text(hermes, empty, make_target):
     target = make_target(empty)
-    add_session(hermes, "odd", 1, texts=["100% it's \"a_b\" (x)", "Grüße,\nÉMILE"], title="Été")
+    add_session(hermes, "odd", 1, texts=['100% it\'s "a_b" (x)', "Grüße,\nÉMILE"], title="Été")
     add_session(hermes, "20260301_c4f1", 1, texts=["100 percent aXb"])
     calls = r"""[{"function": {"arguments": "{\"command\": \"echo \\\"Zo\\u00eb\\\"\"}"}}]"""
     hermes.sql("UPDATE messages SET tool_calls = ? WHERE id = 1", calls)

@@ -14,7 +14,17 @@ from maintd.profiles.hermes.conversation import has_sessions
 from maintd.profiles.hermes.pruning import FILES
 from maintd.profiles.hermes.rows import CHOSEN, PROMPT_POINTERS, SessionRows, raise_counts, tally, weight
 from maintd.sqlite import skeleton
-from maintd.sqlite.connection import Connection, attached, listed, open_frozen, open_scratch, quote, rows, transaction, value
+from maintd.sqlite.connection import (
+    Connection,
+    attached,
+    listed,
+    open_frozen,
+    open_scratch,
+    quote,
+    rows,
+    transaction,
+    value,
+)
 from maintd.sqlite.relations import references
 from maintd.sqlite.schema import Schema, Shape, name_list
 
