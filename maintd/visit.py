@@ -14,7 +14,7 @@ from maintd import files, state, workfiles
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.model import Finding, Harm
+from maintd.model import Definition, Finding, Harm
 from maintd.profiles.layout import Layout
 from maintd.sqlite import access, holders, raw, wal
 from maintd.sqlite.database import Database
@@ -41,6 +41,8 @@ class Visit:
         """The backup that this run has verified, unpacked."""
         self.page_findings: list[Finding] | None = None
         """What this run's check of the b-trees found, once there has been one."""
+        self.checked_indexes: dict[Definition, bool] = {}
+        """The search indexes that this run has checked in full, and whether each passed."""
         self._work = target.path.with_name(f".{target.path.name}.maintd-work")
         self._working: ExitStack | None = None
 
