@@ -38,6 +38,7 @@ class _Salvage:
         self._steady = True
         """Whether the copy shows one moment."""
         self._may_start_again = True
+        self._backup_is_point = False
         self._locked = False
         """While the application waits, so it is no time to ask a remote."""
 
@@ -87,7 +88,7 @@ class _Salvage:
     def _salvage(self, out: Path) -> SalvageReport:
         raw.remove(out)
         self._rejects.unlink(missing_ok=True)
-        record = self._visit.record
+        record, hurt = self._visit.record, {finding.name for finding in self._case.diagnosis.findings}
         report = salvage(
             self._copy,
             out,
@@ -95,7 +96,7 @@ class _Salvage:
             backup=self._backup,
             rejects=self._rejects,
             control=self._visit.control,
-            hints=Hints(record.foreign, record.breaches, {finding.name for finding in self._case.diagnosis.findings}),
+            hints=Hints(record.foreign, record.breaches, hurt, lambda: self._backup_is_point),
         )
         shown = msgspec.to_builtins(report)
         self._case.figures["salvage"] = {key: shown[key] for key in shown if key != "schema"}
@@ -105,6 +106,7 @@ class _Salvage:
         plain = self._visit.scratch("backup.db")
         origin = origins.newest(self._visit, plain, also_the_applications=True, offsite=not self._locked, points=True)
         if origin:
+            self._backup_is_point = origin.point is not None
             self._case.figures["copy_asked"] = origin.title
         return origin.plain if origin else None
 

@@ -23,8 +23,8 @@ from maintd.sqlite.schema import Schema, Shape
 class Backup:
     """Unpacked on first use, since most salvages need none."""
 
-    def __init__(self, unpack: Callable[[], Path | None]) -> None:
-        self._unpack = unpack
+    def __init__(self, unpack: Callable[[], Path | None], is_point: Callable[[], bool] = bool) -> None:
+        self._unpack, self._is_point = unpack, is_point
         self._stack = ExitStack()
         self._shapes: dict[str, Shape] = {}
         self.encoding = ENCODINGS[0]
@@ -42,6 +42,10 @@ class Backup:
         connection.execute(f"PRAGMA encoding='{self.encoding}'")
         self._stack.enter_context(attached(connection, path, "backup"))
         return connection
+
+    @property
+    def knows_deletions(self) -> bool:
+        return self.connection is not None and self._is_point()
 
     def close(self) -> None:
         self._stack.close()

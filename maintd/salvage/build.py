@@ -13,6 +13,7 @@ from maintd.salvage.backup import Backup
 from maintd.salvage.catalog import LEND
 from maintd.salvage.hints import Hints
 from maintd.salvage.loader import Loader
+from maintd.salvage.models import index_columns
 from maintd.salvage.orders import Orders, has_foreign_order
 from maintd.salvage.orphans import Leftovers, Orphanage
 from maintd.salvage.plan import Plan
@@ -20,8 +21,8 @@ from maintd.salvage.rejects import Rejects
 from maintd.salvage.report import SalvageReport
 from maintd.salvage.site import Site
 from maintd.salvage.store import APPLICATION_ID, INCREMENTAL_VACUUM, PROGRESS_OPS, USER_VERSION, Store
-from maintd.sqlite import raw, reserved
-from maintd.sqlite.connection import transaction
+from maintd.sqlite import raw, reserved, sqltext
+from maintd.sqlite.connection import Connection, transaction
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.pages import btree, foreign, image
 from maintd.sqlite.pages.image import Image
@@ -42,11 +43,12 @@ def salvage(
 ) -> SalvageReport:
     """Build `out` from a private copy of a damaged database, which is only read.
 
-    `out` gets the application's tables and ordinary indexes; views, triggers and search indexes are left to the
+    `out` gets the application's tables and ordinary indexes; views, triggers and virtual tables are left to the
     caller. It is not created if the file holds nothing, and is removed on failure. `known` lends definitions
     that are gone. `backup` is called at most once, and only if something is missing.
     """
-    with image.opened(copy, control) as source, closing(Backup(backup)) as older:
+    hints = hints or Hints()
+    with image.opened(copy, control) as source, closing(Backup(backup, hints.backup_is_point)) as older:
         foreign_wal = foreign.is_foreign(source, control)
 
         def lenders() -> Iterator[Schema]:
@@ -66,8 +68,8 @@ def salvage(
                 control.check()
             if isinstance(error, MemoryError):
                 raise MaintdError(
-                    "Salvage ran out of memory: a row of a damaged table needs three times its size. "
-                    "No row has been changed.",
+                    "Salvage ran out of memory. A long row that is cut, indexed or taken from the backup needs "
+                    "three times its size. No row has been changed.",
                     "Run `maintd repair` with more memory, or `maintd restore`.",
                 ) from None
             raise
@@ -103,6 +105,7 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
             if name in store.grafted and loader.adopt(store.grafted[name], sound=name in store.sound):
                 survey.control.advance(len(loader.tree.pages))
             else:
+                loader.unread = _unread_fields(surveyed, loader, db)
                 loader.load()
             if has_foreign_order(surveyed, loader):
                 site.foreign_orders.add(name)
@@ -115,7 +118,7 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
         tables = virtual.mend(surveyed, site, loaders, backup)
         # Some indexes are switched off by a note in the data, so the profile has the last word only now.
         schema = catalog.schema.plus(catalog.profile.lost_definitions(catalog.schema, db))
-    store.finish(replaced)
+    store.finish(replaced, {loader.table.name: loader.abridged.values() for loader in loaders if loader.abridged})
     if survey.image.verifying:
         store.add_checksums()
 
@@ -131,6 +134,21 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
         unplaced=leftovers.unplaced,
         doubts=list(site.doubts),
     )
+
+
+def _unread_fields(surveyed: Plan, loader: Loader, db: Connection) -> set[int]:
+    """Those that no index holds. None of a table from which salvage itself may have to build a search index."""
+    table, catalog = loader.table, surveyed.catalog
+    built_here = (index for index in catalog.searches if index.shadows[-1] in catalog.models)
+    sources = {(index.option("content") or f"{index.name}_content").lower() for index in built_here}
+    if not table.shape.rowid or table.name.lower() in sources:
+        return set()
+    model = catalog.models[table.name]
+    read = {name for ordering in model.orderings.values() for name in ordering.columns}
+    for index in model.indexes:
+        read.update(filter(None, index_columns(db, index.name)), (t.name for t in sqltext.tokenize(index.sql)))
+    read = {name.lower() for name in read}
+    return {at for at, field in enumerate(table.fields) if field.name.lower() not in read}
 
 
 def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup) -> tuple[Leftovers, int]:

@@ -138,7 +138,7 @@ def _restore(loader: Loader, rowid: int | None, record: Record) -> bool:
 
 def _fill_rowids(loader: Loader, backup: Backup, hole: Hole, parents: list[Parent]) -> None:
     witnesses = loader.witnesses
-    if not loader.table.shape.rowid or (hole in loader.refilled and not witnesses.all):
+    if not loader.table.shape.rowid or (hole in loader.refilled and not (witnesses.all or backup.knows_deletions)):
         # Nothing tells the rows of a lost page from those deleted between two surviving pages.
         return
     span = (SMALLEST if hole.low is None else min(hole.low, LARGEST), LARGEST if hole.high is None else hole.high)

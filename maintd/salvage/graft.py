@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 from maintd.control import Control
 from maintd.sqlite import raw, reserved
 from maintd.sqlite.pages import btree
-from maintd.sqlite.pages.btree import u32
+from maintd.sqlite.pages.btree import Cell, u32
 from maintd.sqlite.pages.image import LOCK_BYTE, Image
 from maintd.sqlite.pages.survey import MAP_ENTRY_BYTES
 
@@ -76,6 +76,22 @@ class PageWriter:
                 data[at : at + 4] = child.to_bytes(4)
         self._write(number, data)
         return records
+
+    def overwrite(self, root: int, source: Image, page: int, cell: Cell) -> None:
+        """Put a long record of another file over the one of the same rowid and size in this table."""
+        rowid, size, start, end, overflow = cell
+        here = btree.parse(root, self._read(root), self._usable)
+        while here and not here.is_leaf:
+            child = here.children[sum(key < rowid for key, *_ in here.cells)]
+            here = btree.parse(child, self._read(child), self._usable)
+        assert here
+        ((first, last, number),) = (found[2:] for found in here.cells if found[:2] == (rowid, size))
+        self._write(here.number, here.data[:first] + source.data(page)[start:end] + here.data[last:])
+        for piece in _chain(source, overflow):
+            self._control.check()
+            pointer = self._read(number)[:4]
+            self._write(number, pointer + piece)
+            number = u32(pointer, 0)
 
     def fill_index(self, root: int, payloads: Iterable[bytes]) -> None:
         """Give an empty index these records, in this order."""
@@ -153,9 +169,11 @@ class PageWriter:
         if self._largest_root:
             page = self._map_of(number)
             if page not in self._maps:
-                stored = os.pread(self._descriptor, self._size, (page - 1) * self._size)
-                self._maps[page] = bytearray(stored.ljust(self._size, b"\0"))
+                self._maps[page] = bytearray(self._read(page).ljust(self._size, b"\0"))
             struct.pack_into(">BI", self._maps[page], MAP_ENTRY_BYTES * (number - page - 1), kind, parent)
+
+    def _read(self, number: int) -> bytes:
+        return os.pread(self._descriptor, self._size, (number - 1) * self._size)
 
     def _write(self, number: int, data: bytes | bytearray) -> None:
         _write_at(self._descriptor, data[: self._usable].ljust(self._size, b"\0"), (number - 1) * self._size)

@@ -1,6 +1,6 @@
 """What checks have learnt of a database from its rows, which the damage may hide from salvage."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 
@@ -12,3 +12,5 @@ class Hints:
     """The tables with rows that break a constraint."""
     hurt: Collection[str] = ()
     """What the check found damaged. A search index can be so on pages that are sound."""
+    backup_is_point: Callable[[], bool] = bool
+    """Asked once the backup is unpacked. A point was taken just before the damage, and knows what was deleted."""

@@ -16,6 +16,8 @@ from maintd.sqlite.pages.record import Record, Value
 from maintd.sqlite.pages.tree import Hole, Tree
 from maintd.sqlite.schema import name_list
 
+_LONG_ROW_BYTES = 1 << 22
+
 
 class Loader:
     def __init__(self, site: Site, table: Table, tree: Tree, indexes: list[tuple[Index, Tree]]) -> None:
@@ -30,6 +32,10 @@ class Loader:
         """The holes in which an orphaned page found its place."""
         self.adopted: list[tuple[Record, Record]] = []
         """Without rowids: the first and last rows of each orphaned leaf that found its place."""
+        self.unread: set[int] = set()
+        """The fields whose values nothing needs while the store is filled."""
+        self.abridged: dict[int | None, tuple[int, Cell]] = {}
+        """By rowid: where the rows lie that went in without their long values."""
         self.supplied: set[tuple[Value, ...]] = set()
         """The rowids or keys of the rows that do not come from the damaged file."""
         self.name = f"main.{quote(table.name)}"
@@ -70,6 +76,8 @@ class Loader:
         """Insert these cells' rows, or set them aside."""
         read, tree, fits = self.site.survey.read, self.tree, self.table.fits
         for cell in cells:
+            if cell[1] > _LONG_ROW_BYTES and self._take_abridged(page, cell):
+                continue
             record, spliced = read(tree, page, cell)
             if record is None:
                 reason = "unreadable"
@@ -85,6 +93,15 @@ class Loader:
             else:
                 reason = "breaks a constraint"
             self._reject(page, cell, reason, record)
+
+    def _take_abridged(self, page: Page, cell: Cell) -> bool:
+        """Without its long values, which the store later gets page by page."""
+        found = self.site.survey.abridge(self.tree, page, cell, _LONG_ROW_BYTES // 8) if self.unread else None
+        if not (found and self.table.fits(found[0]) and found[1] <= self.unread and self.insert(cell[0], found[0])):
+            return False
+        self.report.kept += 1
+        self.abridged[cell[0]] = (page.number, cell)
+        return True
 
     def _believe(self, rowid: int, record: Record) -> bool:
         """A spliced chain is probably right, but the page with the broken pointer may be wrong in other ways."""
@@ -147,6 +164,7 @@ class Loader:
             self.site.store.execute(f"DELETE FROM {self.name} WHERE {terms}", record.values[: len(table.key)])
         self.site.rejects.add(table.name, rowid, 0, reason, record)
         self.site.affect(table, table.row(record))
+        self.abridged.pop(rowid, None)
         report.rejected += 1
         if self.identity(rowid, record) in self.supplied:
             report.from_backup = max(report.from_backup - 1, 0)

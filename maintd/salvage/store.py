@@ -12,6 +12,7 @@ from maintd.salvage.plan import STATISTICS, Plan
 from maintd.sqlite import integrity, raw, standins
 from maintd.sqlite.connection import Connection, column, open_scratch, quote, transaction
 from maintd.sqlite.pages import btree
+from maintd.sqlite.pages.btree import Cell
 from maintd.sqlite.pages.master import ENCODINGS
 from maintd.sqlite.pages.mount import SCHEMA_FORMAT
 from maintd.sqlite.pages.tree import Tree
@@ -21,6 +22,10 @@ PROGRESS_OPS = 100_000
 USER_VERSION, INCREMENTAL_VACUUM, APPLICATION_ID = 60, 64, 68
 _FORMAT, _CACHE_SIZE, _LARGEST_ROOT, _ENCODING = 44, 48, 52, 56
 _UNREADABLE = "disk image is malformed"
+_ANY = f"{OURS}any"
+"""Under this name, any tree can be written to without regard to what its records mean."""
+_ANY_INDEX = Definition("table", _ANY, _ANY, f"CREATE TABLE {_ANY} (k PRIMARY KEY) WITHOUT ROWID")
+_ANY_TABLE = Definition("table", _ANY, _ANY, f"CREATE TABLE {_ANY} (a, b)")
 _OWN_TABLES = {sequences.NAME: "name,seq", **STATISTICS}
 
 
@@ -85,13 +90,9 @@ class Store:
             findings = integrity.examine(db, stock=self._plan.catalog.profile.stock).findings
             blamed = {finding.name for finding in findings}
             if any(_UNREADABLE in finding.detail for finding in findings):  # SQLite does not say of which table
-                check = "PRAGMA main.integrity_check({})"
-                blamed |= {
-                    d.name
-                    for d in definitions
-                    if d.type == "table"
-                    and any(_UNREADABLE in line for line in column(db, check.format(quote(d.name))))
-                }
+                for name in (d.name for d in definitions if d.type == "table"):
+                    if any(_UNREADABLE in line for line in column(db, f"PRAGMA main.integrity_check({quote(name)})")):
+                        blamed.add(name)
         tables = {d.name: d.table if d.type == "index" else d.name for d in definitions}
         names = {name.lower(): name for name in self.grafted}
         return {names[table] for name in blamed if (table := tables.get(name, "").lower()) in names}
@@ -147,23 +148,39 @@ class Store:
         finally:
             raw.remove(work)
 
-    def finish(self, replaced: Mapping[str, list[bytes]]) -> None:
-        """Give these trees these records, and every table its own definition."""
+    def finish(
+        self, replaced: Mapping[str, list[bytes]], long_rows: Mapping[str, Collection[tuple[int, Cell]]]
+    ) -> None:
+        """Give some trees other records, the abridged rows their own, and every table its own definition."""
         with closing(self._open()) as db:
             for name in replaced:
-                self._define(db, [_ANY_INDEX], {_ANY_INDEX.name: self.roots[name]})
-                db.execute(f"DELETE FROM {_ANY_INDEX.name}")
+                self._define(db, [_ANY_INDEX], {_ANY: self.roots[name]})
+                db.execute(f"DELETE FROM {_ANY}")
+            for name, cells in long_rows.items():
+                self._define(db, [_ANY_TABLE], {_ANY: self.roots[name]})
+                blanks = ((rowid, *_blank(size)) for _, (rowid, size, *_) in cells)
+                db.executemany(f"REPLACE INTO {_ANY} (rowid, a, b) VALUES (?, ?, zeroblob(?))", blanks)
             self._define(db, self._definitions(self._models))
         with graft.writing(self.path, self._control) as writer:
             for name, payloads in replaced.items():
                 writer.fill_index(self.roots[name], payloads)
+            for name, cells in long_rows.items():
+                for page, cell in cells:
+                    writer.overwrite(self.roots[name], self._plan.survey.image, page, cell)
 
     def add_checksums(self) -> None:
         with graft.writing(self.path, self._control) as writer:
             writer.add_checksums()
 
 
-_ANY_INDEX = Definition("table", f"{OURS}any", f"{OURS}any", f"CREATE TABLE {OURS}any (k PRIMARY KEY) WITHOUT ROWID")
+def _blank(size: int) -> tuple[int | None, int]:
+    """A first value and the length of a blob, which make a record of that size. SQLite streams such a blob."""
+    return next(
+        (first, length)
+        for first, width in ((None, 0), (2, 1))
+        for length in range(size - 8, size)
+        if 2 + -(-(2 * length + 12).bit_length() // 7) + width + length == size
+    )
 
 
 def _lend_any_order(db: Connection, collation: str) -> None:

@@ -119,7 +119,7 @@ def snapshot(path, name="intact.db"):
     return Path(shutil.copy(path, path.with_name(name)))
 
 
-def rescue(path, known=(), backup=None, control=None):
+def rescue(path, known=(), backup=None, control=None, hints=None, judge=None):
     """Salvage, and hold it to what it promises whatever the damage."""
     folder = path.with_name("salvaged")
     shutil.rmtree(folder, ignore_errors=True)
@@ -138,6 +138,7 @@ def rescue(path, known=(), backup=None, control=None):
             backup=lambda: asked.append(1) or backup,
             rejects=side_file,
             control=control or Control(),
+            hints=hints,
         )
     except BaseException:
         assert not out.exists()
@@ -146,7 +147,7 @@ def rescue(path, known=(), backup=None, control=None):
         assert evidence() == before
         assert set(folder.iterdir()) <= {out, side_file}
     if out.exists():
-        assert complaints(out) == []
+        assert (judge or complaints)(out) == []
     rejects = [json.loads(line) for line in side_file.read_bytes().splitlines()] if side_file.exists() else []
     assert len(rejects) == report.unplaced + sum(table.rejected for table in report.tables.values())
     assert len(asked) <= 1

@@ -1,7 +1,7 @@
 """The record format: one row, or one index entry."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -77,6 +77,26 @@ def decode(payload: bytes, size: int) -> Record | None:
     if len(payload) < size:
         return _cut(body, payload, start)
     return Record(body.kinds, _values(body, body.reader.unpack_from(payload, start)))
+
+
+def abridge(read: Callable[[int, int], bytes], size: int, limit: int) -> tuple[Record, set[int]] | None:
+    """A record with its texts and blobs of more than `limit` bytes empty, and the places of those.
+
+    `read` takes an amount and an offset in the payload.
+    """
+    start, first = varint(read(9, 0), 0)
+    body = _body(read(start - first, first)) if first < start <= MAX_HEADER_BYTES else None
+    if body is None or start + body.reader.size != size:
+        return None
+    stored: list[Value] = []
+    emptied = set()
+    for place, format in zip(body.places, body.formats, strict=True):
+        width = struct.calcsize(f">{format}")
+        if width > limit:
+            emptied.add(place)
+        stored.append(b"" if width > limit else struct.unpack(f">{format}", read(width, start))[0])
+        start += width
+    return Record(body.kinds, _values(body, tuple(stored))), emptied
 
 
 class _Body(NamedTuple):

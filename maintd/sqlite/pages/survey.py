@@ -10,7 +10,7 @@ from maintd.control import Control
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Cell, Page, u32
 from maintd.sqlite.pages.image import Image
-from maintd.sqlite.pages.record import Record
+from maintd.sqlite.pages.record import Record, abridge
 from maintd.sqlite.pages.tree import Hole, Tree
 
 MAX_DEPTH = 20
@@ -171,19 +171,36 @@ class Survey:
 
     def read(self, tree: Tree, page: Page, cell: Cell) -> tuple[Record | None, bool]:
         """As much of a record as is surely its own, and whether a splice was needed to reach its end."""
-        chain: list[int] = []
-        if cell[4]:
-            chain, whole = self.image.chain(cell, self.splices)
-            if whole and self.image.zeroed_end(page, cell, chain):
-                chain.pop()
-            for at, number in enumerate(chain):
-                if number in self._shared or self.owners[number] not in (NOBODY, tree.id):
-                    del chain[at:]
-                    break
+        chain = self._own_chain(tree, page, cell)[0] if cell[4] else []
         found = self.image.record(page, cell, chain)
         if found and page.frayed and cell in page.frayed:
             found = found.unsure()
         return found, bool(self.splices) and not self.splices.keys().isdisjoint(chain)
+
+    def _own_chain(self, tree: Tree, page: Page, cell: Cell) -> tuple[list[int], bool]:
+        chain, whole = self.image.chain(cell, self.splices)
+        if whole and self.image.zeroed_end(page, cell, chain):
+            chain, whole = chain[:-1], False
+        for at, number in enumerate(chain):
+            if number in self._shared or self.owners[number] not in (NOBODY, tree.id):
+                return chain[:at], False
+        return chain, whole
+
+    def abridge(self, tree: Tree, page: Page, cell: Cell, limit: int) -> tuple[Record, set[int]] | None:
+        """As `record.abridge`, for a long record about which there is no doubt. It is never in memory at once."""
+        chain, whole = self._own_chain(tree, page, cell)
+        if not (whole and page.sound and self.splices.keys().isdisjoint(chain)):
+            return None
+        local, room = page.data[cell[2] : cell[3]], self.image.usable - 4
+
+        def read(amount: int, offset: int) -> bytes:
+            found = bytearray(local[offset : offset + amount])
+            while len(found) < amount:
+                index, at = divmod(offset + len(found) - len(local), room)
+                found += self.image.data(chain[index])[4 + at : 4 + min(room, at + amount - len(found))]
+            return bytes(found)
+
+        return abridge(read, cell[1], limit)
 
     def find(self, tree: Tree, rowid: int) -> Record | None:
         """One whole row of a table that has been walked."""
