@@ -75,7 +75,7 @@ class _Salvage:
             self._consented = not self._backup_is_better(report) and case.consents(f"{report.summary()} Go ahead?")
             if not self._consented:
                 raise self._needs_consent(report)
-        origins.make_whole(visit, self._new, Schema(report.schema), donor=self._copy)
+        self._make_whole(self._new)
         self._follower = catchup.Follower(self._new, visit.record.cuts_at_nul, visit.record.foreign, visit.control)
         is_quick = self._take_late_writes(None)
         locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
@@ -99,8 +99,12 @@ class _Salvage:
             hints=Hints(record.foreign, record.breaches, hurt, lambda: self._backup_is_point),
         )
         shown = msgspec.to_builtins(report)
-        self._case.figures["salvage"] = {key: shown[key] for key in shown if key != "schema"}
+        self._case.figures["salvage"] = {key: shown[key] for key in shown if key not in ("schema", "search_settings")}
         return report
+
+    def _make_whole(self, store: Path) -> None:
+        settings = self._visit.record.search_settings | self._report.search_settings
+        origins.make_whole(self._visit, store, Schema(self._report.schema), donor=self._copy, search_settings=settings)
 
     def _unpack_backup(self) -> Path | None:
         plain = self._visit.scratch("backup.db")
@@ -156,7 +160,7 @@ class _Salvage:
             with suppress(catchup.CannotFollowError):
                 self._count(catchup.catch_up(self._new, late, visit.record.cuts_at_nul, visit.record.foreign))
                 return
-        origins.make_whole(visit, late, Schema(self._report.schema), donor=self._copy)
+        self._make_whole(late)
         # Through SQLite, because the write-back has the first store open.
         with (
             closing(open_scratch(late)) as source,

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from maintd import files
 from maintd.control import Control
 from maintd.errors import AttentionError, MaintdError
 from maintd.model import Definition
-from maintd.salvage import gaps, plan, sequences, virtual
+from maintd.salvage import gaps, habits, plan, sequences, virtual
 from maintd.salvage.backup import Backup
 from maintd.salvage.catalog import LEND
 from maintd.salvage.hints import Hints
@@ -58,6 +59,8 @@ def salvage(
         pages = source.bare() if foreign_wal else source
         _heed_reserved_bytes(pages)
         surveyed = plan.make(pages, lenders, control, hints)
+        if surveyed and (as_data := habits.against_reproducing(surveyed)):
+            surveyed = plan.make(pages, lenders, control, replace(hints, foreign={**hints.foreign, **as_data}))
         if surveyed is None:
             return SalvageReport(Schema(known).definitions)
         try:
@@ -66,7 +69,7 @@ def salvage(
             raw.remove(out)
             if isinstance(error, SqliteError):
                 control.check()
-            if isinstance(error, MemoryError):
+            if isinstance(error, MemoryError) or (isinstance(error, SqliteError) and "out of memory" in str(error)):
                 raise MaintdError(
                     "Salvage ran out of memory. A long row that is cut, indexed or taken from the backup needs "
                     "three times its size. No row has been changed.",
@@ -98,6 +101,7 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
     store.lay_out()
     with store.filling() as db, closing(Rejects(side_file, encoding)) as rejects:
         site = Site(survey, db, rejects, catalog.profile.recovery, surveyed.trees, dict.fromkeys(catalog.doubts))
+        site.index_trees = surveyed.others
         loaders = [Loader(site, *surveyed.trees[t.name], surveyed.indexes[t.name]) for t in catalog.tables]
         survey.control.step("Copying rows", sum(len(loader.tree.pages) for loader in loaders))
         for loader in loaders:
@@ -133,6 +137,7 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
         survivors=sum(table.kept for table in tables.values()),
         unplaced=leftovers.unplaced,
         doubts=list(site.doubts),
+        search_settings=habits.settings(surveyed),
     )
 
 

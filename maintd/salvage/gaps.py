@@ -172,10 +172,20 @@ def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
 
 
 def _fill_keys(loader: Loader, backup: Backup, holes: list[Hole], parents: list[Parent]) -> None:
-    """Between two pages that were found again lay one row of their lost parent, and maybe others that were deleted."""
-    for record in keys.in_gaps(loader, backup) if holes else ():
-        if not _went_with_its_parent(loader.table.row(record), parents, backup):
+    """An index says best which rows there were. One that lacks a row of the table is out of date itself."""
+    table, report, present = loader.table, loader.report, keys.present(loader)
+    listed = keys.listed(loader)
+    if listed is None or not listed >= present:
+        for record in keys.in_gaps(loader, backup) if holes else ():
+            if not _went_with_its_parent(table.row(record), parents, backup):
+                _restore(loader, None, record)
+        return
+    missing = listed - present
+    for _, record in backup.records(table) if missing else ():
+        loader.site.survey.control.check()
+        if loader.identity(None, record) in missing:
             _restore(loader, None, record)
+    report.lost, report.maybe_more_lost = len(missing) - report.from_backup, False
 
 
 def add_placeholders(loader: Loader) -> int:

@@ -8,7 +8,9 @@ from typing import Any
 from maintd.salvage.backup import Backup, read_records
 from maintd.salvage.layout import ABSENT, Table
 from maintd.salvage.loader import Loader
-from maintd.sqlite.pages.record import TEXT, Record, decode
+from maintd.salvage.models import index_columns
+from maintd.sqlite.connection import quote, rows
+from maintd.sqlite.pages.record import TEXT, Record, Value, decode
 
 _FOLDINGS: dict[str, Callable[[bytes], bytes]] = {"NOCASE": bytes.lower, "RTRIM": lambda text: text.rstrip(b" ")}
 
@@ -49,14 +51,34 @@ def sorts_as_ours(loader: Loader) -> bool:
     return collations <= _FOLDINGS.keys() and all(one < other for one, other in pairwise(ordered))
 
 
+def listed(loader: Loader) -> set[tuple[Value, ...]] | None:
+    """The keys that its intact indexes all list. None if it has no such index."""
+    site, table = loader.site, loader.table
+    listings = []
+    for _, name, _, _, partial in rows(site.store, f"PRAGMA main.index_list({quote(table.name)})"):
+        if not partial and (tree := site.index_trees.get(name)) and tree.intact:
+            columns = index_columns(site.store, name)
+            places = [columns.index(field.name) for field in table.fields[: len(table.key)]]
+            entries = [payload and decode(payload, len(payload)) for payload in site.survey.in_order(tree)]
+            whole = [entry.values for entry in entries if entry and len(entry.values) == len(columns)]
+            if len(whole) == len(entries):
+                listings.append({tuple(values[at] for at in places) for values in whole})
+    return set.intersection(*listings) if listings else None
+
+
+def present(loader: Loader) -> set[tuple[Value, ...]]:
+    return {loader.identity(None, record) for _, record in read_records(loader.site.store, "main", loader.table)}
+
+
 def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
     """The backup's rows that the new table lacks, and whose place is on no page that survives."""
     table = loader.table
     ends = _ends_of_gaps(loader)
-    present = {loader.identity(None, record) for _, record in read_records(loader.site.store, "main", table)}
+    found = present(loader)
     rank: Callable[[Record], Any]
     if table.name in loader.site.foreign_orders:  # then only the backup can tell what lies between two keys
-        places = {loader.identity(None, record): at for at, (_, record) in enumerate(backup.records(table))}
+        older = (decode(payload, len(payload)) for payload in backup.entries(table.name, loader.site.survey.control))
+        places = {loader.identity(None, record): at for at, record in enumerate(filter(None, older))}
         rank = lambda record: places.get(loader.identity(None, record))  # noqa: E731
     else:
         rank = lambda record: _sort_key(table, record)  # noqa: E731
@@ -65,12 +87,16 @@ def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
         for low, high in ends
         if all(end is None or rank(end) is not None for end in (low, high))
     ]
-    found_again = [(rank(first), rank(last)) for first, last in loader.adopted]
+    found_again = [span for first, last in loader.adopted if None not in (span := (rank(first), rank(last)))]
     for _, record in backup.records(table):
         loader.site.survey.control.check()
-        if ABSENT not in record.kinds[: len(table.key)] and loader.identity(None, record) not in present:
+        if ABSENT not in record.kinds[: len(table.key)] and loader.identity(None, record) not in found:
             key = rank(record)
-            if _within(key, gaps) and not _within(key, [span for span in found_again if None not in span]):
+            if (
+                key is not None
+                and _within(key, gaps)
+                and not _within(key, [span for span in found_again if None not in span])
+            ):
                 yield record
 
 

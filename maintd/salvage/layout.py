@@ -62,7 +62,7 @@ class Table:
 
     @classmethod
     def of(cls, connection: Connection, name: str, encoding: str, *, breached: bool = False) -> "Table":
-        """`breached` is for a table in which even a NOT NULL column is known to hold NULL."""
+        """`breached` is for a table whose values are known to break NOT NULL or their columns' types."""
         shape = Shape.of(connection, name)
         info = rows(connection, f"PRAGMA main.table_xinfo({quote(name)})")
         has_rowids = not rows(connection, f"PRAGMA main.table_list({quote(name)})")[0][4]
@@ -86,7 +86,7 @@ class Table:
                 possible = usual = NULL
             else:
                 places[number] = at
-                possible = possible.replace(NULL, "") if not_null and not breached else possible
+                possible = ANY if breached else possible.replace(NULL, "") if not_null else possible
             if key_part or hidden == STORED or (not_null and default is None) or (has_rowids and number in constrained):
                 least = at + 1
             required = column != shape.rowid and (hidden == STORED or bool(not_null and default is None))

@@ -63,6 +63,8 @@ class Loader:
     def load(self, *, through_sql: bool = False) -> None:
         """The rows that the table's own tree leads to. `through_sql` has no effect."""
         site = self.site
+        if self.table.has_rowids and not self.table.shape.rowid:
+            site.doubt(f"the rows of {self.table.name} get new rowids, because its columns take every name for them")
         if self.tree.contested:
             site.doubt(f"a page of {self.table.name} is claimed by another table too")
         with transaction(site.store):

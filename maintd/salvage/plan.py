@@ -84,10 +84,10 @@ def _walk(survey: Survey, found: Master, lenders: Lenders, hints: Hints, *, add_
     # The rest is rebuilt or dropped, and is walked only to learn which pages are not the application's.
     listing = {f"{i.name}_docsize": f"{i.name}_content" for i in settled.searches if i.inline and not i.derived}
     for table in settled.shadows:
-        walk_table(table, skimmed=table.name not in listing)
+        walk_table(table, skimmed=settled.profile.stock or not table.name.endswith("_docsize"))
     for name, text in listing.items():
-        if name in plan.trees and text in plan.indexes and plan.trees[name][1].intact:
-            plan.indexes[text].append((Index(name, (), 0, unique=False), plan.trees[name][1]))
+        if name in plan.trees and text in plan.indexes and (sizes := plan.trees[name][1]).intact and not sizes.skimmed:
+            plan.indexes[text].append((Index(name, (), 0, unique=False), sizes))
     for root in roots.values():
         survey.walk(Tree(root, is_table=None, skimmed=True))
     if add_absent:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from maintd.model import Definition
+from maintd.model import Definition, SearchSettings
 
 NAMED_TABLES = 3
 
@@ -41,6 +41,8 @@ class SalvageReport(Struct):
     """The WAL was proved to belong to another file, and was ignored."""
     doubts: list[str] = []
     """What else keeps the result from being shown lossless."""
+    search_settings: SearchSettings = {}
+    """Of the search indexes that are left to the caller."""
 
     def summary(self) -> str:
         if not (self.survivors or self.lossless):

@@ -23,6 +23,7 @@ class Site:
     """Every table of the damaged file, by name, whether it is salvaged or not."""
     doubts: dict[str, None] = field(default_factory=dict)
     sessions: set[str] = field(default_factory=set)
+    index_trees: dict[str, Tree] = field(default_factory=dict)
     foreign_orders: set[str] = field(default_factory=set)
     """The damaged tables without rowids whose rows lie in an order that only the application knows."""
 

@@ -11,6 +11,7 @@ from maintd.salvage.backup import Backup
 from maintd.salvage.plan import STATISTICS, Plan
 from maintd.sqlite import integrity, raw, standins
 from maintd.sqlite.connection import Connection, column, open_scratch, quote, transaction
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Cell
 from maintd.sqlite.pages.master import ENCODINGS
@@ -90,9 +91,7 @@ class Store:
             findings = integrity.examine(db, stock=self._plan.catalog.profile.stock).findings
             blamed = {finding.name for finding in findings}
             if any(_UNREADABLE in finding.detail for finding in findings):  # SQLite does not say of which table
-                for name in (d.name for d in definitions if d.type == "table"):
-                    if any(_UNREADABLE in line for line in column(db, f"PRAGMA main.integrity_check({quote(name)})")):
-                        blamed.add(name)
+                blamed.update(d.name for d in definitions if d.type == "table" and _is_unreadable(db, d.name))
         tables = {d.name: d.table if d.type == "index" else d.name for d in definitions}
         names = {name.lower(): name for name in self.grafted}
         return {names[table] for name in blamed if (table := tables.get(name, "").lower()) in names}
@@ -103,9 +102,10 @@ class Store:
             model = self._models[name]
             definition = model.definition
             if obedient and name not in self.sound:
-                definition = Definition(
-                    "table", name, name, model.obedient(keep_not_null=self._plan.catalog.profile.stock)
-                )
+                fields = self._plan.trees[name][0].fields if name in self._plan.hints.breaches else ()
+                untyped = [field.name for field in fields if field.writable]
+                sql = model.obedient(keep_not_null=self._plan.catalog.profile.stock, untyped=untyped)
+                definition = Definition("table", name, name, sql)
             found += [definition, *model.indexes]
         return found + self._own
 
@@ -171,6 +171,12 @@ class Store:
     def add_checksums(self) -> None:
         with graft.writing(self.path, self._control) as writer:
             writer.add_checksums()
+
+
+def _is_unreadable(db: Connection, table: str) -> bool:
+    with catching_damage():
+        return any(_UNREADABLE in line for line in column(db, f"PRAGMA main.integrity_check({quote(table)})"))
+    return True
 
 
 def _blank(size: int) -> tuple[int | None, int]:

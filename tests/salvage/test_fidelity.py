@@ -1,7 +1,5 @@
 """What salvage must carry over unchanged, although maintd's SQLite would not make it so."""
 
-from maintd.salvage import salvage
-from maintd.control import Control
 import sqlite3
 import tracemalloc
 from contextlib import closing
@@ -9,8 +7,9 @@ from contextlib import closing
 import apsw
 import pytest
 
+from maintd.control import Control
 from maintd.errors import AttentionError, MaintdError
-from maintd.salvage import Hints
+from maintd.salvage import Hints, salvage
 from maintd.sqlite import reserved
 from tests.salvage import bench
 from tests.salvage.bench import numbers
@@ -45,7 +44,7 @@ def application(path, script):
 def rescue(path, **options):
     def judge(out):
         said = application(out, "PRAGMA ignore_check_constraints=ON; PRAGMA integrity_check")
-        return [text for (text,) in said if text != "ok" and not text.startswith("NULL value")]
+        return [text for (text,) in said if text != "ok" and not text.startswith(("NULL value", "NUMERIC value"))]
 
     return bench.rescue(path, judge=judge, **options)
 
@@ -57,14 +56,19 @@ def everything(path, table):
 def pages(path, name, kind="leaf"):
     with bench.frozen(path) as db:
         db.create_collation("backwards", lambda a, b: 0)
-        return [n for (n,) in db.execute("SELECT pageno FROM dbstat(?) WHERE name = ? AND pagetype = ?", ("main", name, kind))]
+        return [
+            n
+            for (n,) in db.execute("SELECT pageno FROM dbstat(?) WHERE name = ? AND pagetype = ?", ("main", name, kind))
+        ]
 
 
 ODD = f"""CREATE TABLE odd (id INTEGER PRIMARY KEY, word TEXT CHECK (mirror(word) != ''), city TEXT,
-        price REAL CHECK (price > 9), label TEXT GENERATED ALWAYS AS (mirror('EUR ' || price)) STORED, back AS (mirror(word)));
+        price REAL CHECK (price > 9), label TEXT GENERATED ALWAYS AS (mirror('EUR ' || price)) STORED,
+        back AS (mirror(word)), zip BLOB);
     PRAGMA ignore_check_constraints=ON;
-    INSERT INTO odd SELECT i, {WORD}, iif(i % 5, 'Nuuk', NULL), i / 7.0 FROM {numbers(120)};
-    PRAGMA writable_schema=ON; UPDATE sqlite_master SET sql = replace(sql, 'city TEXT', 'city TEXT NOT NULL');"""
+    INSERT INTO odd SELECT i, {WORD}, iif(i % 5, 'Nuuk', NULL), i / 7.0, iif(i % 2, i, '0' || i) FROM {numbers(120)};
+    PRAGMA writable_schema=ON; UPDATE sqlite_master SET sql = replace(sql, 'city TEXT', 'city TEXT NOT NULL');
+    UPDATE sqlite_master SET sql = replace(sql, 'zip BLOB', 'zip VARCHAR(5)');"""
 
 
 @pytest.mark.parametrize(("victim", "kind"), [("events", "leaf"), ("odd", "leaf"), ("odd", "internal")])
@@ -94,7 +98,9 @@ INDEXES = [
     "(mirror(word)) WHERE id % 3",
     "(word || (id / 7.0))",
 ]
-WORDS = f"CREATE TABLE words (id INTEGER PRIMARY KEY, word TEXT); INSERT INTO words SELECT i, {WORD} FROM {numbers(300)};"
+WORDS = (
+    f"CREATE TABLE words (id INTEGER PRIMARY KEY, word TEXT); INSERT INTO words SELECT i, {WORD} FROM {numbers(300)};"
+)
 
 
 @pytest.mark.parametrize("key", INDEXES)
@@ -128,14 +134,15 @@ def test_a_row_that_changed_since_the_backup_does_not_return_under_its_newer_ent
 
 @pytest.mark.parametrize("key", ["word COLLATE backwards", "word COLLATE NOCASE", "word DESC", "n DESC, word"])
 @pytest.mark.parametrize("kind", ["leaf", "internal"])
-def test_rows_without_rowids_come_back_in_whatever_order_their_key_has(path, key, kind):
+@pytest.mark.parametrize("indexed", [True, False])
+def test_rows_without_rowids_come_back_in_whatever_order_their_key_has(path, key, kind, indexed):
     application(
         path,
         f"""{SMALL_PAGES} CREATE TABLE keyed (n INTEGER, word TEXT, PRIMARY KEY ({key})) WITHOUT ROWID;
-        CREATE INDEX by_n ON keyed (n); INSERT INTO keyed SELECT i, {WORD} FROM {numbers(300)}""",
+        {"CREATE INDEX by_n ON keyed (n);" * indexed} INSERT INTO keyed SELECT i, {WORD} FROM {numbers(300)}""",
     )
-    backup, first = bench.snapshot(path), everything(path, "keyed")[0][0]
-    application(path, f"DELETE FROM keyed WHERE n = {first}")
+    backup, ((first,),) = bench.snapshot(path), application(path, f"SELECT n FROM keyed ORDER BY {key} LIMIT 1")
+    application(path, f"DELETE FROM keyed WHERE n = {first} OR {'n % 5 = 0' if indexed else 0}")
     truth = everything(path, "keyed")
     bench.File(path).zero(pages(path, "keyed", kind)[-1])
     assert everything(rescue(path, backup=backup).out, "keyed") == truth

@@ -1,9 +1,9 @@
 """What the application commits while salvage runs."""
 
-from maintd.repair import on_copy
 import pytest
 
 from maintd.control import Control
+from maintd.repair import on_copy
 from tests.salvage import bench
 from tests.salvage.bench import numbers
 from tests.salvage.test_fidelity import application

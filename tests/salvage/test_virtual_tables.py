@@ -96,3 +96,24 @@ def test_a_salvaged_rtree_works(target, victim, with_backup):
     assert application(target.path, "SELECT rtreecheck('t')") == [("ok",)]
     assert set(found) <= set(truth) and len(truth) - len(found) == report["tables"]["t"]["lost"]
     assert (found == truth, report["lossless"]) == (with_backup or victim != "t_node", victim != "t_node")
+
+
+def test_rows_kept_out_of_an_index_stay_out_although_no_check_ever_saw_that(target):
+    application(
+        target.path,
+        f"""{PAGES} {FILLED_BY_THE_APPLICATION["some rows"]} {FILL};
+        CREATE TRIGGER added AFTER INSERT ON pages BEGIN INSERT INTO t (rowid, body) VALUES (new.id, new.body); END;""",
+    )
+    truth = application(target.path, FOUND)
+    zero(target, "pages")
+    managed.repair(target, allow_loss=True)
+    assert application(target.path, FOUND) == truth
+
+
+def test_the_settings_of_an_index_survive_a_destroyed_header(target):
+    settings = "INSERT INTO t (t, rank) VALUES ('rank', 'bm25(9.0)'), ('automerge', 8)"
+    application(target.path, f"{PAGES} CREATE VIRTUAL TABLE t USING fts5(body) {FILL}; {settings}")
+    truth = application(target.path, "SELECT * FROM t_config")
+    bench.File(target.path).write(1, bytes(100))
+    managed.repair(target)
+    assert application(target.path, "SELECT * FROM t_config") == truth
