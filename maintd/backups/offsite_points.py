@@ -30,7 +30,7 @@ from maintd.visit import Visit
 _NOTHING = -1
 
 
-class _Chains(Remote):
+class RemoteChains(Remote):
     def __init__(self, target: Target, control: Control) -> None:
         assert target.backup.offsite
         super().__init__(target.backup.offsite, control)
@@ -73,14 +73,14 @@ class _Chains(Remote):
 
 def chains(target: Target, control: Control) -> list[Chain]:
     """Newest first. Their paths are only names."""
-    return _Chains(target, control).listed() if target.backup.offsite else []
+    return RemoteChains(target, control).listed() if target.backup.offsite else []
 
 
 def fetched(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
     """The chains that began by `moment`, newest first. Each is downloaded as it is asked for, to the work folder."""
     for chain in chains(visit.target, visit.control):
         if moment is None or chain.started_at <= moment:
-            remote, folder = _Chains(visit.target, visit.control), visit.scratch(chain.path.name)
+            remote, folder = RemoteChains(visit.target, visit.control), visit.scratch(chain.path.name)
             shutil.rmtree(folder, ignore_errors=True)
             files.need_space(folder, sum(remote.segments(chain).values()), "fetching the points")
             visit.control.step("fetching the points")
@@ -130,7 +130,7 @@ class _Batch:
     def __init__(self, target: Target, log: PointLog, control: Control) -> None:
         self._log = log
         self._control = control
-        self._remote = _Chains(target, control)
+        self._remote = RemoteChains(target, control)
         self._file = log.side_file("offsite.json")
         self._ledger = _Ledger(hashlib.sha256(os.fsencode(f"{target.backup.offsite}/{target.name}")).hexdigest())
         with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):

@@ -18,7 +18,7 @@ TABLES = """
     CREATE INDEX sessions_by_parent ON sessions (parent_session_id);
     CREATE TABLE messages (
         id INTEGER PRIMARY KEY AUTOINCREMENT, session_id TEXT NOT NULL REFERENCES sessions (id),
-        role TEXT NOT NULL, content TEXT, timestamp REAL NOT NULL);
+        role TEXT NOT NULL, content TEXT, tool_name TEXT, tool_calls TEXT, timestamp REAL NOT NULL);
     CREATE INDEX messages_by_session ON messages (session_id, timestamp);
 """
 INDEX = """

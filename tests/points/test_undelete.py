@@ -128,14 +128,14 @@ def test_hermes_gets_its_conversations_back_once_each_beside_a_live_writer(targe
             def rewrite(session, *texts):
                 hermes.replace_messages(session, [{'role': 'user', 'content': text} for text in texts])
             say('cut', 'ok', 'ok', 'the heron')
-            say('retried', 'ok', 'ok', 'wrong')
+            say('retried', 'ok', 'ok', 'cut off', 'kept')
             say('gone', 'ok')
         """)
         first = app.value("SELECT min(id) FROM messages WHERE session_id = 'cut'")
         since = capture(target)
         app.python("say('brief', 'ok', 'ok'); say('gone', 'ok', 'more')")
         middle = capture(target)
-        app.python("rewrite('gone', 'ok', 'ok', 'more', 'again'); rewrite('retried', 'ok', 'ok')")
+        app.python("rewrite('gone', 'ok', 'ok', 'more', 'again'); rewrite('retried', 'ok', 'ok', 'kept')")
         capture(target)
         app.python("hermes.delete_session('brief'); hermes.delete_session('gone'); say('later', 'new')")
         app.sql("DELETE FROM messages WHERE session_id = 'cut' AND id > ?", first)
@@ -152,7 +152,9 @@ def test_hermes_gets_its_conversations_back_once_each_beside_a_live_writer(targe
         writer.assert_undisturbed()
         assert texts("gone") == ["ok", "ok", "more", "again"]
         assert (texts("cut"), texts("brief"), texts("later")) == (["ok", "ok", "the heron"], ["ok", "ok"], ["new"])
-        assert sorted(texts("retried")) == ["ok", "ok", "wrong"]
+        assert texts("retried") == ["ok", "ok", "cut off", "kept"]
+        capture(target)
+        assert undelete(target, since).figures["sessions"] == {}
     stores.assert_sound(target.path)
 
 

@@ -1,5 +1,6 @@
 """Sessions that were added, removed or shortened between two states of a store."""
 
+from maintd.profiles.hermes.placing import Turn, turns
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -10,7 +11,6 @@ from maintd.profiles.hermes.rows import SessionRows
 from maintd.sqlite.connection import Connection, among, listed, rows
 from maintd.sqlite.schema import Schema, Shape, name_list
 
-_TEXT = "CAST(role || ' ' || ifnull(tool_calls, '') || ' ' || ifnull(content, '') AS BLOB)"
 
 
 class HermesConversations:
@@ -51,34 +51,40 @@ class HermesConversations:
         lost.execute("CREATE INDEX main.by_session ON messages (session_id)")
         found = {}
         for (session,) in rows(lost, "SELECT id FROM main.sessions ORDER BY started_at"):
-            query = f"SELECT id, {_TEXT} FROM main.messages WHERE session_id = ? ORDER BY id"
-            marks = {id: sha256(text).digest() for id, text in lost.execute(query, (session,))}
+            messages = turns(lost, session)
             # One that no point saw leave went after the last of them. One that is still there goes later yet.
-            ends = {id: left_at["messages"].get(id, 2**62) if id in missing else math.inf for id in marks}
-            again = _rewritten(marks, ends)
-            lost.execute(f"DELETE FROM main.messages WHERE id {among()}", (listed(again),))
-            count = sum(id in missing for id in marks) - len(again)
+            ends = {t.id: left_at["messages"].get(t.id, 2**62) if t.id in missing else math.inf for t in messages}
+            repeats = _repeats(messages, ends)
+            lost.execute(f"DELETE FROM main.messages WHERE id {among()}", (listed(repeats),))
+            count = sum(turn.id in missing for turn in messages) - len(repeats)
             if count or session in removed:
                 found[session] = count
         return found
 
 
-def _rewritten(marks: dict[int, bytes], ends: dict[int, float]) -> list[int]:
-    """To change a session, Hermes deletes all its messages and stores them again under new ids. These are the old."""
-    generations: list[list[int]] = []
+def _repeats(messages: list[Turn], ends: dict[int, float]) -> list[int]:
+    """To change a session, Hermes deletes all its messages and stores them again under new ids. These are the new.
+
+    The old ones stay, because they show where those that were cut off belong.
+    """
+    generations: list[list[Turn]] = []
     lasts_until = -math.inf
-    for id in marks:
-        if ends[id] > lasts_until:  # it outlived all before it
+    for turn in messages:
+        if ends[turn.id] > lasts_until:  # it outlived all before it
             generations.append([])
-            lasts_until = ends[id]
-        generations[-1].append(id)
-    again, later = [], Counter[bytes]()
-    for generation in reversed(generations):
-        unmatched = later.copy()
-        for id in generation:
-            if unmatched[marks[id]] > 0:
-                unmatched[marks[id]] -= 1
-                again.append(id)
+            lasts_until = ends[turn.id]
+        generations[-1].append(turn)
+    repeats, known = [], Counter[bytes]()
+    for generation in generations:
+        unmatched = known.copy()
+        # Putting a message back can move those after it to new ids.
+        moved = {(turn.digest, turn.time): turn.id for turn in generation if ends[turn.id] == math.inf}
+        for turn in generation:
+            if ends[turn.id] < math.inf and moved.get((turn.digest, turn.time), 0) > turn.id:
+                repeats.append(turn.id)
+            elif unmatched[turn.digest] > 0:
+                unmatched[turn.digest] -= 1
+                repeats.append(turn.id)
             else:
-                later[marks[id]] += 1
-    return again
+                known[turn.digest] += 1
+    return repeats
