@@ -28,6 +28,7 @@ class Outcome(Struct):
     writer: Report
     writer_during_damage: Report
     exit_code: Exit
+    undelete_runs: list[Run] = []
 
 
 def play(control: Control, tell: Callable[[News], None]) -> Outcome:
@@ -67,7 +68,7 @@ def play(control: Control, tell: Callable[[News], None]) -> Outcome:
         and hurt.last_write_worked
         and recovered
     )
-    return Outcome([weekly, probe, repair, *rescue], calm, hurt, Exit.OK if as_promised else Exit.FAILED)
+    return Outcome([weekly, probe, repair], calm, hurt, Exit.OK if as_promised else Exit.FAILED, rescue)
 
 
 def _delete_and_undelete(target: Target, control: Control, tell: Callable[[News], None]) -> tuple[list[Run], bool]:

@@ -42,9 +42,10 @@ class Versions:
         self._heap = heap
         self._control = control
         self._points = 0
-        self._digests: dict[str, dict[int, int]] = defaultdict(dict)
         self.left_at: dict[str, dict[int, int]] = defaultdict(dict)
-        """By table, the rowids that have been seen to go and not to come back, each with the number of that point."""
+        """By table, the rowids that have been seen to go, each with the number of the point at which it last did."""
+        self.away: dict[str, dict[int, int]] = defaultdict(dict)
+        """Those that have not been seen to come back, each with the hash of its row."""
         self.reused: dict[str, set[int]] = defaultdict(set)
         """Those that came back as another row."""
         self.damage: list[str] = []
@@ -108,15 +109,13 @@ class Versions:
                 return
 
     def _note(self, table: str, step: "_Step", spill: Spill) -> None:
-        left_at, digests = self.left_at[table], self._digests[table]
+        left_at, digests = self.left_at[table], self.away[table]
         dropped = dict(_digests(step.dropped[table], spill))
-        for rowid, digest in _digests(step.put[table], spill) if dropped or left_at else ():
+        for rowid, digest in _digests(step.put[table], spill) if dropped or digests else ():
             if rowid in dropped:  # an update
                 del dropped[rowid]
-            elif rowid in left_at:
-                del left_at[rowid]
-                if digests.pop(rowid) != digest:
-                    self.reused[table].add(rowid)
+            elif digests.pop(rowid, digest) != digest:
+                self.reused[table].add(rowid)
         for rowid, digest in dropped.items():
             left_at[rowid], digests[rowid] = self._points, digest
             self.reused[table].discard(rowid)

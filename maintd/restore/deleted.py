@@ -127,7 +127,7 @@ class Search:
 
     def _note_returns(self, table: str, source: str, live: str, common: list[str]) -> None:
         """Rows that left, and that have come back as they were since the last point."""
-        if left := self._versions.left_at[table]:
+        if left := self._versions.away[table]:
             key = self._watched[table].key
             back = f"EXISTS (SELECT 1 FROM {live} WHERE {same([*key, *common], 'new', 'old')})"
             query = f"SELECT old.{quote(key[0])} FROM {source} WHERE +old.{quote(key[0])} {among()} AND {back}"
@@ -156,7 +156,7 @@ class Search:
         for table, shape in self._watched.items():
             if key_of(shape) != [shape.rowid]:
                 continue
-            left = (self._versions.left_at[table].keys() - self._came_back[table]) | self._versions.reused[table]
+            left = (self._versions.away[table].keys() - self._came_back[table]) | self._versions.reused[table]
             rowid = quote(shape.key[0])
             taken = column(
                 self._lost, f"SELECT {rowid} FROM {_LIVE}.{quote(table)} WHERE {rowid} {among()}", listed(left)

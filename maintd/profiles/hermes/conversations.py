@@ -1,16 +1,14 @@
 """Sessions that were added, removed or shortened between two states of a store."""
 
-from maintd.profiles.hermes.placing import Turn, turns
 import math
 from collections import Counter
-from collections.abc import Mapping
-from hashlib import sha256
+from collections.abc import Container, Mapping
 
 from maintd.profiles.conversations import Session, SessionChanges
+from maintd.profiles.hermes.placing import Placing, Turn, turns
 from maintd.profiles.hermes.rows import SessionRows
 from maintd.sqlite.connection import Connection, among, listed, rows
 from maintd.sqlite.schema import Schema, Shape, name_list
-
 
 
 class HermesConversations:
@@ -53,16 +51,17 @@ class HermesConversations:
         for (session,) in rows(lost, "SELECT id FROM main.sessions ORDER BY started_at"):
             messages = turns(lost, session)
             # One that no point saw leave went after the last of them. One that is still there goes later yet.
-            ends = {t.id: left_at["messages"].get(t.id, 2**62) if t.id in missing else math.inf for t in messages}
-            repeats = _repeats(messages, ends)
+            ends = {t.id: left_at["messages"].get(t.id, 2**62 if t.id in missing else math.inf) for t in messages}
+            repeats = _repeats(messages, ends, missing)
             lost.execute(f"DELETE FROM main.messages WHERE id {among()}", (listed(repeats),))
-            count = sum(turn.id in missing for turn in messages) - len(repeats)
+            wanted, stored = [t for t in messages if t.id not in repeats], [t for t in messages if t.id not in missing]
+            count = len(Placing(wanted, stored).missing)
             if count or session in removed:
                 found[session] = count
         return found
 
 
-def _repeats(messages: list[Turn], ends: dict[int, float]) -> list[int]:
+def _repeats(messages: list[Turn], ends: dict[int, float], missing: Container[int]) -> set[int]:
     """To change a session, Hermes deletes all its messages and stores them again under new ids. These are the new.
 
     The old ones stay, because they show where those that were cut off belong.
@@ -74,17 +73,17 @@ def _repeats(messages: list[Turn], ends: dict[int, float]) -> list[int]:
             generations.append([])
             lasts_until = ends[turn.id]
         generations[-1].append(turn)
-    repeats, known = [], Counter[bytes]()
+    repeats, known = set(), Counter[bytes]()
     for generation in generations:
         unmatched = known.copy()
         # Putting a message back can move those after it to new ids.
-        moved = {(turn.digest, turn.time): turn.id for turn in generation if ends[turn.id] == math.inf}
+        moved = {(turn.digest, turn.time): turn.id for turn in generation if turn.id not in missing}
         for turn in generation:
-            if ends[turn.id] < math.inf and moved.get((turn.digest, turn.time), 0) > turn.id:
-                repeats.append(turn.id)
+            if turn.id in missing and moved.get((turn.digest, turn.time), 0) > turn.id:
+                repeats.add(turn.id)
             elif unmatched[turn.digest] > 0:
                 unmatched[turn.digest] -= 1
-                repeats.append(turn.id)
+                repeats.add(turn.id)
             else:
                 known[turn.digest] += 1
     return repeats
