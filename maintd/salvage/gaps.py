@@ -15,6 +15,7 @@ from maintd.sqlite.pages.tree import Hole
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
 NEIGHBOURS = 8
+_OUTVOTED = "its index and the backup have another version"
 
 Parent = tuple[Loader, dict[str, str]]
 """A table that a foreign key points to, and for each of its columns the child's."""
@@ -38,7 +39,7 @@ def settle_disputes(loader: Loader, backup: Backup) -> None:
         old = next((record for _, record in list(backup.records(loader.table, (rowid, rowid)))), None)
         if old and ABSENT not in old.kinds and loader.witnesses.all_agree(rowid, old):
             ((_, record),) = read_records(loader.site.store, "main", loader.table, span=(rowid, rowid))
-            loader.withdraw(rowid, record, "its index and the backup have another version")
+            loader.withdraw(rowid, record, _OUTVOTED)
             loader.report.lost += not _restore(loader, rowid, old)
 
 
@@ -172,20 +173,41 @@ def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
 
 
 def _fill_keys(loader: Loader, backup: Backup, holes: list[Hole], parents: list[Parent]) -> None:
-    """An index says best which rows there were. One that lacks a row of the table is out of date itself."""
-    table, report, present = loader.table, loader.report, keys.present(loader)
-    listed = keys.listed(loader)
-    if listed is None or not listed >= present:
-        for record in keys.in_gaps(loader, backup) if holes else ():
-            if not _went_with_its_parent(table.row(record), parents, backup):
+    """An index says best which rows there were. One that lacks a row of the table may be out of date itself."""
+    table, report, listings = loader.table, loader.report, keys.listings(loader)
+    if listings:
+        _settle_keyed_disputes(loader, backup, listings)
+        present, listed = keys.present(loader), set.intersection(*map(set, listings))
+        missing = listed - present
+        for _, record in backup.records(table) if missing else ():
+            loader.site.survey.control.check()
+            if loader.identity(None, record) in missing:
                 _restore(loader, None, record)
-        return
-    missing = listed - present
-    for _, record in backup.records(table) if missing else ():
-        loader.site.survey.control.check()
-        if loader.identity(None, record) in missing:
+        unmet = len(missing - loader.supplied)
+        if listed >= present:
+            report.lost, report.maybe_more_lost = unmet, False
+            return
+        report.lost = max(report.lost, unmet)
+    for record in keys.in_gaps(loader, backup) if holes else ():
+        if not _went_with_its_parent(table.row(record), parents, backup):
             _restore(loader, None, record)
-    report.lost, report.maybe_more_lost = len(missing) - report.from_backup, False
+
+
+def _settle_keyed_disputes(loader: Loader, backup: Backup, listings: list[keys.Listing]) -> None:
+    """As `settle_disputes`, for a table without rowids."""
+
+    def is_as_listed(record: Record) -> bool:
+        entries = (listing.get(loader.identity(None, record), {}) for listing in listings)
+        return all(record.values[at] == value for entry in entries for at, value in entry.items())
+
+    found = (record for _, record in read_records(loader.site.store, "main", loader.table))
+    disputed = {loader.identity(None, record): record for record in found if not is_as_listed(record)}
+    for _, old in backup.records(loader.table) if disputed else ():
+        if ABSENT not in old.kinds and is_as_listed(old) and (record := disputed.pop(loader.identity(None, old), None)):
+            loader.withdraw(None, record, _OUTVOTED)
+            _restore(loader, None, old)
+    if disputed:
+        loader.site.doubt(f"rows of {loader.table.name} differ from their index entries, and either may be wrong")
 
 
 def add_placeholders(loader: Loader) -> int:

@@ -12,6 +12,8 @@ from maintd.salvage.models import index_columns
 from maintd.sqlite.connection import quote, rows
 from maintd.sqlite.pages.record import TEXT, Record, Value, decode
 
+Listing = dict[tuple[Value, ...], dict[int, Value]]
+"""By key, the values that an index has of a row, each under its place in the record."""
 _FOLDINGS: dict[str, Callable[[bytes], bytes]] = {"NOCASE": bytes.lower, "RTRIM": lambda text: text.rstrip(b" ")}
 
 
@@ -51,19 +53,23 @@ def sorts_as_ours(loader: Loader) -> bool:
     return collations <= _FOLDINGS.keys() and all(one < other for one, other in pairwise(ordered))
 
 
-def listed(loader: Loader) -> set[tuple[Value, ...]] | None:
-    """The keys that its intact indexes all list. None if it has no such index."""
+def listings(loader: Loader) -> list[Listing]:
+    """One for each intact index that lists every row."""
     site, table = loader.site, loader.table
-    listings = []
+    places = {field.name: at for at, field in enumerate(table.fields)}
+    found = []
     for _, name, _, _, partial in rows(site.store, f"PRAGMA main.index_list({quote(table.name)})"):
         if not partial and (tree := site.index_trees.get(name)) and tree.intact:
-            columns = index_columns(site.store, name)
-            places = [columns.index(field.name) for field in table.fields[: len(table.key)]]
+            fields = [places.get(column or "") for column in index_columns(site.store, name)]
             entries = [payload and decode(payload, len(payload)) for payload in site.survey.in_order(tree)]
-            whole = [entry.values for entry in entries if entry and len(entry.values) == len(columns)]
-            if len(whole) == len(entries):
-                listings.append({tuple(values[at] for at in places) for values in whole})
-    return set.intersection(*listings) if listings else None
+            held = [
+                {at: value for at, value in zip(fields, entry.values, strict=True) if at is not None}
+                for entry in entries
+                if entry and len(entry.values) == len(fields)
+            ]
+            if len(held) == len(entries):
+                found.append({tuple(row[at] for at in range(len(table.key))): row for row in held})
+    return found
 
 
 def present(loader: Loader) -> set[tuple[Value, ...]]:

@@ -12,7 +12,7 @@ from maintd.salvage.witness import Witnesses
 from maintd.sqlite.connection import quote, rows, transaction, value
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.pages.btree import Cell, Page
-from maintd.sqlite.pages.record import Record, Value
+from maintd.sqlite.pages.record import Record, Value, decode
 from maintd.sqlite.pages.tree import Hole, Tree
 from maintd.sqlite.schema import name_list
 
@@ -217,7 +217,19 @@ class Loader:
             if not self.has_rows(key, key) and (witnesses.listed(key, key) or not witnesses.any_intact)
         )
         store.executemany(f"INSERT OR IGNORE INTO {notes} VALUES (?)", ((key,) for key in rejected))
+        if not witnesses.any_intact:
+            partly = ((key,) for key in self._partly_listed() if not self.has_rows(key, key))
+            store.executemany(f"INSERT OR IGNORE INTO {notes} VALUES (?)", partly)
         yield from (key for (key,) in store.execute(f"SELECT key FROM {notes}"))
+
+    def _partly_listed(self) -> Iterator[int]:
+        """The rowids in its intact partial indexes."""
+        site = self.site
+        for _, name, _, _, partial in rows(site.store, f"PRAGMA main.index_list({quote(self.table.name)})"):
+            tree = site.index_trees.get(name)
+            for payload in filter(None, site.survey.in_order(tree)) if partial and tree and tree.intact else ():
+                if (entry := decode(payload, len(payload))) and isinstance(rowid := entry.values[-1], int):
+                    yield rowid
 
     def remains(self, rowid: int) -> dict[str, object]:
         """The values that are left of a missing row: in its indexes, and before the cut."""

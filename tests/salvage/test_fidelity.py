@@ -159,6 +159,24 @@ def test_a_row_gives_way_only_if_the_backup_sides_with_its_index(path, backup_ag
     assert result.report.tables["events"].from_backup == len(result.rejects) == (backup_agrees_with == "index")
 
 
+@pytest.mark.parametrize(("options", "where"), [("", "WHERE n > 5"), ("WITHOUT ROWID", "")])
+@pytest.mark.parametrize("with_backup", [True, False])
+def test_rows_that_a_lost_write_took_return_or_are_reported(path, options, where, with_backup):
+    bench.run(
+        path,
+        f"""CREATE TABLE t (id INTEGER PRIMARY KEY, n, more) {options}; CREATE INDEX by_n ON t (n) {where};
+        INSERT INTO t SELECT i, i, 'more' FROM {numbers(20)}""",
+    )
+    file, (leaf,) = bench.File(path), bench.pages(path, "t")
+    older = file.read(leaf)
+    bench.run(path, "INSERT INTO t VALUES (21, 21, 'late');" + "UPDATE t SET n = 0 WHERE id = 3" * bool(options))
+    backup, truth = bench.snapshot(path), bench.rows(path)
+    file.write(leaf, older)
+    result = bench.rescue(path, backup=backup if with_backup else None)
+    assert (result.rows == truth, result.report.tables["t"].lost) == (with_backup, not with_backup)
+    assert not result.report.lossless
+
+
 def with_reserved_bytes(path, count, vfs=None):
     with closing(apsw.Connection(str(path), vfs=vfs)) as db:
         db.reserve_bytes("main", count)
