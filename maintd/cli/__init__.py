@@ -23,6 +23,7 @@ COMMANDS: dict[str, str] = {
     "demo": "maintd.cli.maintain:demo",
     "diff": "maintd.cli.changes:diff",
     "doctor": "maintd.cli.doctor:doctor",
+    "find": "maintd.cli.find:find",
     "history": "maintd.cli.status:history",
     "import-transcripts": "maintd.cli.archive:import_transcripts",
     "install": "maintd.cli.service:install",

@@ -12,7 +12,6 @@ from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.pages.btree import u32
 from maintd.sqlite.schema import OURS, MasterRow
 
-_BUILT_IN = ("BINARY", "NOCASE", "RTRIM")
 _ROWID_COLUMN = -1
 
 
@@ -53,13 +52,13 @@ def make_plan(reader: Connection, master: list[MasterRow], layout: Layout, last:
 
 
 def _is_ordinary(reader: Connection, index: Definition) -> bool:
-    """Whether it holds stored columns of every row in a built-in order. Even `lower()` may be the application's own."""
+    """Whether it holds stored columns of every row in binary order. Even NOCASE or `lower()` may be the application's own."""
     table = quote(index.table)
     partial = any(row[1] == index.name and row[4] for row in rows(reader, f"PRAGMA main.index_list({table})"))
     columns = rows(reader, f"PRAGMA main.table_xinfo({table})")
     stored = {_ROWID_COLUMN, *(row[0] for row in columns if not row[6])}
     keys = rows(reader, f"PRAGMA main.index_xinfo({quote(index.name)})")
-    return not partial and all(row[1] in stored and row[4].upper() in _BUILT_IN for row in keys)
+    return not partial and all(row[1] in stored and row[4].upper() == "BINARY" for row in keys)
 
 
 def read_header(view: View) -> Header:

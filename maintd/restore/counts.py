@@ -63,5 +63,25 @@ def changes_in(connection: Connection, table: str, before: str, after: str) -> C
                 counts[change] = value(connection, f"SELECT count(*) FROM {database}.{quote(table)}")
         return counts
     shape = replace(shape, columns=[name for name in shape.columns if name in then.columns] or shape.key)
-    query = f"SELECT {CHANGE}, count(*) FROM ({differences(table, shape, before, after)}) GROUP BY 1"
-    return Counter(dict(rows(connection, query)))
+    can_look_up = all(_has_binary_key(connection, table, database) for database in (before, after))
+    changes = (differences if can_look_up else _differences_by_sorting)(table, shape, before, after)
+    return Counter(dict(rows(connection, f"SELECT {CHANGE}, count(*) FROM ({changes}) GROUP BY 1")))
+
+
+def _has_binary_key(connection: Connection, table: str, database: str) -> bool:
+    """Any other order may be the application's own, in which we would not find a row that is there."""
+    keys = [row[1] for row in rows(connection, f"PRAGMA {database}.index_list({quote(table)})") if row[3] == "pk"]
+    columns = [row for key in keys for row in rows(connection, f"PRAGMA {database}.index_xinfo({quote(key)})")]
+    return all(row[4].upper() == "BINARY" for row in columns if row[5])
+
+
+def _differences_by_sorting(table: str, shape: Shape, before: str, after: str) -> str:
+    def text(names: list[str]) -> str:
+        return " || ' ' || ".join(f"typeof({name}) || hex({name})" for name in map(quote, names))
+
+    sides = " UNION ALL ".join(
+        f"SELECT '{change}' AS side, {text(shape.key)} AS id, {text(shape.columns)} AS body FROM {database}.{quote(table)}"
+        for change, database in (("removed", before), ("added", after))
+    )
+    change = f"iif(min(side) = max(side), side, 'changed') AS {CHANGE}"
+    return f"SELECT {change} FROM ({sides}) GROUP BY id HAVING min(side) = max(side) OR min(body) != max(body)"

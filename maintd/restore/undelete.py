@@ -9,7 +9,7 @@ from maintd import profiles, units
 from maintd.backups import sources
 from maintd.config import moments
 from maintd.errors import BusyError, UsageError
-from maintd.health import preflight
+from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles import circumstances
@@ -36,7 +36,7 @@ _Row = tuple[str, tuple[object, ...]]
 def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | None, *, yes: bool) -> JobResult:
     moment = moments.parse(since, now())
     refuse_on(preflight.look(visit))
-    layout = visit.layout()
+    layout = pages.surveyed(visit)
     given = circumstances.of(visit.target, visit.record, layout)
     family, others, notes = _choose(visit, layout, given, tables, session)
     first = sources.point_at(visit, moment)

@@ -115,6 +115,7 @@ def test_the_demo():
     assert (probe["diagnosis"]["health"], repair["diagnosis"]["health"]) == ("damaged", "healthy")
     assert outcome["writer"]["writes"] > 0 == outcome["writer"]["failed"]
     assert outcome["writer_during_damage"]["failed"] > 0
+    assert list(outcome["undelete_runs"][-1]["jobs"][0]["figures"]["sessions"].values()) == [8]
 
 
 def test_the_daemon_heals_stale_index_rows_under_a_live_hermes(store, configure):
