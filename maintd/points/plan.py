@@ -52,7 +52,7 @@ def make_plan(reader: Connection, master: list[MasterRow], layout: Layout, last:
 
 
 def _is_ordinary(reader: Connection, index: Definition) -> bool:
-    """Whether it holds stored columns of every row in binary order. Even NOCASE or `lower()` may be the application's own."""
+    """Whether it holds stored columns of every row in binary order. NOCASE or `lower()` may be redefined."""
     table = quote(index.table)
     partial = any(row[1] == index.name and row[4] for row in rows(reader, f"PRAGMA main.index_list({table})"))
     columns = rows(reader, f"PRAGMA main.table_xinfo({table})")

@@ -80,7 +80,8 @@ def _differences_by_sorting(table: str, shape: Shape, before: str, after: str) -
         return " || ' ' || ".join(f"typeof({name}) || hex({name})" for name in map(quote, names))
 
     sides = " UNION ALL ".join(
-        f"SELECT '{change}' AS side, {text(shape.key)} AS id, {text(shape.columns)} AS body FROM {database}.{quote(table)}"
+        f"SELECT '{change}' AS side, {text(shape.key)} AS id, {text(shape.columns)} AS body "
+        f"FROM {database}.{quote(table)}"
         for change, database in (("removed", before), ("added", after))
     )
     change = f"iif(min(side) = max(side), side, 'changed') AS {CHANGE}"
