@@ -21,6 +21,8 @@ INDEXES = ("messages_fts", "messages_fts_trigram")
 OPTIMIZE_EVERY = 7
 """Hermes's own period is 1,000 writes, which no round would reach."""
 DAY = 86_400
+DURABLE = "PRAGMA synchronous=EXTRA"
+"""With less, a power cut may take back an acknowledged write whatever maintd does."""
 INSERT = "INSERT INTO messages (session_id, role, content, timestamp) VALUES (?, 'user', ?, ?)"
 
 
@@ -41,6 +43,7 @@ class _Hermes:
         hermes_state.SessionDB._OPTIMIZE_EVERY_N_WRITES = OPTIMIZE_EVERY
         hermes_state.SessionDB._WRITE_MAX_RETRIES = patience_s
         self._db = hermes_state.SessionDB(path)
+        self._db._conn.execute(DURABLE)
         self.close, self.vacuum = self._db.close, self._db.vacuum
 
     def begin(self, session):
@@ -64,6 +67,7 @@ class _PlainSql:
 
     def __init__(self, path, journal, patience_s):
         self._db, self._writes = _connect(path, patience_s), 0
+        self._db.execute(DURABLE)
         self.close = self._db.close
 
     def _write(self, *statements):

@@ -14,6 +14,8 @@ from maintd import jobtable, model, runner
 from maintd.backups import catalog, container
 from maintd.config.settings import BackupSettings, Target
 from maintd.control import Control
+from maintd.jobs import capture
+from maintd.restore import undelete
 from maintd.repair import ladder
 from maintd.report import log
 from maintd.restore import store as restore
@@ -30,9 +32,9 @@ for job in jobtable.TABLE.values():  # once, before the forks
 
 
 class Boundaries(Control):
-    def __init__(self, path, at, action):
+    def __init__(self, path, at, action, steps):
         super().__init__()
-        self._path, self._at, self._action = path, at, action
+        self._path, self._at, self._action, self._steps = path, at, action, steps
         self.passed, self.lost_locks = [], False
 
     def step(self, name, total=None):
@@ -41,10 +43,17 @@ class Boundaries(Control):
 
     def reach(self, name):
         self.passed.append(name)
+        self.mark(name)
         self.lost_locks |= _has_lost_locks(self._path)
         if self._at in (len(self.passed), name):
             self._at = None
             self._action(name)
+
+    def mark(self, name):
+        """For a recording, which shows when it was written."""
+        if self._steps:
+            with self._steps.open("a") as file:
+                file.write(name)
 
     def watch_slices(self):
         real = Database.slice
@@ -118,9 +127,17 @@ def _do(work, target, control, source):
             # Writes to a damaged page can make a salvage ask first. The ledgers tell whether anything was lost.
             job = partial(ladder.climb, options=ladder.Options(allow_loss=True))
             return runner.attend(target, control, "repair", job, wait_s=0)
-        case "restore":
+        case "capture":
+            return runner.beside(target, control, work, capture.run)
+        case "undelete":
+            job = partial(undelete.undelete, since=source, tables=(), session=None, yes=True)
+            return runner.attend(target, control, work, job, wait_s=0)
+        case "restore-at":
+            job = partial(restore.restore, backup=None, to=None, yes=True, at=source)
+            return runner.attend(target, control, "restore", job, wait_s=0)
+        case "restore" | "restore-lost":
             job = partial(restore.restore, backup=source, to=None, yes=True)
-            return runner.attend(target, control, work, job, wait_s=0, must_exist=False)
+            return runner.attend(target, control, "restore", job, wait_s=0, must_exist=False)
         case "undo":
             return runner.attend(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
 
@@ -143,7 +160,8 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None, sour
     warnings.filterwarnings("error", "A write went around the gate")
     if removal:
         REMOVALS[removal]()
-    control = Boundaries(store.path, at, act)
+    control = Boundaries(store.path, at, act, note and note.with_suffix(".steps"))
+    control.mark("the start")
     if note:
         pacer.WORK_S = SHORT_SLICE_S
         control.watch_slices()

@@ -9,9 +9,11 @@ from tests.torture.forks import HarnessError, wait_until
 
 YEAR_S = 365 * 86_400
 APPLICATION_KEEPS_DAYS = 100
-REPAIRS, RETURNS = ("mend", "salvage"), ("restore", "undo")
+REPAIRS, RETURNS = ("mend", "salvage"), ("restore", "restore-at", "undo")
 LIVE = ("jobs", *REPAIRS)
-WORKS = (*LIVE, *RETURNS)
+WORKS = (*LIVE, "restore", "undo")
+COMMANDS = ("backup", "capture", "restore-at", "restore-lost", "undelete")
+"""These meet kills and power cuts only."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,17 @@ def fault(works, **details):
     return register
 
 
-@fault((*WORKS, "check"))
+@fault((*WORKS, *COMMANDS, "check"))
 def nothing(play):
     return play.start().result()
 
 
-@fault(WORKS)
+@fault((*WORKS, *COMMANDS))
 def kill_at_boundary(play):
     return play.start("die").result()
 
 
-@fault(WORKS, at_start=True)
+@fault((*WORKS, *COMMANDS), at_start=True)
 def kill_at_random(play):
     with play.paused() as run:
         pass

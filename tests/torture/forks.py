@@ -27,8 +27,8 @@ def wait_until(condition, seconds=PATIENCE_S):
 
 
 class Server:
-    def __init__(self, module, environment):
-        command = [sys.executable, "-m", __name__, module]
+    def __init__(self, module, environment, prefix=()):
+        command = [*prefix, sys.executable, "-m", __name__, module]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=ROOT
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tests.support import stores
 from tests.support.app import AppError
-from tests.torture import situations  # noqa: F401  (it adds its faults)
+from tests.torture import power, situations, works  # noqa: F401  (the first two add their faults)
 from tests.torture.faults import FAULTS, REPAIRS, RETURNS
 from tests.torture.forks import HarnessError, wait_until
 from tests.torture.ledger import CANARY
@@ -36,6 +36,9 @@ class Round:
     pause_s: float = 1
     patience_s: int = 16
     removal: str | None = None
+    cuts: int = 1
+    survivors: str | None = None
+    """How many power cuts are made of one recording, and what outlasts them. By default the seed says."""
 
 
 class Play:
@@ -46,11 +49,16 @@ class Play:
         self._replaced, self._excused = [], set()
         self.strangers = set()
         """The names of backups that are another database's."""
+        self.options, self.has_store, self.cuts = {}, True, 0
+        self.copied, self.absent = [], []
+        """Ledgers whose writes a lost database must come back with, and those whose writes were deleted on purpose."""
+        self._closed_before, self._earlier = [], []
 
     def run(self):
         round = self.round
         source, self._original = self._theatre.original(round.layout, round.journal, round.seed % 2)
         with Scene(self._theatre, round.layout, round.journal, seed=round.seed) as self.scene:
+            self._work, self.returns_to = works.SPECIAL.get(round.work, works.Work)(self), self._original["messages"]
             try:
                 self._set_scene(source)
                 for act in (self._meet_fault, self._finish, self._judge_what_is_left):
@@ -74,7 +82,9 @@ class Play:
     def start(self, action=None):
         self._note = self.scene.stem("boundary")
         at = None if action is None else self.round.at
-        return self.scene.maintd(self.round.work, at=at, action=action, note=self._note, removal=self.round.removal)
+        self._closed_before = self.scene.closed_ledgers
+        options = {"at": at, "action": action, "note": self._note, "removal": self.round.removal}
+        return self.scene.maintd(self.round.work, **options, **self.options)
 
     @contextmanager
     def paused(self):
@@ -90,6 +100,7 @@ class Play:
             self._note.unlink()
 
     def must(self, work, **options):
+        options |= self.options if work == self.round.work else {}
         outcome = self.scene.maintd(work, removal=self.round.removal, **options).result()
         self.expect(outcome["code"] == 0, f"{work} did not succeed: {outcome['jobs']}")
         return outcome
@@ -109,6 +120,8 @@ class Play:
         scene.let_write()
         if damage and damage not in stores.DAMAGE_KINDS:
             scene.app("hurt", kind=damage, seed=self.round.seed).result()
+        self._work.prepare()
+        self._earlier = scene.closed_ledgers
         if work in RETURNS:
             scene.stop_writers(kill=True)  # leaves the newest writes in the WAL
             self._replaced = list(scene.ledgers)
@@ -126,16 +139,39 @@ class Play:
         scene.stop_writers(kill=True)
         if work in REPAIRS or self._fault.writes_may_fail:
             self._excused = set(scene.ledgers)
+        if not self.problems:
+            self.judge_aftermath()
+
+    def judge_aftermath(self):
+        work, done = self.round.work, bool(self.outcome) and self.outcome["code"] == 0
         if self.outcome:
             self._judge_conduct(self.outcome)
-        found = self._judge_store("after the fault", sound=work not in REPAIRS)
-        self._restored = work in RETURNS and not self._before_restore.items() <= found["messages"].items()
-        self._judge_backup("after the fault")
+        self._work.judge(done)
+        if self._work.routine:
+            refused = sum(ledger.count("stumble") for ledger in self.scene.ledgers if ledger not in self._earlier)
+            self.expect(not refused, f"rule 2: a routine run had {refused} of the application's statements refused")
+        if self.has_store:
+            found = self._judge_store("after the fault", sound=work not in REPAIRS)
+            self._restored = work in RETURNS and not self._before_restore.items() <= found["messages"].items()
+        self.judge_copies("after the fault", self._closed_before if done and self._work.copies else ())
+        if self.cuts and self.has_store:
+            self._judge_what_lasted(found, done)
+
+    def _judge_what_lasted(self, found, done):
+        work, raw = self.round.work, self.scene.store.backups / "raw"
+        if done and work in REPAIRS:
+            self.expect(not found["complaints"], "the repair was reported, and did not last")
+        if done and work in RETURNS:
+            self.expect(self._restored == (work != "undo"), f"the {work} was reported, and did not last")
+        if self._restored:
+            kept = [self.scene.read(copy)["messages"] for copy in raw.glob("replaced-*/state.db")]
+            self.expect(self._before_restore in kept, "rule 8: what the restore replaced is in no raw copy")
 
     def _finish(self):
         scene, work = self.scene, self.round.work
         if work in RETURNS:
             self._finish_return()
+        self._work.finish()
         scene.start_writers()
         scene.let_write()
         if work in REPAIRS:
@@ -161,9 +197,9 @@ class Play:
         else:
             if not done:
                 self.must(work)
-            if work == "restore":
+            if work != "undo":
                 restored = self.scene.read()["messages"]
-                self.expect(restored == self._original["messages"], "the restore did not bring the backup back")
+                self.expect(restored == self.returns_to, "the restore did not bring the backup back")
                 self.must("undo")
         self._replaced = []
 
@@ -179,13 +215,14 @@ class Play:
         texts = [row[1] for row in messages.values()]
         if self._replaced:
             before, after = (
-                rows.items() <= messages.items() for rows in (self._before_restore, self._original["messages"])
+                rows.items() <= messages.items() for rows in (self._before_restore, self.returns_to)
             )
             remains = {row for row in self._before_restore.values() if CANARY in (row[1] or "")} & set(
                 messages.values()
             )
+            remains -= set(self.returns_to.values())
             self.expect(before or (after and not remains), f"{when}, the store is neither the old one nor the new")
-        for ledger in (ledger for ledger in self.scene.ledgers if ledger not in self._replaced):
+        for ledger in (ledger for ledger in self.scene.ledgers if ledger not in (*self._replaced, *self.absent)):
             missing = ledger.missing(texts)
             self.expect(not missing, f"rule 1: {when}, acknowledged writes are missing: {missing[:5]}")
         self._judge_history(found, when)
@@ -207,11 +244,11 @@ class Play:
         archived = self.scene.archived_messages() if gone else {}
         self.expect(gone.items() <= archived.items(), f"rule 8: {when}, deleted messages are in no archive")
 
-    def _judge_backup(self, when):
+    def judge_copies(self, when, promised=()):
         """On a copy of the backups, so that this is not the run that clears up."""
-        files = frozenset(
-            hashlib.sha256(path.read_bytes()).digest() for path in self.scene.store.backups.glob("*.zst*")
-        )
+        backups, promised = self.scene.store.backups, (*self.copied, *promised)
+        paths = [path for path in (*backups.glob("*.zst*"), *backups.glob("points/[!.]*/*")) if path.name[0] != "."]
+        files = frozenset([*promised, *((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in paths)])
         if files in self._theatre.restorable:
             return
         with Scene(self._theatre, self.round.layout, self.round.journal, "elsewhere") as elsewhere:
@@ -223,6 +260,9 @@ class Play:
                 found = elsewhere.read()
                 self.expect(not found["complaints"], f"{when}, the backup restores damaged: {found['complaints'][:3]}")
                 self._judge_history(found, f"{when}, in the backup")
+                texts = [row[1] for row in found["messages"].values()]
+                missing = [key for ledger in promised for key in ledger.missing(texts)]
+                self.expect(not missing, f"rule 1: {when}, a copy that was reported lacks {missing[:5]}")
         shutil.rmtree(elsewhere.folder)
         if not self.problems:
             self._theatre.restorable.add(files)

@@ -1,4 +1,4 @@
-"""Where rounds are played: the two fork servers, a small store of each shape, and one round's folder and processes."""
+"""Where rounds are played: the fork servers, a small store of each shape, and one round's folder and processes."""
 
 import itertools
 import os
@@ -7,11 +7,12 @@ import shutil
 import signal
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import app, stores
+from tests.torture import recording
 from tests.torture.forks import HarnessError, Server, wait_until
 from tests.torture.ledger import Ledger
 
@@ -37,9 +38,9 @@ class Theatre:
         home = self.folder / "home"
         home.mkdir()
         inherited = {k: v for k, v in app.environment().items() if not k.startswith(("XDG_", "DBUS_", "NOTIFY_"))}
-        environment = inherited | {"HOME": str(home), "HERMES_HOME": str(home / ".hermes")}
-        self.application = Server("tests.torture.application", environment)
-        self.maintd = Server("tests.torture.driver", environment)
+        self._environment = inherited | {"HOME": str(home), "HERMES_HOME": str(home / ".hermes")}
+        self._servers, self._starting, self.recordings = {}, threading.Lock(), self.folder / "recordings"
+        self.recordings.mkdir()
         self.restorable = set()
         """Sets of backup files, by their hashes, that have been restored and judged. Most rounds change none."""
         self._originals, self._lock, self._numbers = {}, threading.Lock(), itertools.count(1)
@@ -48,8 +49,15 @@ class Theatre:
         return self
 
     def __exit__(self, *error):
-        self.application.close()
-        self.maintd.close()
+        for server in self._servers.values():
+            server.close()
+
+    def server(self, side, recorded):
+        with self._starting:
+            if (side, recorded) not in self._servers:
+                prefix = recording.command(self.recordings) if recorded else ()
+                self._servers[side, recorded] = Server(f"tests.torture.{side}", self._environment, prefix)
+            return self._servers[side, recorded]
 
     def new_folder(self, kind):
         folder = self.folder / f"{kind}{next(self._numbers)}"
@@ -84,32 +92,46 @@ class Scene(ExitStack):
         self.store = Store(self.folder / "hermes" / "state.db", self.folder / "state", journal, layout != stores.NEWER)
         self.store.path.parent.mkdir()
         self.ledgers, self.runs, self._writers, self.disk = [], [], [], None
+        self._recorded = None
 
     def stem(self, name):
         return self.folder / f"{name}{next(self._numbers)}"
 
-    def _start(self, server, name, function, **arguments):
-        child = server.start(self.stem(name), function, **arguments)
+    def _start(self, side, name, function, **arguments):
+        child = self.theatre.server(side, self._recorded is not None).start(self.stem(name), function, **arguments)
         self.callback(child.kill)
+        if self._recorded is not None:
+            self._recorded.append(child)
         return child
 
+    @contextmanager
+    def recorded(self):
+        """Yields the processes that the block starts, which run under strace."""
+        self._recorded = []
+        yield self._recorded
+        self._recorded = None
+
+    @property
+    def closed_ledgers(self):
+        return [ledger for ledger in self.ledgers if ledger not in dict(self._writers).values()]
+
     def app(self, function, **arguments):
-        return self._start(self.theatre.application, function, function, store=self.store, **arguments)
+        return self._start("application", function, function, store=self.store, **arguments)
 
     def maintd(self, work, **options):
-        self.runs.append(self._start(self.theatre.maintd, work, "maintain", store=self.store, work=work, **options))
+        self.runs.append(self._start("driver", work, "maintain", store=self.store, work=work, **options))
         return self.runs[-1]
 
     def read(self, path=None):
         options = {"path": path or self.store.path, "scratch": self.folder / ("other.db" if path else "read.db")}
-        return self._start(self.theatre.application, "read", "read", **options).result()
+        return self._start("application", "read", "read", **options).result()
 
     def archived_messages(self):
-        unpack = self._start(self.theatre.maintd, "unpack", "unpack_archives", store=self.store, folder=self.folder)
+        unpack = self._start("driver", "unpack", "unpack_archives", store=self.store, folder=self.folder)
         return {id: row for plain in unpack.result() for id, row in self.read(plain)["messages"].items()}
 
     def unpacked(self, backup):
-        return self._start(self.theatre.maintd, "unpack", "unpack", backup=backup, plain=self.stem("plain")).result()
+        return self._start("driver", "unpack", "unpack", backup=backup, plain=self.stem("plain")).result()
 
     def new_ledger(self):
         path = self.stem("live").with_suffix(".ledger")
@@ -138,6 +160,7 @@ class Scene(ExitStack):
             writer.signal(signal.SIGKILL if kill else signal.SIGTERM)
         for writer in writers:
             writer.result()
+        return len(writers)
 
     def mount(self, folder):
         """A small disk in memory. Only `python -m tests.torture` gets here, inside a mount namespace of its own."""

@@ -1,0 +1,72 @@
+"""Power cuts: record one run and the writers beside it, then put the files back as a cut could have left them."""
+
+from tests.torture import recording
+from tests.torture.disk import SURVIVORS, Disk
+from tests.torture.faults import COMMANDS, WORKS, fault
+from tests.torture.forks import HarnessError
+
+END = "the end"
+"""For a round's `at`: just after maintd has said that it is done."""
+
+
+@fault((*WORKS, *COMMANDS), needs="strace", at_start=True)
+def power_cut(play):
+    """Each cut is judged as it left the files. The round goes on from the last."""
+    scene, rng = play.scene, play.scene.rng
+    disk, ledgers, calls, outcome = _record(play)
+    ours = [moment for moment, call in enumerate(calls) if call.path.suffix in (".steps", ".result")]
+    steps = {calls[moment].data.decode(): moment for moment in reversed(ours[:-1]) if calls[moment].path.suffix == ".steps"}
+    first, end = ours[0], ours[-1]
+    # Most calls are writes, but most that can go wrong lies beside the others.
+    turns = [moment for moment in range(first, end) if calls[moment].kind != "write" and _on_disk(scene, calls[moment].path)]
+    for number in range(play.round.cuts):
+        if number:
+            play.judge_aftermath()
+        if play.problems:
+            break
+        if play.round.at:
+            moment = (steps | {END: end})[play.round.at]
+        else:
+            moment = rng.choice([end, rng.randrange(first, end), *(turn + rng.randint(0, 1) for turn in rng.sample(turns, 4))])
+        survivors = play.round.survivors or rng.choice(list(SURVIVORS))
+        disk.cut(moment, survivors, rng)
+        for ledger in ledgers:
+            ledger.write_bytes(b"".join(call.data for call in calls[:moment] if call.path == ledger))
+        step = calls[max(at for at in ours if at <= moment)].data.decode() if moment < end else END
+        play.met = f"{step}, before call {moment} ({calls[moment].kind} of {calls[moment].path.name}), keeping {survivors}"
+        play.outcome = outcome if moment == end else None
+        play.cuts += 1
+    return play.outcome
+
+
+def _on_disk(scene, path):
+    """Nothing reads what an earlier run left in its work folder, so only that folder's name is followed."""
+    in_folders = path.is_relative_to(scene.store.path.parent) or path.is_relative_to(scene.store.state)
+    return in_folders and ".maintd-work/" not in str(path)
+
+
+def _record(play):
+    scene = play.scene
+    live = scene.stop_writers(kill=True)
+    disk = Disk(scene.folder, [scene.store.path.parent.name, scene.store.state.name])
+    with scene.recorded() as children:
+        scene.start_writers(live)
+        scene.let_write()
+        run = play.start()
+        outcome = run.result()
+        scene.stop_writers(kill=False)
+    result = run.stem.with_suffix(".result")
+
+    def wanted(path):
+        noted = path.parent == scene.folder and path.suffix in (".ledger", ".steps")
+        return noted or path == result or _on_disk(scene, path)
+
+    calls = [call for child in children for call in recording.take(scene.theatre.recordings, child.pid, wanted)]
+    calls = [call for call in calls if call.kind == "write" or _on_disk(scene, call.path)]
+    calls.sort(key=lambda call: call.time_ns)
+    for moment, call in enumerate(calls):
+        if _on_disk(scene, call.path):
+            disk.follow(moment, call)
+    if missed := disk.differences(wanted):
+        raise HarnessError(f"the recording does not account for {missed}")
+    return disk, {call.path for call in calls if call.path.suffix == ".ledger"}, calls, outcome
