@@ -80,6 +80,8 @@ def make_folder(folder: Path, like: Path | None = None) -> Path:
         make_folder(folder.parent, like)
         folder.mkdir(mode=0o700, exist_ok=True)
         hand_over(folder, like or folder.parent)
+        with suppress(PermissionError):  # or a power cut could take the folder, with all that was synced in it
+            sync(folder.parent)
     return folder
 
 

@@ -91,6 +91,7 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
         for suffix in raw.SIDECARS:  # SQLite would take them for the new file's, but they may hold the last writes
             with suppress(FileNotFoundError):
                 raw.sidecar(path, suffix).rename(raw.sidecar(path, f"{suffix}.orphaned-{now():%Y%m%dT%H%M%SZ}"))
+        files.sync(path.parent)  # or a power cut could keep the link, and bring those back
         files.link_new(partial, path)
         files.sync(path.parent)
     finally:

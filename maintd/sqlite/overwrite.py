@@ -58,6 +58,7 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
         finally:
             if covered is not None:
                 put_header(path, covered)
+    files.sync(path.parent)  # a deleted journal that a power cut brought back would take the commit back
 
 
 def _lock(backup: apsw.Backup, checkpoint_lock: locks.CheckpointLock, path: Path, control: Control) -> None:
@@ -115,6 +116,7 @@ def overwrite_bytes(path: Path, copy: Path) -> None:
     with raw.alone_with(path) as file, copy.open("rb") as source:
         for suffix in raw.SIDECARS:
             raw.sidecar(path, suffix).unlink(missing_ok=True)
+        files.sync(path.parent)
         while chunk := source.read(1 << 16):
             file.xWrite(chunk, source.tell() - len(chunk))
         file.xTruncate(source.tell())
@@ -126,3 +128,4 @@ def overwrite_bytes(path: Path, copy: Path) -> None:
                         out.write(chunk)
                     out.flush()
                     os.fsync(out.fileno())
+        files.sync(path.parent)

@@ -15,13 +15,14 @@ from pathlib import Path
 
 from tests.support.stores import NEWER
 from tests.torture import machine
-from tests.torture.faults import FAULTS, WORKS
+from tests.torture.faults import COMMANDS, FAULTS, WORKS
 from tests.torture.play import Play, Round
 from tests.torture.removals import REMOVALS
 from tests.torture.scene import Theatre
 
 SHAPES = [("0.19.0", "wal"), (NEWER, "delete"), ("0.19.0", "delete"), (NEWER, "wal")]
 KILLS = {"kill-at-boundary": 0.7, "kill-at-random": 0.3}
+CUTS_A_ROUND = 10
 MOST_DRAWS = 30
 
 
@@ -29,9 +30,10 @@ def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.torture", description="Run maintd into faults.")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kills", type=int, default=500, help="SIGKILLs that must land (default: %(default)s)")
+    parser.add_argument("--cuts", type=int, default=500, help="power cuts (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=8, help="of each other fault (default: %(default)s)")
     parser.add_argument("--scenario", action="append", choices=FAULTS, metavar="FAULT", help=", ".join(FAULTS))
-    parser.add_argument("--work", action="append", choices=[*WORKS, "check"])
+    parser.add_argument("--work", action="append", choices=[*WORKS, *COMMANDS, "check"])
     parser.add_argument("--parallel", type=int, default=2 * (os.cpu_count() or 1), help="rounds at a time")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no round after this long")
     parser.add_argument("--remove", choices=REMOVALS, metavar="RULE", help=", ".join(REMOVALS))
@@ -93,7 +95,7 @@ class Campaign:
             for number, (work, at) in enumerate(places):
                 shape = shapes[(lap + (at if name == "kill-at-boundary" else number)) % len(shapes)]
                 delay_s = round(rng.uniform(0, self._seconds[work]), 3) if name == "kill-at-random" else 0
-                yield Round(work, name, at, *shape, rng.randrange(10**6), delay_s)
+                yield Round(work, name, at, *shape, rng.randrange(10**6), delay_s, cuts=CUTS_A_ROUND)
 
     def inflict(self, wanted):
         """A run can end before its fault comes. That round is judged too, and another is drawn."""
@@ -112,13 +114,17 @@ def tally(campaign, seconds):
     for name in dict.fromkeys(play.round.fault for play in plays):
         its = [play for play in plays if play.round.fault == name]
         print(f"{name:26}{len(its):8}{sum(bool(p.met) for p in its):8}{sum(bool(p.problems) for p in its):8}")
-    killed = [play for play in plays if play.met and play.outcome is None]
+    killed = [play for play in plays if play.met and play.outcome is None and not play.cuts]
     by_work = ", ".join(f"{count} in {work}" for work, count in Counter(p.round.work for p in killed).most_common())
     struck = {(play.round.work, play.met) for play in killed}
     print(f"\n{len(killed)} SIGKILLs ({by_work or 'none'})")
     print(f"{len(campaign.seen & struck)} of {len(campaign.seen)} named boundaries had one")
+    cuts = Counter(play.round.work for play in plays for _ in range(play.cuts))
+    print(f"{cuts.total()} power cuts ({', '.join(f'{n} in {work}' for work, n in cuts.most_common()) or 'none'})")
+    faults = sum(play.cuts or bool(play.met) for play in plays)
+    print(f"{faults} faults in all, {60 * faults / seconds:.0f} a minute")
     print(f"{sum(play.acknowledged for play in plays):,} acknowledged writes")
-    print(f"{sum(play.stumbles for play in plays)} statements failed through an older SQLite's schema flaw")
+    print(f"{sum(play.stumbles for play in plays)} statements refused beside a first run, a repair or a migration")
     print(f"{len(plays)} rounds, {sum(bool(play.problems) for play in plays)} failed, in {seconds:.0f} s")
 
 
@@ -138,6 +144,8 @@ def main():
         campaign = Campaign(theatre, options)
         campaign.rehearse(names, SHAPES[: max(options.rounds, 1)])
         wanted = {name: round(options.kills * KILLS[name]) if name in KILLS else options.rounds for name in names}
+        if "power-cut" in wanted:
+            wanted["power-cut"] = -(-options.cuts // CUTS_A_ROUND)
         complete &= campaign.inflict(Counter(wanted))
     tally(campaign, time.monotonic() - began)
     for need in lacking:

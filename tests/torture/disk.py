@@ -92,7 +92,9 @@ class Disk:
                     earlier.synced_at = min(earlier.synced_at, moment)
                 return
             case "create" | "mkdir":
-                change.entries = [self._entry(call.path, _Node({}, 0o700) if call.kind == "mkdir" else _Node(b"", 0o600))]
+                change.entries = [
+                    self._entry(call.path, _Node({}, 0o700) if call.kind == "mkdir" else _Node(b"", 0o600))
+                ]
             case "unlink":
                 change.entries = [self._entry(call.path, None)]
             case "link":
@@ -114,7 +116,7 @@ class Disk:
                 yield from self._walk(contents, child, path / name)
 
     def differences(self, wanted):
-        """Where the real files are not what the calls have made of the model. A `-shm` file is written through memory."""
+        """Where the real files and the model differ. A `-shm` file is written through memory, unseen."""
         real = {path for name in self._names for path in (self._path / name, *(self._path / name).rglob("*"))}
         model = dict(self._walk(self._cache, self._root, self._path))
         files = (path for path in real & set(model) if path.is_file() and not path.name.endswith("-shm"))

@@ -15,10 +15,10 @@ from maintd.backups import catalog, container
 from maintd.config.settings import BackupSettings, Target
 from maintd.control import Control
 from maintd.jobs import capture
-from maintd.restore import undelete
 from maintd.repair import ladder
 from maintd.report import log
 from maintd.restore import store as restore
+from maintd.restore import undelete
 from maintd.sqlite import overwrite, pacer
 from maintd.sqlite.database import Database
 from tests.torture.forks import wait_until

@@ -104,7 +104,7 @@ def backup_disk_nearly_full(play):
     return outcome
 
 
-def tracing(scene, pid, calls, injection):
+def _tracing(scene, pid, calls, injection):
     """Attach strace to a child of ours. Returns the tracer, and the file that it writes."""
     trace, said = scene.stem("strace"), scene.stem("attach")
     options = ["-f", "-o", trace, f"--trace={calls}", f"--inject={calls}:{injection}"]
@@ -124,7 +124,7 @@ def _fail_calls(play, calls):
     when = f"{rng.choice([1, 1, 2, 3, 9, 40] if calls.startswith('p') else [1, 1, 2])}{rng.choice(['', '+'])}"
     with play.paused() as run:
         if not run.ended():
-            tracer, trace = tracing(play.scene, run.pid, calls, f"error=EIO:when={when}")
+            tracer, trace = _tracing(play.scene, run.pid, calls, f"error=EIO:when={when}")
     outcome = run.result()
     if tracer and (tracer.wait() or "INJECTED" not in trace.read_text()):
         play.met = None

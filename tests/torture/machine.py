@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 OWN_MOUNTS = ["unshare", "--mount", "--propagation", "private", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-REASONS = {"mount": "a full disk needs a private mount namespace", "strace": "I/O errors and power cuts need strace, able to attach"}
+REASONS = {
+    "mount": "a full disk needs a private mount namespace",
+    "strace": "I/O errors and power cuts need strace, able to attach",
+}
 
 
 def allows(need):

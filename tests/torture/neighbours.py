@@ -6,7 +6,6 @@ import sqlite3
 import time
 from contextlib import closing
 
-from tests.torture import old_sqlite
 from tests.torture.ledger import CANARY, Ledger
 
 _TERM = {signal.SIGTERM}
@@ -51,23 +50,6 @@ def write_behind_a_dot_file(store, ready, ledger):
         signal.sigwait(_TERM)
         with Ledger(ledger).writing(*written):
             db.execute("COMMIT")
-
-
-def checkpoint_when_all_is_copied(store, ready):
-    """That is when the next writer starts the WAL afresh, which an older SQLite's checkpoint can miss."""
-    with _open(f"file:{store.path}") as db:
-        read = old_sqlite.retrying(lambda: db.execute("SELECT count(*) FROM sessions").fetchall())
-        db.execute("PRAGMA mmap_size=268435456")
-        read()
-        index = os.open(f"{store.path}-shm", os.O_RDONLY)  # never closed, so the locks stay
-        seen = os.pread(index, 48, 0)
-        ready.touch()
-        while not signal.sigtimedwait(_TERM, 0.001):
-            header = os.pread(index, 100, 0)
-            if header[:48] != seen and header[16:20] == header[96:100]:
-                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-                read()
-                seen = os.pread(index, 48, 0)
 
 
 def count_at_both_ends(store, ready):

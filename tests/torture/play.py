@@ -214,9 +214,7 @@ class Play:
         messages = found["messages"]
         texts = [row[1] for row in messages.values()]
         if self._replaced:
-            before, after = (
-                rows.items() <= messages.items() for rows in (self._before_restore, self.returns_to)
-            )
+            before, after = (rows.items() <= messages.items() for rows in (self._before_restore, self.returns_to))
             remains = {row for row in self._before_restore.values() if CANARY in (row[1] or "")} & set(
                 messages.values()
             )

@@ -14,26 +14,27 @@ def power_cut(play):
     """Each cut is judged as it left the files. The round goes on from the last."""
     scene, rng = play.scene, play.scene.rng
     disk, ledgers, calls, outcome = _record(play)
-    ours = [moment for moment, call in enumerate(calls) if call.path.suffix in (".steps", ".result")]
-    steps = {calls[moment].data.decode(): moment for moment in reversed(ours[:-1]) if calls[moment].path.suffix == ".steps"}
-    first, end = ours[0], ours[-1]
+    steps = {moment: call.data.decode() for moment, call in enumerate(calls) if call.path.suffix == ".steps"}
+    first, end = min(steps), next(moment for moment, call in enumerate(calls) if call.path.suffix == ".result")
+    steps[end] = END
     # Most calls are writes, but most that can go wrong lies beside the others.
-    turns = [moment for moment in range(first, end) if calls[moment].kind != "write" and _on_disk(scene, calls[moment].path)]
+    turns = [moment for moment in range(first, end) if calls[moment].kind != "write"]
     for number in range(play.round.cuts):
         if number:
             play.judge_aftermath()
         if play.problems:
             break
         if play.round.at:
-            moment = (steps | {END: end})[play.round.at]
+            moment = min(moment for moment, step in steps.items() if step == play.round.at)
         else:
-            moment = rng.choice([end, rng.randrange(first, end), *(turn + rng.randint(0, 1) for turn in rng.sample(turns, 4))])
+            beside = [turn + rng.randint(0, 1) for turn in rng.sample(turns, 4)]
+            moment = rng.choice([end, rng.randrange(first, end), *beside])
         survivors = play.round.survivors or rng.choice(list(SURVIVORS))
         disk.cut(moment, survivors, rng)
         for ledger in ledgers:
             ledger.write_bytes(b"".join(call.data for call in calls[:moment] if call.path == ledger))
-        step = calls[max(at for at in ours if at <= moment)].data.decode() if moment < end else END
-        play.met = f"{step}, before call {moment} ({calls[moment].kind} of {calls[moment].path.name}), keeping {survivors}"
+        step, call = steps[max(at for at in steps if at <= moment)], calls[moment]
+        play.met = f"{step}, before call {moment} ({call.kind} of {call.path.name}), keeping {survivors}"
         play.outcome = outcome if moment == end else None
         play.cuts += 1
     return play.outcome
@@ -50,7 +51,8 @@ def _record(play):
     live = scene.stop_writers(kill=True)
     disk = Disk(scene.folder, [scene.store.path.parent.name, scene.store.state.name])
     with scene.recorded() as children:
-        scene.start_writers(live)
+        # A writer's own syncs can hide that one of maintd's is missing.
+        scene.start_writers(live if play.round.seed % 3 else 0)
         scene.let_write()
         run = play.start()
         outcome = run.result()

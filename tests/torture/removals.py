@@ -1,6 +1,7 @@
 """maintd with one safety rule taken out, to show that the harness notices. Each lasts until the process ends."""
 
 import os
+import stat
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -115,6 +116,18 @@ def no_raw_copy():
 @removal
 def no_archive():
     prune._archive = lambda visit, retention, plain: plain
+
+
+@removal
+def no_fsync_of_files():
+    real = os.fsync
+    os.fsync = lambda descriptor: stat.S_ISDIR(os.fstat(descriptor).st_mode) and real(descriptor)
+
+
+@removal
+def no_fsync_of_folders():
+    real = files.sync
+    files.sync = lambda path: path.is_dir() or real(path)
 
 
 @removal

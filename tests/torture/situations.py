@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import app, stores, wounds
-from tests.torture.faults import REPAIRS, fault, tracing
+from tests.support.situations import slow_checkpoints
+from tests.torture.faults import REPAIRS, fault
 from tests.torture.forks import wait_until
 from tests.torture.scene import Scene
 
@@ -65,8 +66,8 @@ def app_forks(play):
 
 @fault(("jobs",), journals=("wal",), needs="strace", at_start=True)
 def app_checkpoints_slowly(play):
-    with _beside(play, "checkpoint_when_all_is_copied") as neighbour:
-        tracing(play.scene, neighbour.pid, "munmap", "delay_enter=70000")
+    play.scene.stop_writers(kill=False)
+    with slow_checkpoints(play.scene.store.path):
         return play.start(0).result()
 
 
@@ -143,11 +144,14 @@ def restored_twice(play):
 
 @fault(("restore",), at_start=True)
 def backup_of_another_database(play):
+    """With no backup under its own path, the stray could be this database's, from before it moved."""
+    play.must("backup")
+    play.returns_to = play.scene.read()["messages"]
     with Scene(play.scene.theatre, play.round.layout, play.round.journal, "other") as other:
         stores.build(other.store.path, play.round.layout, sessions=3, messages=9, seed=2)
-        for _ in range(3):  # so that its serial is the highest
+        for _ in range(4):  # so that its serial is the highest
             other.maintd("backup").result()
-        for backup in other.store.backups.glob("*-3.db.zst"):
+        for backup in other.store.backups.glob("*-4.db.zst"):
             shutil.copy(backup, play.scene.store.backups)
     shutil.rmtree(other.folder)
     play.strangers = {backup.name}

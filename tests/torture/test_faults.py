@@ -11,6 +11,7 @@ from tests.torture import machine
 from tests.torture.faults import FAULTS
 from tests.torture.forks import PATIENCE_S, ROOT
 from tests.torture.play import Play, Round
+from tests.torture.power import END
 from tests.torture.removals import REMOVALS
 from tests.torture.scene import Theatre
 
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
 HERMES = "0.19.0"
 LATE_WRITES = Round("salvage", "app-writes", "indexing", seed=4, pause_s=PATIENCE_S)
 """This seed picks damage that the application can write past."""
+FIRST_POINT = Round("capture", "power-cut", END, NEWER, survivors="nothing")
 ROUNDS = [
     Round("jobs", "kill-at-boundary", "publishing", HERMES, "delete"),
     Round("jobs", "kill-at-boundary", "before a commit", NEWER, "delete"),
@@ -50,6 +52,8 @@ ROUNDS = [
     Round("restore", "backup-of-another-database", 0, NEWER),
     Round("check", "row-flipped"),
     Round("check", "store-moved-aside", 0, NEWER),
+    Round("jobs", "power-cut", "after a commit", NEWER, survivors="data"),
+    Round("restore", "power-cut", END, NEWER, "delete", survivors="nothing"),
 ]
 # Each of these rounds passes as it stands, and must fail with the given words once the rule is removed.
 WITHOUT = {
@@ -66,6 +70,8 @@ WITHOUT = {
     "rotating_everything_away": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
     "no_archive": (Round("jobs", "second-maintd", "publishing"), "rule 8"),
     "no_raw_copy": (LATE_WRITES, "rule 8"),
+    "no_fsync_of_files": (FIRST_POINT, "a copy that was reported lacks"),
+    "no_fsync_of_folders": (FIRST_POINT, "a copy that was reported lacks"),
     "logging_text": (Round("check", "app-crashes"), "rule 10"),
     "readable_files": (Round("check", "app-crashes"), "rule 10"),
     "no_run_lock": (Round("jobs", "second-maintd", "publishing"), "a second maintd"),
@@ -116,6 +122,7 @@ def test_a_full_disk_or_a_mounted_file_does_no_harm(tmp_path, monkeypatch):
 @pytest.mark.parametrize("removal", WITHOUT)
 def test_a_missing_rule_is_caught(theatre, removal):
     round, words = WITHOUT[removal]
+    require(FAULTS[round.fault].needs)
     # The application's real patience is 16 s, too long to wait out.
     patience = {"patience_s": 1} if removal == "waiting_for_readers" else {}
     problems = Play(theatre, Round(**vars(round) | patience | {"removal": removal})).run().problems
