@@ -23,6 +23,7 @@ from tests.torture.scene import Theatre
 SHAPES = [("0.19.0", "wal"), (NEWER, "delete"), ("0.19.0", "delete"), (NEWER, "wal")]
 KILLS = {"kill-at-boundary": 0.7, "kill-at-random": 0.3}
 CUTS_A_ROUND = 10
+SCHEMAS = 50
 MOST_DRAWS = 30
 
 
@@ -31,6 +32,7 @@ def parse():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--kills", type=int, default=500, help="SIGKILLs that must land (default: %(default)s)")
     parser.add_argument("--cuts", type=int, default=500, help="power cuts (default: %(default)s)")
+    parser.add_argument("--schemas", type=int, help=f"generated ones (default: {SCHEMAS}, or 0 if anything is picked)")
     parser.add_argument("--rounds", type=int, default=8, help="of each other fault (default: %(default)s)")
     parser.add_argument("--scenario", action="append", choices=FAULTS, metavar="FAULT", help=", ".join(FAULTS))
     parser.add_argument("--work", action="append", choices=[*WORKS, *COMMANDS, "check"])
@@ -46,6 +48,7 @@ class Campaign:
         self._theatre, self._options, self.plays = theatre, options, []
         self._boundaries, self._seconds = defaultdict(int), defaultdict(float)
         self._deadline = time.monotonic() + 60 * options.minutes
+        self.schemas = []
         self.seen, self._numbers = set(), itertools.count(1)
 
     def _play(self, rounds):
@@ -107,6 +110,20 @@ class Campaign:
             wanted -= Counter(play.round.fault for play in plays if play.met)
         return not wanted
 
+    def generate(self, count):
+        def one(seed):
+            if time.monotonic() > self._deadline:
+                return None
+            kills, problem = self._theatre.generated_schema(seed)
+            if problem:
+                print(f"FAILED generated schema, {problem}", flush=True)
+            return kills, problem
+
+        first = self._options.seed * count
+        with ThreadPoolExecutor(self._options.parallel) as threads:
+            self.schemas = list(filter(None, threads.map(one, range(first, first + count))))
+        return len(self.schemas) == count
+
 
 def tally(campaign, seconds):
     plays = campaign.plays
@@ -121,7 +138,9 @@ def tally(campaign, seconds):
     print(f"{len(campaign.seen & struck)} of {len(campaign.seen)} named boundaries had one")
     cuts = Counter(play.round.work for play in plays for _ in range(play.cuts))
     print(f"{cuts.total()} power cuts ({', '.join(f'{n} in {work}' for work, n in cuts.most_common()) or 'none'})")
-    faults = sum(play.cuts or bool(play.met) for play in plays)
+    kills, wrong = sum(kills for kills, _ in campaign.schemas), sum(bool(problem) for _, problem in campaign.schemas)
+    print(f"{kills} more SIGKILLs on {len(campaign.schemas)} generated schemas, of which {wrong} failed")
+    faults = kills + sum(play.cuts or bool(play.met) for play in plays)
     print(f"{faults} faults in all, {60 * faults / seconds:.0f} a minute")
     print(f"{sum(play.acknowledged for play in plays):,} acknowledged writes")
     print(f"{sum(play.stumbles for play in plays)} statements refused beside a first run, a repair or a migration")
@@ -142,6 +161,8 @@ def main():
     names = [name for name in names if FAULTS[name].needs not in lacking]
     with Theatre(folder) as theatre:
         campaign = Campaign(theatre, options)
+        usual = 0 if options.scenario or options.work or options.remove else SCHEMAS
+        complete &= campaign.generate(usual if options.schemas is None else options.schemas)
         campaign.rehearse(names, SHAPES[: max(options.rounds, 1)])
         wanted = {name: round(options.kills * KILLS[name]) if name in KILLS else options.rounds for name in names}
         if "power-cut" in wanted:
@@ -150,7 +171,7 @@ def main():
     tally(campaign, time.monotonic() - began)
     for need in lacking:
         print(f"Not tried: {machine.REASONS[need]}.")
-    if any(play.problems for play in campaign.plays):
+    if any(play.problems for play in campaign.plays) or any(problem for _, problem in campaign.schemas):
         return 1
     shutil.rmtree(folder)
     return 0 if complete else 2

@@ -12,7 +12,7 @@ END = "the end"
 @fault((*WORKS, *COMMANDS), needs="strace", at_start=True)
 def power_cut(play):
     """Each cut is judged as it left the files. The round goes on from the last."""
-    scene, rng = play.scene, play.scene.rng
+    rng = play.scene.rng
     disk, ledgers, calls, outcome = _record(play)
     steps = {moment: call.data.decode() for moment, call in enumerate(calls) if call.path.suffix == ".steps"}
     first, end = min(steps), next(moment for moment, call in enumerate(calls) if call.path.suffix == ".result")

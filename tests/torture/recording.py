@@ -71,13 +71,8 @@ def _parse(name, arguments, result, wanted):
         elif name.endswith("sync"):
             yield "sync", path
         else:
-            yield (
-                "write",
-                path,
-                None,
-                _bytes(arguments.split('"')[1])[: int(result)],
-                None if name == "write" else int(last),
-            )
+            data = _bytes(arguments.split('"')[1])[: int(result)]
+            yield "write", path, None, data, None if name == "write" else int(last)
     else:
         paths = [_path(*parts) for parts in _NAME.findall(arguments)]
         if not all(map(wanted, paths)):

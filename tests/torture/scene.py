@@ -59,6 +59,14 @@ class Theatre:
                 self._servers[side, recorded] = Server(f"tests.torture.{side}", self._environment, prefix)
             return self._servers[side, recorded]
 
+    def generated_schema(self, seed):
+        """How many kills landed, and what went wrong."""
+        folder = self.new_folder("schema")
+        try:
+            return self.server("schemas", False).start(folder / "play", "play", seed=seed).result()
+        except HarnessError as error:
+            return 0, f"seed {seed} could not go on: {error}"
+
     def new_folder(self, kind):
         folder = self.folder / f"{kind}{next(self._numbers)}"
         folder.mkdir()

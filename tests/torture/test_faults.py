@@ -52,6 +52,7 @@ ROUNDS = [
     Round("restore", "backup-of-another-database", 0, NEWER),
     Round("check", "row-flipped"),
     Round("check", "store-moved-aside", 0, NEWER),
+    Round("undelete", "kill-at-boundary", "after a commit", NEWER),
     Round("jobs", "power-cut", "after a commit", NEWER, survivors="data"),
     Round("restore", "power-cut", END, NEWER, "delete", survivors="nothing"),
 ]
@@ -111,6 +112,11 @@ def test_a_fault_does_no_harm(theatre, round):
     assert play.problems == []
     assert play.acknowledged
     assert play.met or round.fault == "kill-at-random"  # a quick machine may finish first
+
+
+def test_kills_do_no_harm_to_a_generated_schema(theatre):
+    kills, problem = theatre.generated_schema(1)
+    assert kills and not problem
 
 
 def test_a_full_disk_or_a_mounted_file_does_no_harm(tmp_path, monkeypatch):
