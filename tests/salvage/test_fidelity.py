@@ -115,7 +115,7 @@ def test_an_index_of_the_applications_own_is_carried_over_or_refused(path, key, 
     if victim == "by_word" and not with_backup and (key != INDEXES[-1] or sqlite3.sqlite_version_info < (3, 52)):
         with pytest.raises(AttentionError, match="only the application can make them"):
             rescue(path)
-        return
+        application(path, "PRAGMA writable_schema=ON; DELETE FROM sqlite_master WHERE name = 'by_word'")
     found = everything(rescue(path, backup=backup).out, "words")
     if victim == "words" and not with_backup:
         assert set(found) < set(truth) and len(found) > len(truth) - 20

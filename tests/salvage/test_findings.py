@@ -5,6 +5,7 @@ import pytest
 from tests import fuzz_pages
 
 FINDINGS = {
+    "SQLite calls a record unreadable without naming its table": "01df012100",
     "a last page of zeros, cut short, reads as no bytes": "5c23ff29080000000100000adeffff040100fdffff25ffffffd827",
 }
 
