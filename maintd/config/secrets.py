@@ -7,6 +7,8 @@ from maintd.config import source, values
 from maintd.errors import UsageError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,30}://")
+_SECRET_KEY = "age-secret-key-1"
+_BECH32 = "qpzry9x8gf2tvdw0s3jn54khce6mua7l"
 
 
 def resolve(value: object, folder: Path) -> list[str]:
@@ -54,6 +56,33 @@ def remote(value: object, folder: Path) -> str:
     if re.match(r"[^/~]*:|[^/~]*,.*:", place):
         return place
     return str(folder / Path(place).expanduser())
+
+
+def public_keys(value: object, folder: Path) -> tuple[str, ...]:
+    """Recipients for age. They are no secret, but the line next to one in a key file is."""
+    entries = value if isinstance(value, list) else [value]
+    lines = [str(value)] if _SECRET_KEY in str(value).lower() else [x for e in entries for x in resolve(e, folder)]
+    keys = re.findall(r"[^\s,]+", " ".join(lines).lower())
+    advice = 'Write the public key, which starts with "age1": `age-keygen -y FILE` prints it.'
+    if any(_SECRET_KEY in key for key in keys):
+        raise ValueError(f"holds a secret key, which belongs elsewhere than on this machine. {advice}")
+    for number, key in enumerate(keys, start=1):
+        if not re.fullmatch(f"age1[{_BECH32}]{{58}}", key):
+            raise ValueError(f"holds something that is not an age public key of 62 characters. {advice}")
+        if not _checksum_fits(key):
+            raise ValueError(f"has a typing error in key {number}: its checksum does not fit. Copy it again.")
+    return tuple(dict.fromkeys(keys))
+
+
+def _checksum_fits(key: str) -> bool:
+    """Bech32, as BIP 173 defines it."""
+    prefix, _, data = key.rpartition("1")
+    total = 1
+    for symbol in (*(ord(c) >> 5 for c in prefix), 0, *(ord(c) & 31 for c in prefix), *map(_BECH32.index, data)):
+        top, total = total >> 25, (total & 0x1FFFFFF) << 5 ^ symbol
+        for bit, generator in enumerate((0x3B6A57B2, 0x26508E6D, 0x1EA119FA, 0x3D4233DD, 0x2A1462B3)):
+            total ^= generator * (top >> bit & 1)
+    return total == 1
 
 
 def mask(secret: str) -> str:

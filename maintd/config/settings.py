@@ -16,6 +16,7 @@ class Schedule:
     maintain: str | None = "17 2 * * 0"
     timezone: str | None = None
     capture_s: float | None = 5
+    verify: str | None = "0 0 1 * *"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class BackupSettings:
     max_size_bytes: int | None = None
     offsite: str | None = field(default=None, repr=False)
     keep_points_s: float = 7 * DAY
+    keep_daily: int = 0
+    keep_monthly: int = 0
+    encrypt_to: tuple[str, ...] = ()
+    """Public keys of age, in lower case."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from maintd.config.settings import ExpireRule, Target
 from maintd.errors import UsageError
 from maintd.units import DAY
 
+PUBLIC_KEY = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
+
 EXAMPLES = Path(__file__).parents[2] / "config"
 CLEAN = '# Grüße\n[prune]\nolder_than = "90d"\n\n[[database]]\npath = "büro.db"\n'
 
@@ -58,6 +60,10 @@ def test_a_legacy_encoding_is_refused_by_line(configure):
         ('backup.keep_points = "2 weeks"', "keep_points_s", 14 * DAY),
         ('schedule.timezone = "america/new york"', "timezone", "America/New_York"),
         ('backup.keep_last = "3"', "keep_last", 3),
+        ("backup.keep_monthly = 12", "keep_monthly", 12),
+        ('schedule.verify = "never"', "verify", None),
+        (f'backup.encrypt_to = " {PUBLIC_KEY.upper()} "', "encrypt_to", (PUBLIC_KEY,)),
+        (f'backup.encrypt_to = ["{PUBLIC_KEY}", "{PUBLIC_KEY}"]', "encrypt_to", (PUBLIC_KEY,)),
         ('backup.max_size = "1.5 gb"', "max_size_bytes", 1_500_000_000),
         ('backup.max_size = "2GiB"', "max_size_bytes", 2**31),
         ('backup.offsite = "box:a/b"', "offsite", "box:a/b"),
@@ -103,6 +109,8 @@ def test_spellings(configure, line, attribute, expected):
         ('backup.dir = "$NOWHERE/x"', ["$NOWHERE", "not set"]),
         ('backup.dir = ""', ["empty"]),
         ('backup.offsite = "s3://bucket"', ["rclone"]),
+        (f'backup.encrypt_to = ["{PUBLIC_KEY[:-1]}"]', ["backup.encrypt_to", "not an age public key"]),
+        (f'backup.encrypt_to = ["{PUBLIC_KEY.replace("z", "q", 1)}"]', ["typing error"]),
         ('repair.auto = "losless"', ["`lossless`"]),
         ('metrics.listen = "0.0.0.0:9791"', ["loopback"]),
         ('backup.keep_points = "never"', ["schedule.capture"]),
@@ -201,3 +209,9 @@ def test_the_template_holds_the_defaults_and_its_comments_are_valid(configure, t
     lines = (EXAMPLES / "defaults.toml").read_text().splitlines()
     configure("\n".join(line[2:] if line[:3] == "# [" or line.split()[:3:2] == ["#", "="] else line for line in lines))
     assert load().targets[1].expire == (ExpireRule("session", "time_updated", "ms", 90 * DAY, "pinned = 1"),)
+
+
+@pytest.mark.parametrize("form", ['"{}"', '["{}"]', "{}", '{{ key = "{}" }}', '"file:{}"', '"# key\\n{}"'])
+def test_a_secret_key_is_refused_and_never_repeated(configure, form):
+    message = refusal(configure, "backup.encrypt_to = " + form.format("AGE-SECRET-KEY-1" + "Q7" * 29))
+    assert "Q7Q7" not in message.upper()
