@@ -95,6 +95,12 @@ class Inquiry:
                 return _doubt(name, table, column(live, query))
         return None
 
+    def is_of_keyed_table(self, index: str) -> bool:
+        """Such rows have no rowid to name them by. Salvage compares them with the backup's."""
+        with self._visit.db.read() as live:
+            table = value(live, "SELECT tbl_name FROM sqlite_master WHERE type = 'index' AND name = ?", index)
+            return not Shape.of(live, table).rowid
+
     def about_search(self, index: SearchIndex) -> Doubt | None:
         """As for an ordinary index."""
         with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED), self._reading() as live:

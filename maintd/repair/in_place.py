@@ -120,6 +120,8 @@ def _hurt(case: Case, harm: Harm) -> set[str]:
 def _reindex(case: Case) -> None:
     """Where the backup sides with the index, its entries are the last trace of the true rows: that is for salvage."""
     for name in sorted(_hurt(case, Harm.INDEX)):
+        if case.inquiry.is_of_keyed_table(name) and case.inquiry.backup:
+            continue
         doubt = case.inquiry.about_index(name)
         if doubt and case.inquiry.backup:
             case.remarks.append(f"The backup sided with the index {name} on these rows: {doubt}.")

@@ -14,6 +14,9 @@ from maintd.sqlite.schema import OURS, is_virtual, master_rows, module_of
 
 MAX_COMPLAINTS = 2**31 - 1
 """An index of the application's own making draws one for each row, and must not use them up."""
+_EVERYTHING = f"({MAX_COMPLAINTS})"
+_GAVE_UP = "database disk image is malformed"
+"""SQLite says this as an error or, of some garbled records, as a line of its answer."""
 _STRAY_SHARE = 0.1
 """Damage spoils a few of an index's entries. Where more differ, it was made by other rules than ours."""
 
@@ -45,7 +48,7 @@ def examine(connection: Connection, derived_tables: Collection[str] = (), *, sto
         tolerant = value(connection, "PRAGMA writable_schema")
         connection.execute(f"PRAGMA writable_schema=RESET; PRAGMA writable_schema={tolerant}")
     connection.drop_modules(None)
-    if failure := reader.run(f"({MAX_COMPLAINTS})"):
+    if failure := reader.run(_EVERYTHING):
         # A bad page ended the pass early, so ask table by table.
         reader.astray.clear()
         for table in reader.tables:
@@ -71,6 +74,7 @@ class _Complaints:
         """By index or WITHOUT ROWID table: the rows that are not where our SQLite looks for them."""
         self._miscounted: list[str] = []
         self._breaches: dict[str, None] = {}
+        self._has_standins = False
 
     def check_rtrees(self) -> None:
         for table in (row.definition for row in self._master if module_of(row.definition) in ("rtree", "rtree_i32")):
@@ -83,9 +87,13 @@ class _Complaints:
         """Returns what SQLite said if it could not finish."""
         pragma = f"PRAGMA main.integrity_check{argument}"
         with Catching(Fault.DAMAGE) as damage:
-            standins.execute(self._connection, f"EXPLAIN {pragma}", lenient=True)
+            if not self._has_standins:
+                standins.execute(self._connection, f"EXPLAIN {pragma}", lenient=True)
+                self._has_standins = argument == _EVERYTHING
             for (text,) in self._connection.execute(pragma):
                 for line in text.splitlines():
+                    if line == _GAVE_UP:
+                        return line
                     if line != "ok" and not line.startswith("***"):
                         self._read(line)
         return str(damage)

@@ -44,12 +44,14 @@ def test_upkeep_does_not_wipe_the_evidence(store, target, jobs):
     assert [text for _, text in app.sql(store, TEXT)] == [TRUE]
 
 
-def test_the_backup_sides_with_an_ordinary_index(tmp_path, make_target):
+@pytest.mark.parametrize("kind", ["", "WITHOUT ROWID"])
+def test_the_backup_sides_with_an_ordinary_index(tmp_path, make_target, kind):
     path = tmp_path / "app.db"
-    app.script(path, wounds.notes())
+    app.script(path, wounds.notes().replace("tag, body);", f"tag, body) {kind};"))
     managed.run(make_target(path), "backup")
     wounds.alter_row(path, "notes", b"tag77x", b"tag77y")
-    assert "notes 77" in managed.repair(make_target(path), allow_loss=True).summary
+    summary = managed.repair(make_target(path), allow_loss=True).summary
+    assert "notes" in summary if kind else "notes 77" in summary
     assert app.value(path, "SELECT tag FROM notes NOT INDEXED WHERE id = 77") == "tag77x"
     assert app.value(path, "PRAGMA integrity_check") == "ok"
 
