@@ -1,4 +1,4 @@
-"""Restore, undo and accept: the commands that decide where a database's history stands."""
+"""Restore and undo: the commands that decide where a database's history stands."""
 
 import os
 import shlex
@@ -11,11 +11,13 @@ from maintd import app_service, gate
 from maintd.backups import catalog, raw_copies, sources, timeline
 from maintd.backups.sources import Origin
 from maintd.config import moments
-from maintd.errors import AttentionError, Exit, MaintdError, UsageError
+from maintd.errors import AttentionError, MaintdError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, Health, JobResult, Status, now
+from maintd.model import Figures, JobResult, Status, now
 from maintd.restore import origins, sessions
+from maintd.restore.accepting import accept
+from maintd.restore.asking import confirm
 from maintd.restore.counts import changes_since, describe_loss, row_counts, what_is_lost
 from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
@@ -25,6 +27,8 @@ from maintd.sqlite.connection import open_scratch, value
 from maintd.sqlite.faults import catching_damage
 from maintd.units import when
 from maintd.visit import Visit
+
+__all__ = ["accept", "confirm", "restore", "restore_session_at", "undo"]
 
 
 def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
@@ -145,34 +149,10 @@ def undo(visit: Visit, *, yes: bool) -> JobResult:
     return JobResult(summary=summary, figures={"lost": lost, "replaced_copy": str(kept), "health": diagnosis.health})
 
 
-def accept(visit: Visit, *, yes: bool) -> JobResult:
-    diagnosis = diagnose(visit, quick=True)
-    held = timeline.hold(visit.target)
-    if diagnosis.health is Health.HISTORY_MISSING:
-        plan = f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history."
-    elif not diagnosis.healthy:
-        return JobResult(status=Status.FAILED, summary=verdict(diagnosis), exit_code=Exit.ATTENTION)
-    elif held:
-        plan = f"{held.reason.rstrip('.')}. Captures resume, and in time the earlier points expire."
-    else:
-        return JobResult(status=Status.SKIPPED, summary="No history is missing, so there is nothing to accept.")
-    confirm(visit, f"This accepts that {plan}", yes)
-    if visit.dry_run:
-        return JobResult(summary=f"Would accept that {plan}")
-    continuity.start_afresh(visit)
-    diagnose(visit, quick=True)
-    return JobResult(summary=f"Accepted that {plan}")
-
-
 def _refuse_if_held(visit: Visit) -> None:
     if not app_service.can_stop(visit.target):
         with timeline.paused(visit.target, visit.control):
             require_alone(visit)
-
-
-def confirm(visit: Visit, statement: str, yes: bool) -> None:
-    if not (yes or visit.dry_run or visit.control.confirm(f"{statement} Go ahead?")):
-        raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")
 
 
 def _fold_logs_in(copy: Path) -> bool:
