@@ -20,6 +20,8 @@ from maintd.model import now
 Kind = Literal["backup", "archive"]
 SUFFIX = ".db.zst"
 BAD_MARK = ".bad"
+PIN_MARK = ".pin"
+GONE_MARK = ".gone"
 NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)" + re.escape(SUFFIX))
 STAMP = "%Y%m%dT%H%M%SZ"
 _DISK_NOTE = "backup-disk"
@@ -57,7 +59,8 @@ class Backup:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
-        self.mark.unlink(missing_ok=True)
+        for suffix in (BAD_MARK, PIN_MARK, GONE_MARK):
+            self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
 
 
 def folder(target: Target, kind: Kind) -> Path:

@@ -54,3 +54,21 @@ def test_the_newest_good_backup_always_stays(drawn, policy):
     rotation = rotate(copies, policy)
     assert next((copy for copy in copies if copy.good), None) not in rotation.remove
     assert len(rotation.keep) + len(rotation.remove) == len(copies)
+
+
+def test_days_and_months_keep_their_last_backup():
+    copies = [Copy(START - timedelta(hours=12 * step)) for step in range(400)]
+    kept = rotate(copies, BackupSettings(keep_last=1, keep_daily=3, keep_weekly=0, keep_monthly=4)).keep
+    assert [(f"{copy.created_at:%m-%d %H}", reason) for copy, reason in kept] == [
+        ("01-01 03", "newest"),
+        ("12-31 15", "daily"),
+        ("12-30 15", "daily"),
+        ("11-30 15", "monthly"),
+        ("10-31 15", "monthly"),
+    ]
+
+
+def test_a_pinned_backup_outlasts_the_count_and_the_size_limit():
+    copies = [Copy(START - timedelta(days=day)) for day in range(6)]
+    rotation = rotate(copies, BackupSettings(keep_last=2, max_size_bytes=5), {copies[4]: "pinned"}.get)
+    assert rotation.keep == [(copies[0], "newest"), (copies[4], "pinned")]
