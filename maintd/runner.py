@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import structlog
 
-from maintd import app_service, jobtable, report, state
+from maintd import app_service, hints, jobtable, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.doctor import routine
@@ -50,24 +50,27 @@ def run_jobs(
             if row.name in wanted or implied:
                 # After the visit: a slow remote must hold neither the database nor its run lock.
                 unlocked = Visit(target, control, state.Record(), dry_run=dry_run)
-                _attempt(run, row.name, partial(resolve_name(row.entry), unlocked))
+                _attempt(run, target, row.name, partial(resolve_name(row.entry), unlocked))
     return run
 
 
 def _run_locally(
     run: Run, target: Target, control: Control, names: tuple[str, ...], full_check: bool, wait_s: float
 ) -> None:
-    with _opening(run, names[0]):
+    with _opening(run, target, names[0]):
         preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
             visit.jobs = names
             if not run.dry_run:
                 clock.observe(visit.record)
-            if full_check and _attempt(run, "check", lambda: _check(visit, quick=False)).exit_code is Exit.ATTENTION:
+            if (
+                full_check
+                and _attempt(run, target, "check", lambda: _check(visit, quick=False)).exit_code is Exit.ATTENTION
+            ):
                 # A backup changes nothing, and judges for itself.
                 names = tuple(name for name in names if name == "backup")
             for name in names:
-                result = _attempt(run, name, partial(_job, visit, name))
+                result = _attempt(run, target, name, partial(_job, visit, name))
                 no_backup = name == "backup" and result.status is Status.FAILED
                 stopped = control.stop.is_set() and result.exit_code is Exit.BUSY
                 if no_backup or stopped or result.exit_code in (Exit.ATTENTION, Exit.USAGE):
@@ -94,7 +97,7 @@ def glance(target: Target, control: Control) -> Run | None:
             with _running(target, control, "probe", dry_run=False) as run:
                 run.diagnosis = Diagnosis.of(findings, quick=True)
                 failure = JobResult(status=Status.FAILED, summary=verdict(run.diagnosis), exit_code=Exit.ATTENTION)
-                _finish(run, "probe", failure, 0)
+                _finish(run, target, "probe", failure, 0)
             return run
     return None
 
@@ -121,19 +124,19 @@ def attend(
     must_exist: bool = True,
 ) -> Run:
     """A run of one piece of work. It is for the work to look at the holders before it opens the database."""
-    with _running(target, control, command, dry_run) as run, _opening(run, command):
+    with _running(target, control, command, dry_run) as run, _opening(run, target, command):
         if must_exist:
             preflight.require_file(target)
         with _visit(run, target, control, wait_s) as visit:
-            _attempt(run, command, lambda: job(visit))
+            _attempt(run, target, command, lambda: job(visit))
     return run
 
 
 def beside(target: Target, control: Control, command: str, job: Job, *, dry_run: bool = False) -> Run:
     """A run of work that only reads the database and its record, and so does not wait for the run lock."""
-    with _running(target, control, command, dry_run) as run, _opening(run, command):
+    with _running(target, control, command, dry_run) as run, _opening(run, target, command):
         preflight.require_file(target)
-        _attempt(run, command, lambda: job(Visit(target, control, state.load(target), dry_run=dry_run)))
+        _attempt(run, target, command, lambda: job(Visit(target, control, state.load(target), dry_run=dry_run)))
     if run.exit_code is Exit.ATTENTION and not dry_run:  # what it found must be on record
         check(target, control, quick=False, wait_s=0)
     return run
@@ -148,6 +151,7 @@ def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
         failure = explain(error, target.path) if isinstance(error, SqliteError) else error
     if failure.exit_code is Exit.ATTENTION:
         check(target, control, quick=False)
+    hints.aim_error(failure, target)
     raise failure
 
 
@@ -187,6 +191,8 @@ def _running(target: Target, control: Control, command: str, dry_run: bool) -> I
         _log(run, "run.started", command=command, path=run.path, dry_run=dry_run)
         run.bytes_before = _size(target)
         yield run
+        if run.diagnosis:
+            run.diagnosis.notes = [hints.aimed(note, target) for note in run.diagnosis.notes]
         run.bytes_after, run.duration_s = _size(target), round(time.monotonic() - began, 3)
         sizes = {"bytes_before": run.bytes_before, "bytes_after": run.bytes_after}
         _log(run, "run.finished", command=command, exit_code=run.exit_code, duration_s=run.duration_s, **sizes)
@@ -197,12 +203,12 @@ def _running(target: Target, control: Control, command: str, dry_run: bool) -> I
 
 
 @contextmanager
-def _opening(run: Run, name: str) -> Iterator[None]:
+def _opening(run: Run, target: Target, name: str) -> Iterator[None]:
     """A failure before or after the work is charged to the first piece of it."""
     try:
         yield
     except Exception as error:  # noqa: BLE001  (the runner records whatever happens)
-        _finish(run, name, _failure(run, error), 0)
+        _finish(run, target, name, _failure(run, error), 0)
 
 
 @contextmanager
@@ -220,17 +226,20 @@ def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterato
             run.diagnosis = visit.record.diagnosis
 
 
-def _attempt(run: Run, name: str, work: Callable[[], JobResult]) -> JobResult:
+def _attempt(run: Run, target: Target, name: str, work: Callable[[], JobResult]) -> JobResult:
     began = time.monotonic()
     try:
         result = work()
     except Exception as error:  # noqa: BLE001  (the runner records whatever happens)
         result = _failure(run, error)
-    return _finish(run, name, result, time.monotonic() - began)
+    return _finish(run, target, name, result, time.monotonic() - began)
 
 
-def _finish(run: Run, name: str, result: JobResult, duration_s: float) -> JobResult:
+def _finish(run: Run, target: Target, name: str, result: JobResult, duration_s: float) -> JobResult:
     result.job, result.duration_s = name, round(duration_s, 3)
+    result.summary = hints.aimed(result.summary, target)
+    for advice in result.figures.get("advice", ()):
+        advice["remedy"] = hints.aimed(advice["remedy"], target)
     run.jobs.append(result)
     fields = {"job": name, "status": result.status, "duration_s": result.duration_s, "summary": result.summary}
     _log(run, "job.finished", "error" if result.status is Status.FAILED else "info", **(result.figures | fields))

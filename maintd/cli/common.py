@@ -9,12 +9,13 @@ import click
 import structlog
 from rich.console import Console
 
+from maintd import hints
 from maintd.cli import output
 from maintd.cli.terminal import TerminalControl
 from maintd.config import Config, discovery, load
 from maintd.config.settings import Target
 from maintd.daemon import signals
-from maintd.errors import Exit, StoppedError, UsageError, worst_exit
+from maintd.errors import Exit, MaintdError, StoppedError, UsageError, worst_exit
 from maintd.model import Run
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
@@ -78,6 +79,11 @@ class Invocation:
         else:
             output.print_for_people(render)
 
+    def aim(self, error: MaintdError) -> None:
+        """Point the commands that it suggests at our database, if we have got as far as knowing which."""
+        if len(targets := vars(self).get("targets", ())) == 1:
+            hints.aim_error(error, targets[0])
+
     def exit(self, code: Exit) -> NoReturn:
         raise click.exceptions.Exit(code)
 
@@ -104,6 +110,9 @@ def common_options(command: Callable[..., None]) -> Callable[..., None]:
         invocation = Invocation(config_file, databases, as_json=as_json)
         try:
             command(invocation=invocation, **options)
+        except MaintdError as error:
+            invocation.aim(error)
+            raise
         finally:
             invocation.clear_progress()
 

@@ -24,9 +24,12 @@ wait_option = click.option(
 @dry_run_option
 @common_options
 def run_now(invocation: Invocation, jobs: tuple[str, ...], wait: float, dry_run: bool) -> None:
-    """Run the maintenance jobs once, beside the running application.
+    """Run the maintenance jobs once, beside the running application. This deletes what has expired.
 
-    They go in the order backup, prune, fts, checkpoint, vacuum, truncate; all of them unless you name some.
+    Hermes sessions that have been idle for longer than prune.older_than (60 days by default) move to an archive,
+    where Hermes no longer finds them. See first with --dry-run.
+
+    The jobs go in the order backup, prune, fts, checkpoint, vacuum, truncate; all of them unless you name some.
     Naming prune brings backup with it. The job capture, which stores one point as the daemon does every few
     seconds, runs only when named, and first.
     """

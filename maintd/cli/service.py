@@ -82,7 +82,9 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
             lines += ["", f"{target.name}  {target.path}", f"  {first_prune[target.name]}"]
         lines.append("")
         if targets:
-            lines.append("To keep more, set prune.older_than in the file that `maintd config init` writes.")
+            lines.append(
+                'To keep more, set prune.older_than (or "never") in the file that `maintd config init` writes.'
+            )
         else:
             lines.append("There is no database yet. Hermes's stores are picked up as they appear.")
         if not lingering:

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Config:
     missing_secrets: list[UsageError] = field(default_factory=list)
     """Alert settings left out because their variable or file is not there."""
     targets: list[Target] = field(default_factory=list)
+    named: bool = False
+    """The file was given with `--config`."""
 
     @property
     def scopes(self) -> "list[Config | Target]":
@@ -91,7 +93,16 @@ class Config:
                 target = replace(target, name=f"{usual}-{target.key[:6]}")
             taken.add(target.name.casefold())
             known[identity] = replace(target, ad_hoc=not entry and identity not in stores)
-        return known
+        implied = self._implied({key: target for key, target in known.items() if not target.ad_hoc}, entries)
+        file = self.file if self.named else None
+        return {key: replace(target, config_file=file, needs_naming=key != implied) for key, target in known.items()}
+
+    def _implied(self, candidates: dict[object, Target], listed: Container[object]) -> object:
+        """The one database that a command without `--db` means, whatever $HERMES_HOME is in that shell."""
+        managed = [key for key, target in candidates.items() if key in listed or self._is_discovered(target)]
+        if len(managed) == 1 and (managed[0] in listed or managed[0] == _identity(discovery.USUAL_STORE)):
+            return managed[0]
+        return None
 
     def _target(self, path: Path, name: str, entry: Entry) -> Target:
         sections = {section: replace(getattr(self, section), **entry.get(section, {})) for section in keys.SECTIONS}
@@ -104,7 +115,7 @@ class Config:
 def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:
     """Raises UsageError for a bad file. A database that is missing is the caller's to report."""
     file = config_file.expanduser().absolute() if config_file else source.default_file()
-    config = Config(file, source.state_home())
+    config = Config(file, source.state_home(), named=config_file is not None)
     if file:
         _apply(config, keys.Reader(file), source.read_toml(file))
     config.selected = [_chosen(config, word) for word in databases]

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 STORE = "state.db"
+_USUAL_HOME = "~/.hermes"
+USUAL_STORE = Path(_USUAL_HOME, STORE)
 _PROFILE = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 
 
 def hermes_home() -> Path:
-    return Path(os.environ.get("HERMES_HOME", "").strip() or "~/.hermes").expanduser().absolute()
+    return Path(os.environ.get("HERMES_HOME", "").strip() or _USUAL_HOME).expanduser().absolute()
 
 
 def _name(home: Path) -> str:

@@ -100,6 +100,10 @@ class Target:
     stop_command: tuple[str, ...] | None = None
     start_command: tuple[str, ...] | None = None
     """Both or neither, and never beside `service`."""
+    config_file: Path | None = field(default=None, compare=False)
+    """One that a command must be given, since it would not find it."""
+    needs_naming: bool = field(default=False, compare=False)
+    """A command without `--db` might act on another database, or on more."""
 
     @property
     def key(self) -> str:

@@ -30,6 +30,6 @@ def advice(visit: Visit) -> list[str]:
     files = find(visit) if visit.record.history_missing and not visit.private else []
     return [
         f"The application moved its old store to {file.name}, which is newer than the last backup. "
-        f"`{shlex.join(['maintd', 'restore', str(file), '--db', str(visit.target.path)])}` salvages its rows."
+        f"`maintd restore {shlex.quote(str(file))}` salvages its rows."
         for file in files[:1]
     ]

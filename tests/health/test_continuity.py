@@ -74,7 +74,7 @@ def test_a_store_that_hermes_moved_aside_is_named_and_salvaged(store, make_targe
     aside = store.rename(store.with_name("state.db.notadb-20261227-120000-4242.bak"))
     with app.App(store).open_hermes():
         pass
-    assert f"maintd restore {aside} --db {store}" in " ".join(managed.check(make_target(store)).notes)
+    assert f"`maintd restore {aside}`" in " ".join(managed.check(make_target(store)).notes)
     maintd("restore", aside, "--db", store, "--yes")
     assert app.value(store, "SELECT count(*) FROM messages WHERE content = 'since the backup'") == 1
     assert app.value(store, "SELECT count(*) FROM messages") == 1201
