@@ -51,7 +51,7 @@ def rotate(
     reasons[good[0]] = "newest"
     # A bad one takes nobody's place, but part of it may still be of use, so it stays while its neighbours do.
     reasons |= {at: "bad" for at in range(max(reasons)) if at not in good}
-    pins = {at: reason for at, copy in enumerate(newest_first) if (reason := pinned(copy))}
+    pins = {at: why for at, copy in enumerate(newest_first) if (why := pinned(copy))}
     reasons |= pins
 
     def over_limit() -> bool:

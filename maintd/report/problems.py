@@ -1,6 +1,5 @@
 """What needs a person's attention. Status, alerts and metrics all ask here, so they cannot disagree."""
 
-import shlex
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -10,6 +9,7 @@ from maintd import jobtable, units
 from maintd.config import cron
 from maintd.config.settings import Target
 from maintd.errors import Exit
+from maintd.hints import command as command
 from maintd.model import Health, Status
 from maintd.report.standing import Measures, Standing
 
@@ -51,10 +51,6 @@ class Problem(Struct, frozen=True):
 
 def sentence(problem: Problem) -> str:
     return f"{problem.title.capitalize()}. {problem.detail}".strip()
-
-
-def command(target: Target, words: str) -> str:
-    return f"maintd {words} --db {shlex.quote(str(target.path))}"
 
 
 def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
