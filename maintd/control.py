@@ -10,6 +10,10 @@ class Control:
 
     def __init__(self) -> None:
         self.stop = threading.Event()
+        self.identities: tuple[str, ...] = ()
+        """The secret keys that a person has given for encrypted copies."""
+        self.host: str | None = None
+        """Whose off-site copies a person has asked for: HOST, or HOST:FOLDER."""
 
     def check(self) -> None:
         if self.stop.is_set():

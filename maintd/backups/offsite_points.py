@@ -4,8 +4,8 @@ As with backups, we delete only what the ledger lists, and the ledger lies among
 """
 
 import hashlib
-import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from pathlib import Path
 import msgspec
 
 from maintd import files
-from maintd.backups import lag, provenance, timeline
-from maintd.backups.rclone import ALIAS, NotFoundError, Remote
+from maintd.backups import encryption, lag, provenance, timeline
+from maintd.backups.rclone import ALIAS, NotFoundError, Remote, sha256_of
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BadCopyError, BusyError, MaintdError
@@ -28,6 +28,9 @@ from maintd.points.chain import SEALED
 from maintd.visit import Visit
 
 _NOTHING = -1
+_ENCRYPTED = SEALED + encryption.SUFFIX
+_SENDING, _RECEIPTS = "sending", "offsite-digests"
+"""In a local chain's folder."""
 
 
 class RemoteChains(Remote):
@@ -35,30 +38,65 @@ class RemoteChains(Remote):
         assert target.backup.offsite
         super().__init__(target.backup.offsite, control)
         self._folder = f"{target.name}/points"
+        self._public_keys = target.backup.encrypt_to
 
     def listed(self) -> list[Chain]:
         """Newest first, by the clock: serial numbers start again on a new machine."""
-        try:
-            listing = self._do("lsjson", "--dirs-only", "--no-modtime", "--no-mimetype", f"{ALIAS}:{self._folder}")
-        except NotFoundError:
-            return []
-        chains = filter(None, (Chain.at(Path(entry["Name"])) for entry in json.loads(listing)))
+        chains = filter(None, (Chain.at(Path(name)) for name in self.folders(self._folder)))
         return sorted(chains, key=lambda chain: (chain.started_at, chain.serial), reverse=True)
 
-    def segments(self, chain: Chain) -> dict[str, int]:
+    def stored(self, chain: Chain) -> dict[str, int]:
+        """Its files, named as the remote has them."""
         sizes = self.sizes(f"{self._folder}/{chain.path.name}")
-        return {name: size for name, size in sizes.items() if name.endswith(SEALED)}
+        return {name: size for name, size in sorted(sizes.items()) if name.endswith((SEALED, _ENCRYPTED))}
+
+    def segments(self, chain: Chain) -> dict[str, int]:
+        """Its files, named as they are here."""
+        return {name.removesuffix(encryption.SUFFIX): size for name, size in self.stored(chain).items()}
 
     def put(self, chain: Chain, segments: list[Path]) -> None:
+        """The one way out for points, so that none leaves unencrypted that should not."""
+        if not self._public_keys:
+            self._put(chain, chain.path, segments)
+            return
+        folder = chain.path / _SENDING
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(mode=0o700)
+        try:
+            files.hand_over(folder, chain.path)
+            sealed = [folder / (segment.name + encryption.SUFFIX) for segment in segments]
+            for segment, file in zip(segments, sealed, strict=True):
+                encryption.encrypt(segment, file, self._public_keys, self._control)
+            self._put(chain, folder, sealed)
+            with suppress(FileExistsError):
+                files.create(chain.path / _RECEIPTS).close()
+            with (chain.path / _RECEIPTS).open("a") as receipts:
+                # Each line begins with its newline, so that a torn one spoils no other.
+                receipts.writelines(f"\n{file.name} {files.size_of(file)} {sha256_of(file)}" for file in sealed)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _put(self, chain: Chain, folder: Path, sending: list[Path]) -> None:
         with tempfile.NamedTemporaryFile("w") as names:
-            names.write("".join(f"{segment.name}\n" for segment in segments))
+            names.write("".join(f"{file.name}\n" for file in sending))
             names.flush()
-            words = (f"--files-from-raw={names.name}", "--no-traverse", str(chain.path), self._at(chain.path.name))
+            words = (f"--files-from-raw={names.name}", "--no-traverse", str(folder), self._at(chain.path.name))
             self._do("copy", "--ignore-times", *words)
             self._do("check", "--download", "--one-way", *words)
 
-    def get(self, chain: Chain, folder: Path) -> None:
-        self._do("copy", f"--include=/*{SEALED}", "--transfers=16", self._at(chain.path.name), str(folder))
+    def get(self, chain: Chain, folder: Path, only: str = f"*{SEALED}") -> None:
+        """Download and decrypt."""
+        self.download(chain, folder, only)
+        for sealed in sorted(folder.glob(f"*{_ENCRYPTED}")):
+            try:
+                encryption.decrypt(sealed, sealed.with_suffix(""), f"points {chain.path.name}", self._control)
+            except BadCopyError:
+                sealed.with_suffix("").touch(0o600)  # its reader then reports damage, and not an early end
+            sealed.unlink()
+
+    def download(self, chain: Chain, folder: Path, only: str = f"*{SEALED}") -> None:
+        patterns = (f"--include=/{only}", f"--include=/{only}{encryption.SUFFIX}")
+        self._do("copy", *patterns, "--transfers=16", self._at(chain.path.name), str(folder))
 
     def remove(self, name: str) -> None:
         with suppress(NotFoundError):
@@ -104,8 +142,7 @@ def send(target: Target, control: Control, *, thorough: bool = False) -> int:
     log, local = timeline.log_of(target), lag.read(target, "local")
     if not log.chains():
         return 0
-    if (lock := files.try_lock(log.side_file("offsite-lock"), like=target.path)) is None:
-        raise BusyError("Another maintd is sending these points off-site.", "Try again when it has finished.")
+    lock = _lock(log)
     try:
         sent_bytes = _Batch(target, log, control).send(thorough)
     except MaintdError as error:
@@ -117,6 +154,55 @@ def send(target: Target, control: Control, *, thorough: bool = False) -> int:
     if local and local.current_at:
         lag.caught_up(target, "offsite", local.current_at)
     return sent_bytes
+
+
+def damaged(visit: Visit, chain: Chain) -> list[Path]:
+    """The files of a local chain that were sent, and that the remote has lost or changed. It needs no secret."""
+    remote, folder = RemoteChains(visit.target, visit.control), visit.scratch("read-back")
+    reached = _Batch(visit.target, timeline.log_of(visit.target), visit.control).reached(chain)
+    receipts = _receipts(chain)
+
+    def is_intact(file: Path) -> bool:
+        if (sealed := folder / (file.name + encryption.SUFFIX)).exists():
+            return sealed.name in receipts and receipts[sealed.name][1] == sha256_of(sealed)
+        return (folder / file.name).exists() and sha256_of(folder / file.name) == sha256_of(file)
+
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        if there := remote.stored(chain):
+            files.need_space(folder, sum(there.values()), "reading the points back")
+            visit.control.step("reading the points back")
+            remote.download(chain, files.make_folder(folder))
+        return [file for file in chain.sealed_files() if int(file.stem) <= reached and not is_intact(file)]
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def send_again(target: Target, control: Control, chain: Chain, segments: list[Path]) -> None:
+    """Raises BadCopyError, and sends nothing, if the local chain is damaged."""
+    lock = _lock(timeline.log_of(target))
+    try:
+        for _ in chain.frames():
+            control.check()
+        if not target.backup.encrypt_to and _receipts(chain):
+            raise MaintdError("The off-site points are encrypted, and backup.encrypt_to is not set.", "Set it again.")
+        RemoteChains(target, control).put(chain, segments)
+    finally:
+        os.close(lock)
+
+
+def _lock(log: PointLog) -> int:
+    if (lock := files.try_lock(log.side_file("offsite-lock"), like=log.database)) is None:
+        raise BusyError("Another maintd is sending these points off-site.", "Try again when it has finished.")
+    return lock
+
+
+def _receipts(chain: Chain) -> dict[str, tuple[int, str]]:
+    """The size and SHA-256 of each encrypted file, as it was last sent."""
+    with suppress(FileNotFoundError):
+        lines = re.findall(r"(?m)^(\S+) (\d+) ([0-9a-f]{64})$", (chain.path / _RECEIPTS).read_text(errors="replace"))
+        return {name: (int(size), digest) for name, size, digest in lines}
+    return {}
 
 
 class _Ledger(msgspec.Struct):
@@ -150,12 +236,8 @@ class _Batch:
         sent_bytes = 0
         for chain in reversed(self._log.chains()):
             reached, sealed = self._ledger.chains.get(chain.path.name, _NOTHING), chain.sealed_files()
-            there = self._remote.segments(chain) if thorough and reached != _NOTHING else None
-            waiting = [
-                file
-                for file in sealed
-                if int(file.stem) > reached or (there is not None and there.get(file.name) != files.size_of(file))
-            ]
+            lost = self._lost(chain, sealed) if thorough and reached != _NOTHING else set()
+            waiting = [file for file in sealed if int(file.stem) > reached or file in lost]
             if waiting and not chain.problem and self._is_whole(chain, int(waiting[0].stem)):
                 if chain.path.name not in self._ledger.chains:
                     self._ledger.chains[chain.path.name] = _NOTHING
@@ -166,6 +248,19 @@ class _Batch:
                 self._save()
                 sent_bytes += sum(map(files.size_of, waiting))
         return sent_bytes
+
+    def _lost(self, chain: Chain, sealed: list[Path]) -> set[Path]:
+        there, receipts = self._remote.stored(chain), _receipts(chain)
+
+        def is_there(file: Path) -> bool:
+            if (name := file.name + encryption.SUFFIX) in there:
+                return name not in receipts or receipts[name][0] == there[name]
+            return there.get(file.name) == files.size_of(file)
+
+        return {file for file in sealed if not is_there(file)}
+
+    def reached(self, chain: Chain) -> int:
+        return self._ledger.chains.get(chain.path.name, _NOTHING)
 
     def _is_whole(self, chain: Chain, first: int) -> bool:
         try:

@@ -1,5 +1,6 @@
 """Whose copy this is. A manifest names a path and a host, but databases move and machines are replaced."""
 
+import hashlib
 import os
 import socket
 from collections import defaultdict
@@ -24,6 +25,11 @@ class Claim(Enum):
 
 def maker(manifest: Manifest) -> Maker:
     return manifest.host, manifest.source
+
+
+def tag(made_by: Maker) -> str:
+    """Stands for a maker in the name of an encrypted copy."""
+    return hashlib.sha256(os.fsencode("\0".join(made_by))).hexdigest()[:8]
 
 
 def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:

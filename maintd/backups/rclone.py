@@ -1,5 +1,6 @@
 """The rclone program, as one remote folder. Neither its address nor rclone's own words are ever shown."""
 
+import hashlib
 import json
 import os
 import re
@@ -62,8 +63,27 @@ class Remote:
             return {}
         return {entry["Name"]: entry["Size"] for entry in json.loads(listing)}
 
+    def folders(self, folder: str = "") -> list[str]:
+        """The folders in one, which need not exist."""
+        try:
+            listing = b"".join(self._run("lsjson", "--dirs-only", "--no-modtime", "--no-mimetype", _at(folder)))
+        except NotFoundError:
+            return []
+        return sorted(entry["Name"] for entry in json.loads(listing))
+
     def read(self, name: str) -> Iterator[bytes]:
         return self._run("cat", _at(name))
+
+    def tail(self, name: str, size_bytes: int) -> bytes:
+        return b"".join(self._run("cat", f"--tail={size_bytes}", _at(name)))
+
+    def sha256(self, name: str) -> str:
+        """Of what a download gives, whatever the remote claims."""
+        digest = hashlib.sha256()
+        for chunk in self.read(name):
+            digest.update(chunk)
+            self._control.advance(len(chunk))
+        return digest.hexdigest()
 
     def write(self, file: Path, name: str) -> None:
         b"".join(self._run("copyto", "--ignore-times", str(file.absolute()), _at(name)))
@@ -117,3 +137,8 @@ class Remote:
 
 def _at(name: str) -> str:
     return f"{ALIAS}:{name}"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
