@@ -44,8 +44,27 @@ def check(visit: Visit, spare: set[str]) -> list[Finding]:
             workfiles.discard(path)
 
 
+def passing(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
+    """Those that may be merged. None is checked in full twice in a run."""
+    verdicts = visit.checked_indexes
+    sound = [index for index in indexes if not _has_flaw(visit, layout, index)]
+    if unchecked := {index.name for index in sound if index.definition not in verdicts}:
+        check(visit, spare={index.name for index in layout.indexes} - unchecked)
+    return [index for index in sound if verdicts.get(index.definition)]
+
+
+def _has_flaw(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
+    """FTS's own check passes an index with stale rows in `_idx`, on which a merge fails."""
+    if fts_quick.parts(index, layout.stored):
+        return True
+    with catching_damage(), visit.db.read() as reader:
+        return index.module == "fts5" and bool(fts_quick.structure(reader, index))
+    return True
+
+
 def _finding(visit: Visit, path: Path, index: SearchIndex) -> Finding | None:
     complaint = None
+    visit.checked_indexes[index.definition] = False
     with (
         closing(open_throwaway(path)) as copy,
         visit.db.stalling(copy, "checking", None),
@@ -56,6 +75,7 @@ def _finding(visit: Visit, path: Path, index: SearchIndex) -> Finding | None:
         if lost := fts_quick.lost_text(copy, index):
             return Finding(Harm.SEARCH, index.name, lost, rows_affected=True)
         complaint = _compare(copy, index, visit.record.index_debt)
+        visit.checked_indexes[index.definition] = not complaint
     if damage:
         complaint = f"it {'does not match its source rows' if index.reproducible else 'is broken'} ({damage})"
     return fts_quick.finding(index, complaint) if complaint else None

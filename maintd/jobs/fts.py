@@ -1,6 +1,7 @@
-"""Rebuild each search index from its source rows, online. One without a source of its own is merged instead."""
+"""Keep each search index compact: merge one that is sound, and rebuild it from its source rows when that is due."""
 
 from maintd import gate, units
+from maintd.errors import DeferredError, NoSpaceError
 from maintd.health import fts_full, fts_quick, pages
 from maintd.health.diagnose import refuse_on
 from maintd.health.doubts import Inquiry
@@ -8,6 +9,7 @@ from maintd.jobtable import WEEKLY
 from maintd.model import Finding, Harm, JobResult, Status
 from maintd.profiles.layout import Layout
 from maintd.search import freshness, leftovers, notes
+from maintd.search.level import level
 from maintd.search.merge import merge
 from maintd.search.rebuild import rebuild
 from maintd.sqlite.faults import catching_damage
@@ -22,43 +24,81 @@ def run(visit: Visit) -> JobResult:
     held = {index.name: index.hold for index in layout.indexes if index.hold}
     fresh = [index.name for index in layout.indexes if not index.hold and _is_fresh(visit, layout, index)]
     due = [index for index in layout.indexes if not index.hold and index.name not in fresh]
-    derived, others = [i for i in due if i.derived], [i for i in due if not i.derived]
-    rows = {} if visit.dry_run else _work(visit, layout, derived, others)
+    rebuilt = to_rebuild(visit, layout, due)
+    merged = [index for index in due if index not in rebuilt]
+    rows: dict[str, int] = {}
+    if not visit.dry_run:
+        rows, unproven = _work(visit, layout, rebuilt, merged)
+        held |= {index.name: "maintd could not prove it sound" for index in unproven}
+        merged = [index for index in merged if index not in unproven]
 
     said = []
-    if derived:
-        sized = [f"{i.name} ({units.count(rows[i.name], 'row')})" if rows else i.name for i in derived]
+    if rebuilt:
+        sized = [f"{i.name} ({units.count(rows[i.name], 'row')})" if rows else i.name for i in rebuilt]
         said.append(f"{'Would rebuild' if visit.dry_run else 'Rebuilt'} {' and '.join(sized)}.")
-    if others:
-        said.append(f"{'Would merge' if visit.dry_run else 'Merged'} {' and '.join(i.name for i in others)}.")
+    if merged:
+        said.append(f"{'Would merge' if visit.dry_run else 'Merged'} {' and '.join(i.name for i in merged)}.")
     if fresh:
         said.append(f"Little has changed in {' and '.join(fresh)} since it was last made compact.")
     said += [f"Left {name} alone: {reason}." for name, reason in held.items()]
-    names = {"rebuilt": [i.name for i in derived], "merged": [i.name for i in others], "fresh": fresh, "held": held}
+    names = {"rebuilt": [i.name for i in rebuilt], "merged": [i.name for i in merged], "fresh": fresh, "held": held}
     return JobResult(
-        status=Status.OK if due else Status.DEFERRED if held else Status.SKIPPED,
+        status=Status.OK if rebuilt or merged else Status.DEFERRED if held else Status.SKIPPED,
         summary=" ".join(said) or "There is no search index.",
         figures=names | {"rows": rows},
     )
 
 
-def _work(visit: Visit, layout: Layout, derived: list[SearchIndex], others: list[SearchIndex]) -> dict[str, int]:
+def to_rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
+    """A rebuild changes the schema, so a routine run keeps it for an index that does not pass its check."""
+    derived = [index for index in indexes if index.derived and not index.hold]
+    if not _is_routine(visit, layout) or visit.record.index_debt:
+        return derived
+    if visit.dry_run or not derived:
+        return []
+    gate.require(visit, "rebuild")
+    try:
+        sound = fts_full.passing(visit, layout, derived)
+    except (DeferredError, NoSpaceError):  # the check needs one long read, and room for the whole file
+        return derived
+    return [index for index in derived if index not in sound]
+
+
+def _is_routine(visit: Visit, layout: Layout) -> bool:
+    """A run of every job on a healthy database. Whoever names this job gets a rebuild."""
+    return set(WEEKLY) <= set(visit.jobs) and not (visit.record.incident or layout.lost)
+
+
+def _work(
+    visit: Visit, layout: Layout, rebuilt: list[SearchIndex], merged: list[SearchIndex]
+) -> tuple[dict[str, int], list[SearchIndex]]:
+    """Returns the rows in each rebuilt index, and the indexes that could not be merged after all."""
     with visit.db.read() as reader:
-        if not (derived or others or leftovers.find(reader)):
-            return {}
+        if not (rebuilt or merged or leftovers.find(reader)):
+            return {}, []
     with gate.writing(visit, "rebuild"):
-        _require_agreement(visit, layout, derived)
-        rows = rebuild(visit, layout, derived) if derived else {}
+        _require_agreement(visit, layout, rebuilt)
+        rows = rebuild(visit, layout, rebuilt) if rebuilt else {}
         if not any(index.inline and index.hold for index in layout.indexes):
             notes.settle_debt(visit.record)
-        if others:  # a merge that meets a bad leaf makes the application's writes fail
-            refuse_on(fts_full.check(visit, {index.name for index in layout.indexes if index not in others}))
-        for index in others:
-            merge(visit.db, index)
-    for index in derived:
+        sound = _merge(visit, merged) if merged else []
+    for index in (index for index in rebuilt + sound if index.derived):
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
             notes.note_rebuilt(visit.record, index, freshness.fingerprint(reader, index))
-    return rows
+    return rows, [index for index in merged if index not in sound]
+
+
+def _merge(visit: Visit, indexes: list[SearchIndex]) -> list[SearchIndex]:
+    """Only those that have passed their check in this run, which it returns."""
+    layout = visit.layout()
+    if unproven := {index.name for index in indexes if not visit.checked_indexes.get(index.definition)}:
+        refuse_on(fts_full.check(visit, spare={index.name for index in layout.indexes} - unproven))
+    sound = fts_full.passing(visit, layout, [index for index in indexes if index in layout.indexes])
+    for index in sound:
+        if index.derived:
+            level(visit, index, layout.stored)
+        merge(visit.db, index)
+    return sound
 
 
 def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> None:
@@ -76,20 +116,21 @@ def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex])
 
 
 def _is_fresh(visit: Visit, layout: Layout, index: SearchIndex) -> bool:
-    """Only a run of every job may pass an index over. Whoever names this job gets a rebuild."""
     record = visit.record
-    if not set(WEEKLY) <= set(visit.jobs) or record.incident or layout.lost or fts_quick.parts(index, layout.stored):
+    if not _is_routine(visit, layout) or fts_quick.parts(index, layout.stored):
+        return False
+    if visit.checked_indexes.get(index.definition) is False:
         return False
     with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
         if index.module == "fts5" and fts_quick.structure(reader, index):
             return False
         if not index.derived:
             return freshness.is_compact(reader, index)
-        if (record.index_debt and index.inline) or fts_quick.coverage(reader, index):
+        if (record.index_debt and index.inline) or not freshness.is_compact(reader, index):
+            return False
+        if fts_quick.coverage(reader, index):
             return False
         # A large segment that is not as we made it may be damaged.
         as_made = record.rebuilt.get(index.name)
-        if as_made and freshness.fingerprint(reader, index) not in (as_made, None):
-            return False
-        return freshness.is_compact(reader, index)
+        return not as_made or freshness.fingerprint(reader, index) in (as_made, None)
     return False

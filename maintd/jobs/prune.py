@@ -8,16 +8,19 @@ from pathlib import Path
 from maintd import files, gate, units, workfiles
 from maintd.backups import catalog, container, snapshot, verify
 from maintd.errors import DeferredError, Exit, MaintdError
-from maintd.jobs import clock
+from maintd.jobs import clock, fts
 from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import BACKUP, Retention
 from maintd.search import notes
 from maintd.sqlite import skeleton
-from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
+from maintd.sqlite.connection import Connection, attached, open_frozen, quote, transaction, value
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
+
+_LARGE_SHARE = 0.35
+"""Of an indexed table's rows. A week is less than that wherever three weeks or more are kept."""
 
 
 def run(visit: Visit) -> JobResult:
@@ -61,8 +64,9 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
 
 
 def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> None:
-    bypass = "fts" in visit.jobs and retention.can_bypass()
-    if bypass:
+    rebuilds = "fts" in visit.jobs and _calls_for_rebuild(visit, layout, retention, backup)
+    bypass = rebuilds and retention.can_bypass()
+    if rebuilds:
         notes.owe_rebuild(visit.record)
     retention.begin()
     if bypass or visit.record.doomed_files:
@@ -82,6 +86,16 @@ def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) ->
                 yield
 
         visit.db.drain(with_progress, expecting=layout.stored)
+
+
+def _calls_for_rebuild(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> bool:
+    """After a large prune a rebuild is quicker than a merge. Otherwise it matters only where triggers may be spared."""
+    tables = {index.source.table for index in layout.indexes if index.derived and index.source and index.source.table}
+    with closing(open_frozen(backup)) as copy:
+        for table in tables.intersection(retention.planned):
+            if retention.planned[table] > _LARGE_SHARE * value(copy, f"SELECT count(*) FROM {quote(table)}"):
+                return True
+    return retention.can_bypass() and bool(fts.to_rebuild(visit, layout, layout.indexes))
 
 
 def _archive(visit: Visit, retention: Retention, backup: Path) -> Figures:

@@ -1,8 +1,12 @@
-"""Upkeep for an index that cannot be rebuilt online from a source: merging its segments, a little at a time."""
+"""Merging an index's segments into one, a little at a time. That drops what was deleted, and changes no schema.
+
+Every commit leaves a whole index. A merge that is cut off is taken up by the application's writes, or by the next run.
+"""
 
 from collections.abc import Iterator
 
-from maintd.sqlite.connection import Connection, quote
+from maintd.sqlite import segments
+from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
@@ -11,10 +15,12 @@ PAGES_PER_STEP = 16
 
 
 def merge(db: Database, index: SearchIndex) -> None:
+    """Only for an index that has just passed its check: at a bad leaf, the application's writes begin to fail."""
     table = quote(index.name)
     with db.read() as reader:
-        if index.module != "fts5" and f"{index.name}_stat" not in Schema.read(reader):
-            return  # FTS3 would add that table to the application's schema
+        schema = Schema.read(reader)
+    if index.module != "fts5" and f"{index.name}_stat" not in schema:
+        return  # FTS3 would add that table to the application's schema
 
     def steps(writer: Connection) -> Iterator[None]:
         pages = -PAGES_PER_STEP  # the sign asks FTS5, once, to merge all segments and not only full levels
@@ -24,10 +30,28 @@ def merge(db: Database, index: SearchIndex) -> None:
                 writer.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('merge', ?)", (pages,))
             else:
                 writer.execute(f"INSERT INTO {table} ({table}) VALUES ('merge={PAGES_PER_STEP},2')")
-            if writer.total_changes() - before < 2:  # the documented sign that nothing was left to do
+            done = writer.total_changes() - before < 2  # the documented sign that nothing was left to do
+            if index.module == "fts5":
+                _spare_the_application(writer, index, done=done)
+            if done:
                 return
             pages = PAGES_PER_STEP
             yield
 
     db.control.step(f"merging {index.name}")
-    db.drain(steps)
+    db.drain(steps, schema)
+
+
+def _spare_the_application(writer: Connection, index: SearchIndex, *, done: bool) -> None:
+    """For every 64 leaves that it writes, a writer merges 64 pages for each level that the index has.
+
+    So the count starts again at each of our steps, and at the end the levels that the merge has added go.
+    FTS5 holds no copy of the record after a merge command, and other connections read it anew in each transaction.
+    """
+    data = index.shadow("data")
+    record = value(writer, f"SELECT block FROM {data} WHERE id = ?", segments.STRUCTURE_ID)
+    eased = segments.with_count_reset(record)
+    if done:
+        eased = segments.with_top_lowered(eased)
+    if eased != record:
+        writer.execute(f"UPDATE {data} SET block = ? WHERE id = ?", (eased, segments.STRUCTURE_ID))

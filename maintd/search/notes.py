@@ -24,7 +24,7 @@ def assume_nul_rule(record: Record, cuts: bool | None) -> None:
 
 
 def owe_rebuild(record: Record) -> None:
-    """Rows are about to go, or may have gone, while their entries stay."""
+    """Many rows are about to go, or may have gone. In an inline index their entries may stay."""
     record.index_debt = True
 
 

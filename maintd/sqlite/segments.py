@@ -51,9 +51,39 @@ def pack_structure(segments: list[Segment]) -> bytes:
 
     On a lower one, the application's small segments would soon join them, and one of its writes would merge the lot.
     """
-    level = (sum(len(segment.leaf_ids) for segment in segments).bit_length() + 1) // 2
+    level = _level_for(sum(len(segment.leaf_ids) for segment in segments))
     fields = [field for segment in segments for field in astuple(segment)]
     return bytes(COOKIE_BYTES) + pack_varints([level + 1, len(segments), 0, *(0, 0) * level, 0, len(segments), *fields])
+
+
+def _level_for(leaves: int) -> int:
+    return (leaves.bit_length() + 1) // 2
+
+
+def with_count_reset(record: bytes) -> bytes:
+    """A structure record whose count of leaves written, which only times the automatic merges, is zero."""
+    if record[4:8] == _VERSION_2:
+        return record
+    levels, total, _writes, *rest = varints(record[COOKIE_BYTES:])
+    return record[:COOKIE_BYTES] + pack_varints([levels, total, 0, *rest])
+
+
+def with_top_lowered(record: bytes) -> bytes:
+    """A structure record without the empty levels that keep the oldest segments above their size's level."""
+    if record[4:8] == _VERSION_2:
+        return record
+    count, total, writes, *rest = varints(record[COOKIE_BYTES:])
+    levels = []
+    for _ in range(count):
+        length = 2 + 3 * rest[1]  # how many segments are being merged, how many there are, and three numbers for each
+        levels.append(rest[:length])
+        rest = rest[length:]
+    wanted = _level_for(sum(len(segment.leaf_ids) for segment in parse_structure(record))) + 1
+    for at in reversed(range(count)):
+        # A merge under way writes to the level above its own, so an empty level is never part of one.
+        if len(levels) > wanted and levels[at] == [0, 0]:
+            del levels[at]
+    return record[:COOKIE_BYTES] + pack_varints([len(levels), total, writes, *(n for level in levels for n in level)])
 
 
 def parse_structure(record: object) -> list[Segment]:
