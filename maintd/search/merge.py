@@ -11,7 +11,7 @@ from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
 
-PAGES_PER_STEP = 16
+PAGES_PER_STEP = 32
 
 
 def merge(db: Database, index: SearchIndex) -> None:

@@ -144,22 +144,22 @@ def test_other_applications_indexes_lose_nothing(tmp_path, make_target):
 
 @pytest.mark.parametrize("layout", BOTH)
 @pytest.mark.parametrize(
-    ("change", "rebuilt"),
+    ("change", "outcome"),
     [
         (
             "INSERT INTO messages (session_id, role, content, timestamp) "
             "SELECT max(id), 'user', 'x y z', 4e9 FROM sessions",
-            False,
+            "fresh",
         ),
-        ("DELETE FROM messages WHERE id % 2", True),
-        ("UPDATE messages_fts_trigram_data SET block = zeroblob(99) WHERE id % 32 = 5", True),
-        ("DELETE FROM messages_fts_trigram_docsize WHERE id % 2", True),
+        ("DELETE FROM messages WHERE id % 2", "merged"),
+        ("UPDATE messages_fts_trigram_data SET block = zeroblob(99) WHERE id % 32 = 5", "rebuilt"),
+        ("DELETE FROM messages_fts_trigram_docsize WHERE id % 2", "rebuilt"),
     ],
 )
-def test_a_quiet_week_needs_no_rebuild(make_store, make_target, layout, change, rebuilt):
+def test_a_quiet_week_needs_no_rebuild(make_store, make_target, layout, change, outcome):
     store = make_store(layout)
     managed.run(make_target(store))
     app.script(store, change)
-    assert ("messages_fts_trigram" in managed.run(make_target(store))["fts"].figures["rebuilt"]) is rebuilt
+    assert "messages_fts_trigram" in managed.run(make_target(store))["fts"].figures[outcome]
     stores.assert_sound(store)
     assert len(managed.run(make_target(store), "fts")["fts"].figures["rebuilt"]) == 2

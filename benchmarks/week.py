@@ -1,0 +1,56 @@
+"""A routine week: seven more days expire on a store that maintd already keeps."""
+
+import shutil
+
+from benchmarks.bench import baseline, fresh, maintd
+from tests.support import app, stores
+
+_WEEK_S = 7 * 86_400
+
+
+def rows():
+    """Yields each measure with maintd's figure, the script's, their ratio, the target and whether it is met."""
+    first = baseline("script", fresh())
+    path = fresh()
+    maintd(path, "run-now", live=False)
+    kept = shutil.copyfile(path, path.with_name("kept.db"))
+    (config := path.with_name("week.toml")).write_text('[prune]\nolder_than = "53d"\n')
+    with app.App(path).open_hermes():  # which may change the schema itself when it first opens a store
+        before = _schema_version(path)
+    ours = maintd(path, "run-now", "--config", config)
+    rise, size = _schema_version(path) - before, _index_bytes(path)
+    stores.assert_sound(path)
+
+    app.sql(kept, "UPDATE sessions SET ended_at = ended_at - ?", _WEEK_S)  # the script always keeps 60 days
+    before = _schema_version(kept)
+    same = baseline("script", kept)
+    jobs = ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in ours.jobs.items())
+    yield "A routine week, seconds by job", jobs
+    for name, script in (("the script's same week", same), ("the script's first run", first)):
+        yield _compared(f"Its worst write, against {name}", ours.worst_write_s, script.worst_write_s, 100)
+        yield _compared(f"Its time, against {name}", ours.seconds, script.seconds, 5)
+    yield "Its rise of `schema_version`", rise, _schema_version(kept) - before, "", 0, rise == 0
+    bad = ours.lost + ours.search_misses
+    yield "Its writes failed or missing and searches missed", bad, same.lost, "", 0, bad == 0
+    maintd(path, "run-now", "fts", live=False)
+    yield "Its indexes, and the same rebuilt", f"{size / 1e6:.1f} MB", f"{_index_bytes(path) / 1e6:.1f} MB"
+
+
+def _compared(measure, ours, theirs, at_least):
+    return (
+        measure,
+        f"{ours:.3g} s",
+        f"{theirs:.3g} s",
+        f"{theirs / ours:.3g}x",
+        f"{at_least}x",
+        theirs / ours >= at_least,
+    )
+
+
+def _schema_version(path):
+    return app.value(path, "PRAGMA schema_version")
+
+
+def _index_bytes(path):
+    tables = ("messages_fts_data", "messages_fts_trigram_data")
+    return sum(app.value(path, f"SELECT sum(length(block)) FROM {table}") for table in tables)
