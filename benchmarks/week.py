@@ -2,14 +2,13 @@
 
 import shutil
 
-from benchmarks.bench import baseline, fresh, maintd
+from benchmarks.bench import baseline, compare, fresh, maintd, row
 from tests.support import app, stores
 
 _WEEK_S = 7 * 86_400
 
 
-def rows():
-    """Yields each measure with maintd's figure, the script's, their ratio, the target and whether it is met."""
+def week():
     first = baseline("script", fresh())
     path = fresh()
     maintd(path, "run-now", live=False)
@@ -25,26 +24,15 @@ def rows():
     before = _schema_version(kept)
     same = baseline("script", kept)
     jobs = ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in ours.jobs.items())
-    yield "A routine week, seconds by job", jobs
+    row("A routine week, seconds by job", jobs)
     for name, script in (("the script's same week", same), ("the script's first run", first)):
-        yield _compared(f"Its worst write, against {name}", ours.worst_write_s, script.worst_write_s, 100)
-        yield _compared(f"Its time, against {name}", ours.seconds, script.seconds, 5)
-    yield "Its rise of `schema_version`", rise, _schema_version(kept) - before, "", 0, rise == 0
+        compare(f"Its worst write, against {name}", ours.worst_write_s, script.worst_write_s, 100)
+        compare(f"Its time, against {name}", ours.seconds, script.seconds, 5)
+    row("Its rise of `schema_version`", rise, _schema_version(kept) - before, "", 0, rise == 0)
     bad = ours.lost + ours.search_misses
-    yield "Its writes failed or missing and searches missed", bad, same.lost, "", 0, bad == 0
+    row("Its writes failed or missing and searches missed", bad, same.lost, "", 0, bad == 0)
     maintd(path, "run-now", "fts", live=False)
-    yield "Its indexes, and the same rebuilt", f"{size / 1e6:.1f} MB", f"{_index_bytes(path) / 1e6:.1f} MB"
-
-
-def _compared(measure, ours, theirs, at_least):
-    return (
-        measure,
-        f"{ours:.3g} s",
-        f"{theirs:.3g} s",
-        f"{theirs / ours:.3g}x",
-        f"{at_least}x",
-        theirs / ours >= at_least,
-    )
+    row("Its indexes, and the same rebuilt", f"{size / 1e6:.1f} MB", f"{_index_bytes(path) / 1e6:.1f} MB")
 
 
 def _schema_version(path):

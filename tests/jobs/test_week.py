@@ -100,6 +100,7 @@ def test_without_room_for_the_check_nothing_is_merged(week, monkeypatch):
 def test_every_commit_of_a_merge_leaves_a_sound_index_that_the_next_run_finishes(store, week, tmp_path, monkeypatch):
     """What a kill would leave, while the application writes in every pause."""
     monkeypatch.setattr(pacer, "WORK_S", 0)
+    monkeypatch.setattr("maintd.search.merge.PAGES_PER_STEP", 12)
     left = []
 
     class Copying(Control):
@@ -111,9 +112,7 @@ def test_every_commit_of_a_merge_leaves_a_sound_index_that_the_next_run_finishes
         def sleep(self, seconds):
             if self.merging:
                 add_message(hermes, "live", f"fresh{len(left)}x")
-                hermes.sql(
-                    "INSERT INTO messages_fts_trigram (messages_fts_trigram, rank) VALUES ('integrity-check', 1)"
-                )
+                hermes.sql(CHECK)
                 left.append(tmp_path / f"left{len(left)}.db")
                 hermes.sql("VACUUM INTO ?", str(left[-1]))
 
