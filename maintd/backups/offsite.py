@@ -226,9 +226,7 @@ class _Shipment:
         summary += f", {rotated} rotated away" if rotated else ""
         summary += f"; {inherited} from an earlier installation left alone." if inherited else "."
         if self._target.backup.encrypt_to and self._unencrypted:
-            summary += (
-                f" Earlier and still unencrypted there: {units.count(self._unencrypted, 'file')}."
-            )
+            summary += f" Earlier and still unencrypted there: {units.count(self._unencrypted, 'file')}."
         return JobResult(summary=summary, figures=dict(self._figures))
 
     def _send_all(self, kind: Kind) -> None:

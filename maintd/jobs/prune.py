@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from maintd import files, gate, units, workfiles
-from maintd.backups import catalog, container, snapshot, verify
+from maintd.backups import catalog, container, pins, snapshot, verify
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.jobs import clock, fts
 from maintd.model import Figures, JobResult, Status, now
@@ -56,6 +56,7 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
         raise DeferredError(
             f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
         )
+    pins.expect(visit.target, +retention.planned)
     with gate.writing(visit, "prune", +retention.planned):
         figures |= _archive(visit, retention, backup)
         _delete(visit, layout, retention, backup)
