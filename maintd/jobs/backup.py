@@ -9,12 +9,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from maintd import files, units
-from maintd.backups import catalog, container, snapshot, timeline, verify
-from maintd.backups.rotation import rotate
+from maintd.backups import catalog, container, pins, snapshot, sources, timeline, verify
+from maintd.backups.rotation import Rotation, rotate
 from maintd.config.settings import BackupSettings, Target
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
+from maintd.jobs import falls
 from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status, now
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
@@ -155,6 +156,8 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     _require_history(visit, layout, marks)
     _learn_nul_rule(visit, source, layout, plain)
 
+    # Before the new backup exists: after a kill, the next would be compared with that one and see nothing.
+    fallen = _pin(visit, layout, plain, rows, began)
     path, manifest = catalog.next_copy(
         target,
         "backup",
@@ -172,7 +175,7 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     visit.plain_backup = plain
 
     visit.control.step("rotating")
-    rotation = rotate([backup for backup in catalog.backups(target) if backup.ours], _beside_points(target))
+    rotation = rotation_of(target)
     for old in rotation.remove:
         old.remove()
     counted = {table: rows[table] for table in layout.profile.counted if table in rows}
@@ -187,7 +190,28 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     }
     rotated = f", {len(rotation.remove)} rotated away" if rotation.remove else ""
     summary = f"Verified {path.name}, {units.size(figures['size_bytes'])}; {len(rotation.keep)} kept{rotated}."
+    if fallen:
+        summary += f" Rows have vanished: {'; '.join(map(str, fallen))}. The backup before stays until `maintd accept`."
+        figures["vanished"] = {fall.table: fall.before - fall.after for fall in fallen}
     return JobResult(summary=summary, figures=figures | counted)
+
+
+def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[pins.Fall]:
+    """Keep the last backup from before a mass deletion, and the last from before damage that still stands."""
+    backups = catalog.backups(visit.target)
+    earlier = [backup for backup in backups if backup.good]
+    if fallen := falls.find(visit, layout, earlier, plain, rows):
+        pins.keep_for_falls(visit.target, earlier[0], fallen, at)
+    damage = visit.record.incident
+    before = (backup for backup in earlier if damage and sources.taken_at(backup) <= damage.opened_at)
+    pins.keep_for_incident(visit.target, backups, next(before, None))
+    return fallen
+
+
+def rotation_of(target: Target) -> Rotation[catalog.Backup]:
+    """What becomes of the local backups as they are now."""
+    ours = [backup for backup in catalog.backups(target) if backup.ours]
+    return rotate(ours, _beside_points(target), lambda backup: pins.reason(target, backup.path.name))
 
 
 def _beside_points(target: Target) -> BackupSettings:

@@ -26,6 +26,8 @@ SLOWEST_RETRY = timedelta(hours=1)
 OUTBOX_SIZE = 20
 OUTBOX_AGE = timedelta(days=7)
 MILD = ("job_deferred", "low_disk")
+_ONCE = ("rows_vanished",)
+"""The backup is safe, so there is no hurry, and the deletion may well have been meant."""
 
 log = structlog.get_logger()
 
@@ -82,6 +84,8 @@ def _repaired(job: str, status: Status, figures: dict[str, object]) -> bool:
 def _ripe(standing: Standing, found: list[Problem], at: datetime) -> list[Problem]:
     def is_ripe(problem: Problem) -> bool:
         notice = standing.notices[problem.key]
+        if notice.told_at and problem.kind in _ONCE:
+            return False
         if notice.told_at:
             return abs(at - notice.told_at) >= (MILD_REMINDER if problem.kind in MILD else REMINDER)
         return abs(at - notice.since) >= PATIENCE.get(problem.kind, timedelta())

@@ -1,5 +1,6 @@
 """What needs a person's attention. Status, alerts and metrics all ask here, so they cannot disagree."""
 
+import shlex
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -25,6 +26,7 @@ KINDS = (
     "bad_copy",
     "surroundings",
     "points_behind",
+    "rows_vanished",
 )
 ROUTINE = ("probe", "check", "run", *jobtable.TABLE)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
@@ -57,6 +59,7 @@ def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
     """The gravest first."""
     return [
         *_health(target, standing),
+        *_deletions(target, standing.measures),
         *_points(target, standing, at),
         *_jobs(target, standing, at),
         *_backup(target, standing.measures, at),
@@ -81,6 +84,17 @@ def _health(target: Target, standing: Standing) -> Iterator[Problem]:
             yield Problem("history_missing", "history is missing", detail, command(target, "restore"))
         case Health.UNSAFE_HOLDER:
             yield Problem("unsafe_holder", "a process holds the database unsafely", found, command(target, "doctor"))
+
+
+def _deletions(target: Target, measures: Measures) -> Iterator[Problem]:
+    for name, pin in measures.deletions.items():
+        what = "; ".join(map(str, pin.falls[:3])) or "a table lost most of its rows"
+        seen = f"The backup of {units.when(pin.seen_at)} showed that" if pin.seen_at else "It seems that"
+        detail = (
+            f"{seen} {what}, and maintd did not prune them. Backups go on, and {name} is kept. "
+            f"If that was intended, or once the rows are back, run `{command(target, 'accept')}`."
+        )
+        yield Problem("rows_vanished", "rows have vanished", detail, command(target, f"diff {shlex.quote(name)}"), name)
 
 
 def _points(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:

@@ -9,7 +9,7 @@ from typing import get_args
 import structlog
 
 from maintd import files, state
-from maintd.backups import catalog, lag, timeline
+from maintd.backups import catalog, lag, pins, timeline
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
 from maintd.errors import Exit, MaintdError
@@ -35,6 +35,8 @@ def measure(target: Target) -> Measures:
             measures.backup_at, measures.backup_bytes = backup.created_at, backup.size_bytes
         measures.bad_copies = _bad_copies(target, backup.created_at.timestamp() if backup else 0)
         measures.bad_copies += [chain.path.name for chain in timeline.log_of(target).chains()[-1:] if chain.problem]
+    with suppress(OSError, MaintdError):
+        measures.deletions = pins.deletions(target)
     places: list[lag.Place] = ["local", "offsite"] if target.backup.offsite else ["local"]
     measures.points = {place: seen for place in places if (seen := lag.read(target, place))}
     measures.hold = timeline.hold(target)

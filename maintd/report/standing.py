@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct, field
 
 from maintd.backups.lag import Lag, Place
+from maintd.backups.pins import Pin
 from maintd.backups.timeline import Hold
 from maintd.errors import Exit
 from maintd.model import Diagnosis, JobResult, Run, Status
@@ -60,6 +61,8 @@ class Measures(Struct):
     """Archives that failed verification, and such backups and points until a good one has been taken since."""
     points: dict[Place, Lag] = {}
     hold: Hold | None = None
+    deletions: dict[str, Pin] = {}
+    """The backups that are kept from before a mass deletion, by name."""
 
 
 class Standing(Struct, kw_only=True):

@@ -1,0 +1,100 @@
+"""Tables that lost most of their rows between one backup and the next, with nothing to account for it."""
+
+import re
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from maintd.backups import pins, sources
+from maintd.backups.catalog import Backup
+from maintd.backups.pins import Fall
+from maintd.config.settings import PruneSettings
+from maintd.errors import BadCopyError, DeferredError
+from maintd.profiles import circumstances
+from maintd.profiles.layout import Layout
+from maintd.sqlite import raw
+from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.schema import is_virtual
+from maintd.visit import Visit
+
+MIN_ROWS = 1000
+_PASSING = re.compile(r"(?i)(?<![a-z])(cache|queue|outbox|spool|temp|tmp)s?(?![a-z])")
+"""Words in the name of a table whose rows are not meant to stay."""
+
+
+def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows: dict[str, int]) -> list[Fall]:
+    """`plain` is the new snapshot, with its `rows`, and `earlier` the good backups, newest first."""
+    if not (earlier and (manifest := earlier[0].manifest)):
+        return []
+    if (undo := visit.record.undo) and undo.command != "repair" and undo.at > manifest.created_at:
+        return []  # somebody chose another history, and was told the cost
+    pruned = Counter(pins.expected(visit.target, earlier[0]))
+    falls = [
+        Fall(table, before, rows[table])
+        for table, before in manifest.rows.items()
+        if table in rows and _halved(before - pruned[table], rows[table])
+        if _is_history(visit, layout, earlier, table) and not _follows(layout, table, +pruned)
+    ]
+    if falls:
+        pruned |= _aged_out(visit, layout, earlier[0], plain)
+    return [fall for fall in falls if _halved(fall.before - pruned[fall.table], fall.after)]
+
+
+def _halved(before: int, after: int) -> bool:
+    return before >= MIN_ROWS and 2 * after < before
+
+
+def _is_history(visit: Visit, layout: Layout, earlier: list[Backup], table: str) -> bool:
+    if layout.profile.counted:
+        return table in layout.profile.counted
+    if table.startswith("sqlite_") or table in layout.derived_tables:
+        return False
+    if (owner := _owner(layout, table)) != table and table != f"{owner}_content":
+        return False  # a merge or a repacking halves these
+    return not (_PASSING.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", table)) or _refills(visit, earlier, table))
+
+
+def _owner(layout: Layout, table: str) -> str:
+    """The virtual table of which it is a shadow, or else itself."""
+    owners = (other.name for other in layout.stored.of_type("table") if is_virtual(other))
+    return max((name for name in owners if table.startswith(f"{name}_")), key=len, default=table)
+
+
+def _refills(visit: Visit, earlier: list[Backup], table: str) -> bool:
+    """Whether the backups show that it has emptied before, not by our hand, and filled up again."""
+    if any(table in pins.expected(visit.target, backup) for backup in earlier if visit.target.expire):
+        return False
+    counts = [backup.manifest.rows.get(table, 0) for backup in earlier if backup.manifest]
+    return any(2 * after < min(before, counts[0]) and 2 * before > counts[0] for after, before in pairwise(counts))
+
+
+def _follows(layout: Layout, table: str, pruned: Counter[str]) -> bool:
+    """Whether a trigger may have taken its rows along with those that we pruned. Nobody counts these."""
+    name = re.compile(rf"(?i)\bDELETE\s+FROM\W+{re.escape(_owner(layout, table))}\b")
+    return any(trigger.table in pruned and name.search(trigger.sql) for trigger in layout.stored.of_type("trigger"))
+
+
+def _aged_out(visit: Visit, layout: Layout, backup: Backup, plain: Path) -> Counter[str]:
+    """The rows of the sessions that were old enough for the application's own pruning, and have gone."""
+    if (age_s := layout.profile.own_retention_s(visit.target.path, layout.stored)) is None:
+        return Counter()
+    theirs = replace(visit.target, prune=PruneSettings(older_than_s=age_s, archive=False, abandoned=True), expire=())
+
+    def due(file: Path) -> tuple[Counter[str], set[str]]:
+        with closing(open_frozen(file)) as copy:
+            retention = layout.profile.retention(circumstances.of(theirs, visit.record, Layout(copy, [])))
+            assert retention
+            retention.plan(copy)
+            return retention.planned, set(retention.sessions())
+
+    old = visit.scratch("before.db")
+    try:
+        with suppress(BadCopyError, DeferredError):  # in doubt, the backup stays
+            (were, then), (are, now) = due(sources.open_copy(visit, backup, old).plain), due(plain)
+            if then - now:
+                return were - are
+    finally:
+        raw.remove(old)
+    return Counter()

@@ -1,0 +1,137 @@
+"""A mass deletion is heard of once, and the backup from before it stays. Routine deletions pass in silence."""
+
+import shutil
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import pytest
+from freezegun import freeze_time
+
+from maintd import report, state
+from maintd.backups import catalog, pins
+from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, PruneSettings, Schedule
+from maintd.model import now
+from maintd.report import alerts, history
+from maintd.restore.accepting import accept
+from maintd.state import Incident
+from tests.support import app, managed, remotes
+
+ONE = BackupSettings(keep_last=1, keep_weekly=0)
+
+
+def fill(table, count=2000):
+    numbers = f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})"
+    return f"{numbers} INSERT INTO {table} (at) SELECT 1700000000 + i FROM n;"
+
+
+@pytest.fixture
+def notes(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    tables = (
+        f"CREATE TABLE {name} (id INTEGER PRIMARY KEY, at);{fill(name)}" for name in ("notes", "work", "jobQueue")
+    )
+    app.script(path, "".join(tables))
+    target = make_target(path, backup=ONE, schedule=Schedule(backup=None, maintain=None))
+    managed.run(target, "backup")
+    return target
+
+
+def vanished(target, script=""):
+    app.script(target.path, script)
+    return managed.run(target, "backup")["backup"].figures.get("vanished")
+
+
+def kinds(target):
+    return [key.partition(":")[0] for key in history.standing(target).problems]
+
+
+def test_the_backup_before_stays_here_and_off_site_until_accept(notes, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    remote = remotes.Served(str(tmp_path / "far"), tmp_path / "far")
+    notes = replace(notes, backup=replace(ONE, offsite=remote.address, max_size_bytes=1))
+    before = catalog.newest_good(notes).path
+    assert vanished(notes, "DELETE FROM notes WHERE id > 999") == {"notes": 1001}
+    shutil.rmtree(notes.state_home)
+    assert not vanished(notes)
+    assert before.exists() and before.name in remote.names()
+    assert kinds(notes) == ["rows_vanished"]
+
+    managed.attend(notes, partial(accept, yes=False), expect=2)
+    assert "notes fell from 2,000 rows to 999" in managed.attend(notes, partial(accept, yes=True)).summary
+    assert kinds(notes) == []
+    assert not vanished(notes)
+    assert not list(before.parent.glob(f"{before.name}*")) and before.name not in remote.names()
+
+
+def test_each_deletion_is_told_once(notes, monkeypatch):
+    monkeypatch.setattr(alerts, "send_due", lambda *_: None)
+    notes = replace(notes, alerts=AlertSettings(("json://unused",)))
+    vanished(notes, "DELETE FROM notes")
+    with freeze_time(now() + timedelta(days=3)):
+        report.publish(notes, None)
+    assert len(history.standing(notes).outbox) == 1
+    vanished(notes, "DELETE FROM work")
+    assert [alert.title.partition(": ")[2] for alert in history.standing(notes).outbox] == ["rows have vanished"] * 2
+
+
+def test_half_a_table_a_small_table_and_a_queue_are_no_news(notes):
+    assert not vanished(notes, "DELETE FROM notes WHERE id > 1000; DELETE FROM jobQueue")
+    assert not vanished(notes, "DELETE FROM notes WHERE id > 999")
+    assert not vanished(notes, "DELETE FROM notes")
+
+
+def test_a_table_that_has_emptied_and_refilled_before_is_no_news(notes):
+    notes = replace(notes, backup=BackupSettings())
+    assert vanished(notes, "DELETE FROM work")
+    assert not vanished(notes, fill("work"))
+    assert vanished(notes, "DELETE FROM work; DELETE FROM notes") == {"notes": 2000}
+
+
+@pytest.mark.parametrize("also", ["", "DELETE FROM jobQueue; DELETE FROM notes"])
+def test_our_own_pruning_accounts_for_its_rows_and_no_others(notes, also):
+    rules = (ExpireRule("notes", "at", "s", managed.DAY),)
+    notes = replace(notes, expire=rules, prune=PruneSettings(archive=False))
+    app.script(notes.path, f"{fill('notes', 1200)} UPDATE notes SET at = strftime('%s', 'now') + 0 WHERE id > 2000")
+    assert managed.run(notes, "prune")["prune"].figures["deleted"] == {"notes": 2000}
+    assert vanished(notes, also) == ({"notes": 3200} if also else None)
+
+
+@pytest.mark.parametrize(
+    ("auto_prune", "age_days", "news"), [("true", 100, False), ("true", 10, True), ("false", 100, True)]
+)
+def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, auto_prune, age_days, news):
+    empty.with_name("config.yaml").write_text(f"sessions:\n  auto_prune: {auto_prune}\n")
+    managed.add_session(hermes, "kept", 1)
+    managed.add_session(hermes, "long", age_days)
+    for _ in range(10):
+        columns = "session_id, role, content, timestamp"
+        hermes.sql(f"INSERT INTO messages ({columns}) SELECT {columns} FROM messages WHERE session_id = 'long'")
+    target = make_target(empty)
+    managed.run(target, "backup")
+    hermes.sql("DELETE FROM messages WHERE session_id = 'long'")
+    hermes.sql("DELETE FROM sessions WHERE id = 'long'")
+    assert ("vanished" in managed.run(target, "backup")["backup"].figures) is news
+
+
+def test_the_backup_from_before_damage_stays_while_it_stands(notes):
+    before, record = catalog.newest_good(notes).path, state.load(notes)
+    record.incident = Incident(opened_at=now())
+    state.save(notes, record)
+    for _ in range(2):
+        managed.run(notes, "backup")
+    assert before.exists() and pins.reason(notes, before.name) == "before damage"
+    assert "rows_vanished" not in kinds(notes)
+    managed.run(notes, "backup", full_check=True)
+    assert not before.exists()
+
+
+def test_stored_marks_still_read(notes):
+    backup = catalog.newest_good(notes)
+    pin = '{"falls":[{"table":"t","before":1000,"after":1}],"seen_at":"2026-12-27T12:00:00Z","incident":false}'
+    backup.path.with_name(f"{backup.path.name}.pin").write_text(pin)
+    backup.path.with_name(f"{backup.path.name}.gone").write_text('{"t":7}')
+    assert pins.deletions(notes)[backup.path.name].falls == [pins.Fall("t", 1000, 1)]
+    assert pins.expected(notes, backup) == {"t": 7}
+    backup.path.with_name(f"{backup.path.name}.pin").write_bytes(bytes(9))
+    assert pins.reason(notes, backup.path.name) == "before deletion"
