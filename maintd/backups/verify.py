@@ -59,7 +59,8 @@ def every_copy(visit: Visit) -> JobResult:
         try:
             open_backup(copy, visit.scratch("verify.db"), visit.control)
         except (BadCopyError, UsageError) as error:
-            bad[copy.path.name] = error.cause
+            # An archive can have the name of the backup that it was made from.
+            bad[f"archives/{copy.path.name}" if copy.path.name in bad else copy.path.name] = error.cause
     figures = {"backups": len(backups), "archives": len(archives), "bad": bad}
     if bad:
         summary = f"{' '.join(bad.values())} Take a fresh backup with `maintd run-now backup`, and run `maintd doctor`."

@@ -6,14 +6,20 @@ from typing import Any
 import click
 from rich.console import Console
 
-from maintd import runner, units
-from maintd.backups import catalog, offsite, offsite_points, proof, timeline
+from maintd import hints, profiles, runner, units
+from maintd.backups import catalog, offsite, offsite_points, pins, timeline
+from maintd.backups.container import Manifest
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.config import moments
 from maintd.config.settings import Target
-from maintd.errors import MaintdError
+from maintd.errors import MaintdError, UsageError
+from maintd.jobs import scrub
+from maintd.jobs.backup import rotation_of
 from maintd.points import Chain
+from maintd.sqlite.schema import Schema
+
+_TABLE_WIDTH = 160
 
 
 @click.group()
@@ -40,14 +46,10 @@ def list_backups(invocation: Invocation, local: bool) -> None:
         for target, copies, points in found:
             places = f"{target.backup_dir}{' and off-site' * any(copy['offsite'] for copy in copies)}"
             console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {places}")
-            table = output.table("Name", "Taken", "Size", "State", "Where", indent=2)
-            for copy in copies:
-                state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
-                where = ", ".join(["local"] * bool(copy["file"]) + ["off-site"] * copy["offsite"])
-                table.add_row(
-                    copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state, where
-                )
-            console.print(table if copies else "Take one with `maintd run-now backup`.")
+            if copies:
+                _print_copies(console, copies)
+            else:
+                console.print(hints.aimed("Take one with `maintd run-now backup`.", target))
             for kept in points:
                 last = f"to {moments.written(kept['last_at'])}" if kept["last_at"] else "on"
                 console.print(f"Points, {kept['place']}: from {moments.written(kept['first_at'])} {last}.")
@@ -58,9 +60,26 @@ def list_backups(invocation: Invocation, local: bool) -> None:
         raise failures[0]
 
 
+def _print_copies(console: Console, copies: list[dict[str, Any]]) -> None:
+    """Where the columns would not fit, each takes two lines, so that no name is cut."""
+    table = output.table("Name", "Taken", "Size", "State", "Where", "Host", "Rows", "Kept as", indent=2)
+    lines = []
+    for copy in copies:
+        state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
+        where = ", ".join(["local"] * bool(copy["file"]) + ["off-site"] * copy["offsite"])
+        rows = ", ".join(f"{count:,} {noun}" for noun, count in (copy["counted"] or {}).items())
+        about = (copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state)
+        table.add_row(*about, where, copy["host"] or "", rows, copy["kept_as"])
+        more = (f"kept as {copy['kept_as']}", where, copy["host"], rows)
+        lines += ["  " + "  ".join(about), "    " + "; ".join(filter(None, more))]
+    console.print(table if console.width >= _TABLE_WIDTH else "\n".join(lines))
+
+
 def _describe(target: Target, remote: list[offsite.RemoteCopy]) -> list[dict[str, Any]]:
     """The local ones first, in the order in which `restore` would try them all."""
     elsewhere = {copy.name: copy for copy in remote}
+    rotation = rotation_of(target)
+    reasons = {copy.path: why for copy, why in rotation.keep} | {copy.path: "due to go" for copy in rotation.remove}
     here = [
         {
             "database": target.name,
@@ -72,14 +91,24 @@ def _describe(target: Target, remote: list[offsite.RemoteCopy]) -> list[dict[str
             "problem": copy.problem,
             "rows": copy.manifest.rows if copy.manifest else None,
             "offsite": elsewhere.pop(copy.path.name, None) is not None,
+            "host": copy.manifest.host if copy.manifest else None,
+            "counted": _counted(copy.manifest) if copy.manifest else None,
+            "kept_as": reasons.get(copy.path) or pins.reason(target, copy.path.name) or "inherited",
         }
         for copy in catalog.backups(target)
     ]
-    unknown = {"database": target.name, **dict.fromkeys(("file", "good", "problem", "rows")), "offsite": True}
+    unknown: dict[str, Any] = dict.fromkeys(("file", "good", "problem", "rows", "host", "counted"))
+    unknown |= {"database": target.name, "offsite": True, "kept_as": "off-site only"}
     return here + [
         {"name": copy.name, "created_at": copy.created_at, "size_bytes": copy.size_bytes, **unknown}
         for copy in elsewhere.values()
     ]
+
+
+def _counted(manifest: Manifest) -> dict[str, int]:
+    """The tables that people care about, where those are known."""
+    tables = profiles.detect(Schema(manifest.schema)).counted
+    return {table: manifest.rows.get(table, 0) for table in tables} or {"rows": sum(manifest.rows.values())}
 
 
 def _describe_points(target: Target, remote: list[Chain]) -> list[dict[str, Any]]:
@@ -93,10 +122,19 @@ def _describe_points(target: Target, remote: list[Chain]) -> list[dict[str, Any]
 
 
 @backups.command("verify")
+@click.option("--offsite", "remote", is_flag=True, help="Also read every copy on the off-site remote.")
+@click.option("--heal", is_flag=True, help="Replace a bad copy with its good twin from the other side.")
+@click.option("--drill", is_flag=True, help="Also restore the newest backup in full, to a file that is thrown away.")
 @common_options
-def verify_backups(invocation: Invocation) -> None:
-    """Unpack and check every backup and archive, and read the points. Exits 1 if any is bad, or there is none."""
-    control = invocation.control
-    invocation.finish(
-        [runner.attend(t, control, "verify", proof.of_everything, must_exist=False) for t in invocation.targets]
-    )
+def verify_backups(invocation: Invocation, remote: bool, heal: bool, drill: bool) -> None:
+    """Check every backup, archive and point.
+
+    Exits 1 if any is bad and stays so, or there is none.
+    """
+    if remote and not any(target.backup.offsite for target in invocation.targets):
+        raise UsageError("There is no remote to read.", "Set backup.offsite, or leave out --offsite.")
+    runs = []
+    for target in invocation.targets:
+        rest = scrub.begin(target, invocation.control, offsite=remote, heal=heal, drill=drill)
+        runs.append(runner.attend(target, invocation.control, "verify", rest, must_exist=False))
+    invocation.finish(runs)

@@ -19,7 +19,7 @@ from maintd import report, runner
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
-from maintd.daemon.schedule import CHECK, REPAIR, Work
+from maintd.daemon.schedule import CHECK, REPAIR, VERIFY, Work
 from maintd.errors import Exit
 from maintd.model import JobResult, Run, Status, now
 
@@ -87,6 +87,11 @@ def main() -> None:
         run = runner.auto_repair(target, control)
     elif work == CHECK:
         run = runner.check(target, control, quick=False)
+    elif work == VERIFY:
+        from maintd.jobs import scrub
+
+        rest = scrub.begin(target, control, offsite=True, heal=True, drill=True)
+        run = runner.attend(target, control, "verify", rest, must_exist=False)
     else:
         run = runner.run_jobs(target, control, work.jobs, full_check=work.reason != "retry" or "backup" in work.jobs)
     # A run that was stopped has not served its slot.

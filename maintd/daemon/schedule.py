@@ -27,6 +27,7 @@ class Work:
 
 REPAIR = Work("repair")
 CHECK = Work("check")
+VERIFY = Work("verify")
 
 
 def begin(standing: Standing, at: datetime) -> None:
@@ -34,12 +35,13 @@ def begin(standing: Standing, at: datetime) -> None:
     # Somebody who ran the weekly jobs by hand or from cron is caught up from there.
     last_weekly = standing.jobs.get(jobtable.WEEKLY[-1])
     standing.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
+    standing.slots.setdefault("verify", at)
     # A time left by a clock that was wrong would silence the schedule until that time came.
     standing.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in standing.slots.items()}
 
 
 def needs_beginning(standing: Standing, at: datetime) -> bool:
-    return "maintain" not in standing.slots or max(standing.slots.values()) > at + CLOCK_SLACK
+    return not {"maintain", "verify"} <= standing.slots.keys() or max(standing.slots.values()) > at + CLOCK_SLACK
 
 
 def next_slots(schedule: Schedule, standing: Standing, at: datetime) -> dict[str, datetime]:
@@ -52,19 +54,24 @@ def next_slots(schedule: Schedule, standing: Standing, at: datetime) -> dict[str
     }
     if slots and "backup" not in standing.slots:
         slots["backup"] = at
+    if schedule.verify:
+        slots["verify"] = cron.next_slot(schedule.verify, schedule.timezone, standing.slots.get("verify", at))
     return slots
 
 
 def due(schedule: Schedule, standing: Standing, at: datetime) -> Work | None:
     for name, slot in next_slots(schedule, standing, at).items():
+        if slot <= at and name == "verify":
+            return VERIFY
         if slot <= at:
             return Work(name, jobtable.WEEKLY if name == "maintain" else ("backup",))
     ripe = {job for job, retry in pending_retries(standing).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
+    scrub = VERIFY if "verify" in ripe else None
     if standing.unhealthy:
         ripe.intersection_update(jobtable.FOLLOWERS)
     ripe = jobtable.with_needs(jobtable.in_order(ripe))
     jobs = tuple(job for job in jobtable.in_order(ripe) if jobtable.TABLE[job].follows not in ripe)
-    return Work("retry", jobs) if jobs else None
+    return Work("retry", jobs) if jobs else scrub
 
 
 def pending_retries(standing: Standing) -> dict[str, Retry]:
@@ -75,6 +82,9 @@ def pending_retries(standing: Standing) -> dict[str, Retry]:
 
 def settle(standing: Standing, work: Work, run: Run, at: datetime) -> None:
     """Mark the slot as served, and plan another try for what did not get done."""
+    if work == VERIFY:
+        _settle_scrub(standing, run, at)
+        return
     if work.reason != "retry":
         standing.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
     results = {result.job: result for result in run.jobs}
@@ -83,7 +93,21 @@ def settle(standing: Standing, work: Work, run: Run, at: datetime) -> None:
         count = earlier.count + 1 if earlier and work.reason == "retry" else 0
         wait = _first_wait(job, results.get(job), run)
         if wait and (count < MAX_RETRIES or job in PERSISTENT):
-            standing.retries[job] = Retry(at + min(wait * (1 << 2 * min(count, 5)), SLOWEST_RETRY), count, at)
+            standing.retries[job] = _retry(wait, count, at)
+
+
+def _settle_scrub(standing: Standing, run: Run, at: datetime) -> None:
+    """One that was cut short is tried again. One that found a bad copy would only read everything to find it again."""
+    standing.slots["verify"] = run.started_at
+    earlier = standing.retries.pop("verify", None)
+    count = earlier.count + 1 if earlier else 0
+    cut_short = any("bad" not in result.figures or "unfinished" in result.figures for result in run.jobs)
+    if run.exit_code is not Exit.OK and cut_short and count < MAX_RETRIES:
+        standing.retries["verify"] = _retry(FIRST_RETRY_DEFERRED, count, at)
+
+
+def _retry(first_wait: timedelta, count: int, at: datetime) -> Retry:
+    return Retry(at + min(first_wait * (1 << 2 * min(count, 5)), SLOWEST_RETRY), count, at)
 
 
 def _first_wait(job: str, result: JobResult | None, run: Run) -> timedelta | None:

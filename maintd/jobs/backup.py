@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from maintd import files, units
-from maintd.backups import catalog, container, pins, snapshot, sources, timeline, verify
+from maintd.backups import catalog, container, healing, pins, snapshot, sources, timeline, verify
 from maintd.backups.rotation import Rotation, rotate
 from maintd.config.settings import BackupSettings, Target
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
@@ -34,6 +34,7 @@ def run(visit: Visit) -> JobResult:
     if visit.dry_run:
         return _plan(visit)
     catalog.prepare(visit.target, "backup")
+    healing.clear(visit.target)
     try:
         if unsafe := holders.unsafe(visit.target.path):
             return _beside_unsafe_holders(visit, unsafe)

@@ -36,6 +36,11 @@ LONGEST_DEFERRAL = timedelta(days=13)
 LONGEST_BLIND = timedelta(hours=1)
 LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
 SPARE_BYTES = 256_000_000
+_UNPROVEN = {
+    "verify": ("the copies could not be verified", "backups verify"),
+    "verify_offsite": ("the off-site copies failed verification", "backups verify --offsite --heal"),
+    "verify_drill": ("a trial restore failed", "backups verify --drill"),
+}
 
 
 class Problem(Struct, frozen=True):
@@ -156,7 +161,13 @@ def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
 def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
     if bad := standing.measures.bad_copies:
         detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup or point; replace or delete a bad archive."
-        yield Problem("bad_copy", "a stored copy is bad", detail, command(target, "backups verify"))
+        again = command(target, "backups verify --heal" if target.backup.offsite else "backups verify")
+        yield Problem("bad_copy", "a stored copy is bad", detail, again)
     for check, text in standing.troubles.items():
+        if check in _UNPROVEN:
+            title, words = _UNPROVEN[check]
+            if target.backup.offsite or check != "verify_offsite":
+                yield Problem("bad_copy", title, text, command(target, words), check)
+            continue
         title = f"the doctor's {check.replace('_', ' ')} check has found a problem"
         yield Problem("surroundings", title, text, command(target, "doctor"), check)

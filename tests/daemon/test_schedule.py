@@ -98,7 +98,9 @@ def test_apscheduler_fires_the_trigger_on_sunday(clock):
         scheduler.shutdown()
 
 
-@pytest.mark.parametrize(("days_off", "expected"), [(0.5, []), (1, ["backup"]), (3, ["maintain"]), (40, ["maintain"])])
+@pytest.mark.parametrize(
+    ("days_off", "expected"), [(0.5, []), (1, ["backup"]), (3, ["maintain"]), (40, ["maintain", "verify"])]
+)
 def test_missed_slots_run_once(clock, days_off, expected):
     machine = Machine(clock)
     machine.tick()
@@ -161,3 +163,21 @@ def test_a_run_by_hand_makes_the_retry_needless(clock):
     machine.run_for(minutes=2)
     machine.standing.absorb(runs.run(runs.job("backup")), incident_open=False)
     assert machine.run_for(hours=1) == []
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "figures", "runs_in_all"),
+    [(Exit.OK, {}, 1), (Exit.FAILED, {"bad": {"a": "b"}}, 1), (Exit.FAILED, {"bad": {}, "unfinished": True}, 5)],
+)
+def test_the_scrub_comes_monthly_and_again_only_if_it_was_cut_short(clock, exit_code, figures, runs_in_all):
+    settings = Schedule(backup=None, maintain=None, timezone="UTC")
+    standing, started = Machine(clock).standing, []
+    schedule.begin(standing, now())
+    for _ in range(40 * 24):
+        if work := schedule.due(settings, standing, now()):
+            started.append((f"{now():%m-%d %H}", work))
+            result = runs.job("verify", Status.FAILED if exit_code else Status.OK, exit_code, **figures)
+            schedule.settle(standing, work, runs.run(result), now())
+        clock.tick(3600)
+    assert started[0] == ("07-01 00", schedule.VERIFY) and len(started) == runs_in_all
+    assert "backup" not in standing.slots
