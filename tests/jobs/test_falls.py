@@ -14,6 +14,7 @@ from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, Pr
 from maintd.model import now
 from maintd.report import alerts, history
 from maintd.restore.accepting import accept
+from maintd.restore.store import restore
 from maintd.state import Incident
 from tests.support import app, managed, remotes
 
@@ -112,6 +113,17 @@ def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, a
     hermes.sql("DELETE FROM messages WHERE session_id = 'long'")
     hermes.sql("DELETE FROM sessions WHERE id = 'long'")
     assert ("vanished" in managed.run(target, "backup")["backup"].figures) is news
+
+
+def test_a_restore_and_an_accepted_reset_are_no_news(notes):
+    first = catalog.newest_good(notes).path
+    assert not vanished(replace(notes, backup=BackupSettings()), fill("notes", 5000))
+    managed.attend(notes, lambda visit: restore(visit, first, None, yes=True))
+    assert not vanished(notes)
+    app.script(notes.path, "DELETE FROM notes; DELETE FROM work; DELETE FROM jobQueue")
+    managed.run(notes, "backup", expect=3)
+    managed.attend(notes, partial(accept, yes=True))
+    assert not vanished(notes)
 
 
 def test_the_backup_from_before_damage_stays_while_it_stands(notes):
