@@ -12,8 +12,10 @@ import apsw
 import psutil
 
 from benchmarks import bench
-from benchmarks.bench import baseline, compare, fresh, maintd, row
-from benchmarks.points import continuous, continuous_large
+from benchmarks.bench import baseline, compare, fresh, maintd, profile, row
+from benchmarks.points import continuous, continuous_large, restore
+from benchmarks.stalls import live_salvage, small_rows, vacuum
+from benchmarks.week import week
 from maintd import runner
 from maintd.config import load
 from maintd.control import Control
@@ -21,13 +23,8 @@ from tests.support import app, stores
 from tests.support.cli import MAINTD
 
 
-def profile(trial):
-    return ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in trial.jobs.items())
-
-
 def weekly():
-    script = baseline("script", fresh())
-    hermes = baseline("hermes_upkeep", fresh())
+    script = bench.script()
     trials = {}
     for name, options in (
         ("first run", {}),
@@ -45,17 +42,18 @@ def weekly():
             f"{size / 1e6:.0f} to {path.stat().st_size / 1e6:.0f} MB; {profile(trial)}",
         )
     compare("Worst write, incremental mode", trials["incremental mode"].worst_write_s, script.worst_write_s, 50)
-    compare("Worst write, first run", trials["first run"].worst_write_s, script.worst_write_s, 7)
+    compare("Worst write, first run", trials["first run"].worst_write_s, script.worst_write_s, 15)
     row("Worst write, first run in rollback-journal mode", f"{trials['rollback-journal mode'].worst_write_s:.3g} s")
     for name in ("first run", "incremental mode"):
         compare(f"Whole run, {name}", trials[name].seconds, script.seconds, 1)
-    row(
-        "Hermes's own prune and vacuum",
-        "",
-        f"{hermes.seconds:.3g} s, worst write {hermes.worst_write_s:.3g} s, {hermes.lost} lost",
-    )
     quiet = maintd(path, "run-now")
     row("The next run, with little to do", f"{quiet.seconds:.3g} s; {profile(quiet)}")
+
+
+def hermes():
+    trial = baseline("hermes_upkeep", fresh())
+    shown = f"{trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} lost"
+    row("Hermes's own prune and vacuum", "", shown)
 
 
 def backup():
@@ -87,24 +85,10 @@ def probe():
 def recovery():
     path = fresh()
     once = baseline("index_once", path, live=False).seconds
-    maintd(path := fresh(), "run-now", "backup", live=False)
-    compare(
-        "Restore to a checked, searchable store", maintd(path, "restore", "--yes", live=False).seconds, once, 1 / 1.2
-    )
     for name, kind in (("a lost root page", "messages-root-zeroed"), ("a lost leaf", "messages-leaf-zeroed")):
         path = fresh()
         stores.damage(path, kind)
         compare(f"Salvage of {name}", maintd(path, "repair", "--allow-loss", live=False).seconds, once, 1 / 1.2)
-
-
-def live_salvage():
-    path = fresh()
-    stores.damage(path, "messages-rowid-order")
-    trial = maintd(path, "repair")
-    row(
-        "Salvage beside the writer",
-        f"{trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} failed",
-    )
 
 
 def idle(probes=10_000):
@@ -131,30 +115,23 @@ def idle(probes=10_000):
     row(f"Daemon after 1,000 and {probes:,} probes", shown, "", "", "60 MB, flat", flat)
 
 
-def large():
+def large(scale=20):
+    """Linear is a fifth more than in proportion, at most."""
     small = maintd(fresh(incremental=True), "run-now")
-    path = fresh(10, incremental=True)
+    path = fresh(scale, incremental=True)
     size = path.stat().st_size
-    alone = bench.measure(path, lambda: bench.Trial(time.sleep(240)), live=True)
-    big = maintd(path := fresh(10, incremental=True), "run-now")
-    ratio = big.seconds / small.seconds
+    big = maintd(path, "run-now")
+    ratio, limit = big.seconds / small.seconds, 1.2 * size / bench.original(1, True).stat().st_size
     row(
         f"{size / 1e9:.1f} GB store, time",
         f"{big.seconds:.0f} s; {profile(big)}",
         "",
         f"{ratio:.3g}x that at 515 MB",
-        "12x",
-        ratio <= 12,
+        f"{limit:.3g}x",
+        ratio <= limit,
     )
     row("Its peak memory", f"{big.peak_bytes / 1e6:.0f} MB", "", "", "400 MB", big.peak_bytes < 400e6)
-    row(
-        "Its worst write",
-        f"{big.worst_write_s:.3g} s",
-        f"{alone.worst_write_s:.3g} s in four minutes alone",
-        "",
-        "0.5 s",
-        big.worst_write_s < 0.5,
-    )
+    row("Its worst write", f"{big.worst_write_s:.3g} s", "", "", "0.5 s", big.worst_write_s < 0.5)
     row(
         "Its writes failed or missing and searches missed",
         big.lost + big.search_misses,
@@ -166,7 +143,8 @@ def large():
 
 
 def main():
-    every = (weekly, backup, probe, recovery, live_salvage, continuous, idle, large, continuous_large)
+    every = (weekly, week, live_salvage, small_rows, vacuum, restore, hermes, backup, probe, recovery)
+    every += (continuous, idle, large, continuous_large)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")

@@ -1,6 +1,8 @@
 """A place to measure in: cached stores, a fresh home for each trial, and timed commands."""
 
+import functools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -10,6 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from maintd.sqlite import raw
 from tests.support import app, stores
 from tests.support.cli import MAINTD
 
@@ -33,22 +36,48 @@ def original(scale, incremental):
     path = FOLDER / f"store-{scale}{'-incremental' if incremental else ''}.db"
     if not path.exists() or time.time() - path.stat().st_mtime > 7 * 86_400:
         partial = FOLDER / "building.db"
-        partial.unlink(missing_ok=True)
-        if incremental:
-            shutil.copyfile(original(scale, False), partial)
+        raw.remove(partial)
+        if scale != 1:
+            _multiply(original(1, incremental), partial, scale)
+        elif incremental:
+            shutil.copyfile(original(1, False), partial)
             app.script(partial, "PRAGMA auto_vacuum=INCREMENTAL; VACUUM")
         else:
-            stores.build(partial, sessions=SESSIONS * scale, messages=MESSAGES * scale)
+            stores.build(partial, sessions=SESSIONS, messages=MESSAGES)
         partial.replace(path)
     return path
 
 
-def fresh(scale=1, incremental=False, journal="wal"):
+def _multiply(source, path, scale):
+    """The same sessions again under other ids. One statement indexes them three times as fast as one for each row."""
+    shutil.copyfile(source, path)
+    with app.App(path) as db:
+        db.script("PRAGMA journal_mode=DELETE; PRAGMA synchronous=OFF; PRAGMA cache_size=-200000")
+        for number in range(1, math.ceil(scale)):
+            last = round(SESSIONS * min(scale - number, 1))
+            db.script(f"""
+                CREATE TEMP TABLE s AS SELECT * FROM sessions WHERE rowid <= {last};
+                CREATE TEMP TABLE m AS
+                    SELECT * FROM messages WHERE id <= {MESSAGES} AND session_id IN (SELECT id FROM s) ORDER BY id;
+                UPDATE s SET id = '{number}' || id, parent_session_id = '{number}' || parent_session_id;
+                UPDATE m SET id = NULL, session_id = '{number}' || session_id;
+                INSERT INTO sessions SELECT * FROM s; INSERT INTO messages SELECT * FROM m;
+                DROP TABLE s; DROP TABLE m;
+            """)
+        db.sql("PRAGMA journal_mode=WAL")
+
+
+def empty_home():
     home = FOLDER / "home"
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
     for name in ("HOME", "HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
         os.environ[name] = str(home)
+    return home
+
+
+def fresh(scale=1, incremental=False, journal="wal"):
+    home = empty_home()
     path = Path(shutil.copyfile(original(scale, incremental), home / "state.db"))
     app.sql(path, f"PRAGMA journal_mode={journal}")
     os.sync()
@@ -71,6 +100,12 @@ def baseline(name, path, live=True):
     return measure(path, lambda: Trial(float(subprocess.check_output(command, env=app.environment()))), live)
 
 
+@functools.cache
+def script():
+    """The cron script's first run, measured once for all parts. Ask before `fresh`: it takes a home of its own."""
+    return baseline("script", fresh())
+
+
 def maintd(path, *args, live=True):
     """The whole command is timed, interpreter start included."""
 
@@ -86,6 +121,10 @@ def maintd(path, *args, live=True):
         return Trial(time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs)
 
     return measure(path, work, live)
+
+
+def profile(trial):
+    return ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in trial.jobs.items())
 
 
 def row(measure, ours, theirs="", ratio="", target="", met=None):

@@ -1,5 +1,6 @@
 """Continuous backup beside Litestream, each on its own copy of the store and with a local folder for its replica."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ from maintd.config import load
 from maintd.control import Control
 from maintd.points import frames
 from maintd.points.chain import replay
+from maintd.sqlite import raw
 from tests.support import app, stores
 from tests.support.cli import MAINTD
 from tests.support.daemon import wait_for
@@ -146,11 +148,22 @@ def fill_the_chain(target):
     return count
 
 
-@contextmanager
-def litestream(path):
+def litestream_config(path):
     (config := path.with_name("litestream.yml")).write_text(
         f"dbs: [{{path: '{path}', replica: {{path: '{path.with_name('replica')}'}}}}]"
     )
+    return config
+
+
+def litestream_restore_s(config, path, out):
+    began = time.perf_counter()
+    subprocess.run([LITESTREAM, "restore", "-config", config, "-o", out, path], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+@contextmanager
+def litestream(path):
+    config = litestream_config(path)
     with running(LITESTREAM, "replicate", "-config", config) as family:
         yield family, config
 
@@ -161,6 +174,28 @@ def many_databases(count=50):
     paths = [shutil.copyfile(small, small.with_name(f"small-{number}.db")) for number in range(count)]
     with daemon(*paths) as (family, _):
         return max(family.first_bytes, family.memory_bytes())
+
+
+def restore():
+    """Litestream restores only where there is no file, so that is the case to compare."""
+    config = litestream_config(path := fresh())
+    subprocess.run([LITESTREAM, "replicate", "-once", "-config", config], check=True, capture_output=True)
+    os.sync()
+    theirs_s = litestream_restore_s(config, path, path.with_name("out.db"))
+    maintd(path := fresh(), "run-now", "backup", live=False)
+    over_s = maintd(path, "restore", "--yes", live=False).seconds
+    raw.remove(path)
+    os.sync()
+    lost_s = maintd(path, "restore", "--yes", live=False).seconds
+    row(
+        "Restore of a lost file to a checked, searchable store",
+        f"{lost_s:.3g} s",
+        f"{theirs_s:.3g} s, unchecked",
+        f"{lost_s / theirs_s:.3g} times Litestream's",
+        "1.5 times",
+        lost_s <= 1.5 * theirs_s,
+    )
+    row("The same over a file, which is compared and kept", f"{over_s:.3g} s")
 
 
 def continuous():
@@ -183,13 +218,8 @@ def continuous():
             theirs = busy(theirs_at, other, replica)
         ours = busy(path, family, timeline.log_of(target).folder)
 
-    began = time.perf_counter()
-    subprocess.run(
-        [LITESTREAM, "restore", "-config", config, "-o", out := path.with_name("out.db"), theirs_at],
-        check=True,
-        capture_output=True,
-    )
-    their_restore_s, their_loss_s = time.perf_counter() - began, seconds_lost(theirs, out)
+    their_restore_s = litestream_restore_s(config, theirs_at, out := path.with_name("out.db"))
+    their_loss_s = seconds_lost(theirs, out)
     out.unlink()
     shutil.rmtree(theirs_at.parent)
     points = fill_the_chain(target)

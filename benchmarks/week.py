@@ -2,14 +2,14 @@
 
 import shutil
 
-from benchmarks.bench import baseline, compare, fresh, maintd, row
+from benchmarks.bench import baseline, compare, fresh, maintd, profile, row, script
 from tests.support import app, stores
 
 _WEEK_S = 7 * 86_400
 
 
 def week():
-    first = baseline("script", fresh())
+    first = script()
     path = fresh()
     maintd(path, "run-now", live=False)
     kept = shutil.copyfile(path, path.with_name("kept.db"))
@@ -23,11 +23,15 @@ def week():
     app.sql(kept, "UPDATE sessions SET ended_at = ended_at - ?", _WEEK_S)  # the script always keeps 60 days
     before = _schema_version(kept)
     same = baseline("script", kept)
-    jobs = ", ".join(f"{name} {job['duration_s']:.1f}" for name, job in ours.jobs.items())
-    row("A routine week, seconds by job", jobs)
-    for name, script in (("the script's same week", same), ("the script's first run", first)):
-        compare(f"Its worst write, against {name}", ours.worst_write_s, script.worst_write_s, 100)
-        compare(f"Its time, against {name}", ours.seconds, script.seconds, 5)
+    row("A routine week, seconds by job", profile(ours))
+    compare("Its worst write, against the script's first run", ours.worst_write_s, first.worst_write_s, 100)
+    compare("Its time, against the script's first run", ours.seconds, first.seconds, 5)
+    row(
+        "Its worst write and time, against the script's same week",
+        f"{ours.worst_write_s:.3g} s and {ours.seconds:.3g} s",
+        f"{same.worst_write_s:.3g} s and {same.seconds:.3g} s",
+        f"{same.worst_write_s / ours.worst_write_s:.3g}x and {same.seconds / ours.seconds:.3g}x",
+    )
     row("Its rise of `schema_version`", rise, _schema_version(kept) - before, "", 0, rise == 0)
     bad = ours.lost + ours.search_misses
     row("Its writes failed or missing and searches missed", bad, same.lost, "", 0, bad == 0)

@@ -1,0 +1,65 @@
+"""How long the application waits where the whole file is rewritten: in salvage, and in a full VACUUM."""
+
+import subprocess
+import sys
+
+from benchmarks import bench
+from benchmarks.bench import compare, fresh, maintd, row
+from tests.support import app, stores
+
+_NOTES = """
+    PRAGMA journal_mode=WAL;
+    CREATE TABLE notes (id INTEGER PRIMARY KEY, tag TEXT NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX notes_by_tag ON notes (tag);
+    WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 250000)
+    INSERT INTO notes SELECT i, printf('tag%06d', i), printf('note %06d', i) FROM n;
+"""
+_NOTE_WRITER = """
+import select, sqlite3, sys, time
+db, worst_s = sqlite3.connect(sys.argv[1], isolation_level=None, timeout=60), 0
+while not select.select([sys.stdin], [], [], 0.05)[0]:
+    began = time.monotonic()
+    db.execute("INSERT INTO notes (tag, body) VALUES ('z', 'late')")
+    worst_s = max(worst_s, time.monotonic() - began)
+print(worst_s)
+"""
+
+
+def live_salvage():
+    script, path = bench.script(), fresh()
+    stores.damage(path, "messages-rowid-order")
+    trial = maintd(path, "repair")
+    compare("Worst write during salvage", trial.worst_write_s, script.worst_write_s, 5)
+    row("Its time, and writes failed or missing", f"{trial.seconds:.3g} s, {trial.lost}", "", "", 0, not trial.lost)
+
+
+def small_rows():
+    path = bench.empty_home() / "notes.db"
+    app.script(path, _NOTES)
+    leaf = app.value(path, "SELECT min(pageno) FROM dbstat WHERE name = 'notes_by_tag' AND pagetype = 'leaf'")
+    with path.open("r+b") as file:
+        file.seek((leaf - 1) * 4096)
+        file.write(bytes(4096))
+    command = [sys.executable, "-c", _NOTE_WRITER, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        trial = maintd(path, "repair", live=False)
+        worst_s = float(writer.communicate()[0])
+    assert "salvage" in trial.jobs["repair"]["figures"]
+    row("Worst write while salvaging 250,000 small rows", f"{worst_s:.3g} s", "", "", "1 s", worst_s <= 1)
+
+
+def vacuum(scale=1.62, max_stall_s=5):
+    """With the default settings, so a VACUUM that maintd expects to take longer is deferred."""
+    path = fresh(scale)
+    app.script(path, "CREATE TABLE gone AS SELECT zeroblob(100000000); DROP TABLE gone")
+    trial = maintd(path, "run-now", "vacuum")
+    job = trial.jobs["vacuum"]
+    live_bytes = 4096 * (app.value(path, "PRAGMA page_count") - app.value(path, "PRAGMA freelist_count"))
+    row(
+        f"Full VACUUM of {live_bytes / 1e6:.0f} MB of live data beside the writer",
+        f"{job['status']} in {trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} lost",
+        "",
+        "",
+        f"800 MB within {max_stall_s} s",
+        job["status"] == "ok" and live_bytes >= 800e6 and trial.worst_write_s <= max_stall_s and not trial.lost,
+    )
