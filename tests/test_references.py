@@ -9,9 +9,11 @@ import tomllib
 
 import pytest
 
+from maintd import cli
 from maintd.config import display, keys, load
 from maintd.report import metrics, problems
-from tests.support import app
+from tests.support import app, picture
+from tests.support.cli import maintd
 from tests.support.references import ROOT, generated
 
 
@@ -70,3 +72,16 @@ def test_the_architecture_names_files_that_exist():
     named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
     assert named
     assert [name for name in named if not any((ROOT / top / name).exists() for top in ("", "maintd", "tests"))] == []
+
+
+def test_the_readmes_picture_is_what_status_prints():
+    def shape(text):
+        return re.sub(r"[\d.:]*\d|[▁-█]|\b[MTWFS][a-u]{2}\b", "0", text)
+
+    assert shape(picture.BLOCK.search((ROOT / "README.md").read_text())[0]) == shape(picture.draw()), "run `make docs`"
+
+
+def test_the_help_has_every_command_once_and_fits_a_terminal():
+    said = maintd("--help").out
+    assert sorted(re.findall(r"(?m)^  ([a-z][a-z-]+)  ", said)) == sorted(cli.COMMANDS)
+    assert max(map(len, said.splitlines())) <= 80 and "..." not in said.partition("\n")[2]

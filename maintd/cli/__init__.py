@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from maintd import __version__
+from maintd.cli import guide
 from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 
 # Imported on use, so that no command pays for another's libraries.
@@ -53,6 +54,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = resolve_name(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, summaries in guide.SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(max(map(len, COMMANDS))), said) for name, said in summaries.items()])
+        with formatter.section("Examples"):
+            formatter.write_dl(list(guide.EXAMPLES.items()))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

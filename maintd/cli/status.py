@@ -8,13 +8,14 @@ from rich.text import Text
 
 from maintd import units
 from maintd.backups.lag import Lag
-from maintd.cli import output
+from maintd.cli import output, picture
 from maintd.cli.common import Invocation, common_options
 from maintd.config import moments
 from maintd.daemon import overview, presence
 from maintd.daemon.overview import Overview, Points
+from maintd.daemon.reach import Reach
 from maintd.errors import Exit, UsageError
-from maintd.model import Health, Run, Status
+from maintd.model import Health, Run, Status, now
 from maintd.report import history as past
 from maintd.report.problems import sentence
 
@@ -94,12 +95,17 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
         rows.add_row("points", _points(points))
         if points.offsite:
             rows.add_row("off-site", _lag(points.offsite))
+    if database.reach and database.reach.backups:
+        at = database.reach.verified_at
+        rows.add_row("verified", f"every copy, {output.distance(at)}" if at else "each copy when it was made")
     if run := database.last_run:
         rows.add_row("last run", Text.assemble(f"{output.moment(run.started_at)}: ", _result(run)))
     if database.next_runs:
         rows.add_row("next", "\n".join(f"{output.moment(at)}: {name}" for name, at in database.next_runs.items()))
     elif daemon_alive and not database.watched:
         rows.add_row("next", "nothing: the daemon does not manage this database")
+    for label, line in picture.lines(database.reach or Reach(), now(), ascii_only=console.options.ascii_only):
+        rows.add_row(label, line)
     for job, reason in database.deferred.items():
         rows.add_row(Text("deferred", "yellow"), f"{job}: {reason}")
     for problem in database.problems:

@@ -10,8 +10,9 @@ from maintd import state, units
 from maintd.backups import timeline
 from maintd.backups.lag import Lag
 from maintd.config.settings import Target
-from maintd.daemon import schedule
+from maintd.daemon import reach, schedule
 from maintd.daemon.presence import Presence
+from maintd.daemon.reach import Reach
 from maintd.errors import MaintdError
 from maintd.model import Health, Run, Status, now
 from maintd.report import history, problems, publisher
@@ -48,6 +49,7 @@ class Overview(Struct, kw_only=True):
     deferred: dict[str, str]
     problems: list[Problem]
     points: Points | None = None
+    reach: Reach | None = None
 
 
 def gather(target: Target, daemon: Presence) -> Overview:
@@ -87,6 +89,7 @@ def gather(target: Target, daemon: Presence) -> Overview:
         },
         problems=found,
         points=_points(target, standing),
+        reach=reach.gather(target, standing),
     )
 
 

@@ -93,7 +93,7 @@ class _Complaints:
             for (text,) in self._connection.execute(pragma):
                 for line in text.splitlines():
                     if line == _GAVE_UP:
-                        return line
+                        return _GAVE_UP
                     if line != "ok" and not line.startswith("***"):
                         self._read(line)
         return str(damage)

@@ -1,10 +1,11 @@
 from datetime import timedelta
 
 from freezegun import freeze_time
+from time_machine import travel
 
 from maintd import config, report
 from maintd.model import Status, now
-from tests.support import runs, stores
+from tests.support import app, managed, runs, stores, wounds
 from tests.support.cli import maintd
 
 
@@ -66,3 +67,21 @@ def test_history_lists_runs_and_shows_one_in_full(home):
     assert "fts failed" in maintd("history").out
     assert "sessions_pruned  17" in maintd("history", first.run_id[:8]).out
     assert "maintd history" in maintd("history", "zz", expect=2).err
+
+
+def test_the_picture_shows_the_copies_and_marks_a_sudden_drop(tmp_path, configure):
+    path = tmp_path / "app.db"
+    configure(f"database = [{{ path = '{path}' }}]")
+    app.script(path, wounds.notes(400))
+    (target,) = config.load().targets
+    for days, kept in ((20, 400), (10, 400), (0, 30)):
+        with travel(now() - timedelta(days=days)):
+            app.sql(path, "DELETE FROM notes WHERE id > ?", kept)
+            managed.run(target, "backup")
+    lines = maintd("status").out.splitlines()
+    drawn = {words[0]: words[1] for words in map(str.split, lines) if len(words) > 1}
+    assert [at for at, mark in enumerate(drawn["here"]) if mark == "o"] in ([0, 19, 39], [0, 20, 39])
+    assert drawn["rows"] == "█" * 39 + "!" and drawn["elsewhere"] == "nothing:"
+    assert all(len(line) <= 80 for line in lines if str(tmp_path) not in line)
+    reach = status(0)[0]["reach"]
+    assert [(drop["before"], drop["after"]) for drop in reach["drops"]] == [(400, 30)] and len(reach["backups"]) == 3

@@ -6,6 +6,7 @@ import click
 
 from maintd import cli
 from maintd.daemon.unit import Unit
+from tests.support import picture
 
 ROOT = Path(__file__).parents[2]
 INTRODUCTION = """\
@@ -18,7 +19,7 @@ Options follow the command. Every command takes these:
 | Option | Meaning |
 |---|---|
 | `--config FILE` | Read this file instead of the [default one](configuration.md). |
-| `--db PATH` | Work on this database only. Repeatable, and needs no configuration file. |
+| `--db PATH` | Only this database: a path, which needs no configuration file, or its name. Repeatable. |
 | `--json` | Print one JSON document. Its fields are only ever added to. |
 
 Results go to standard output and [logs](log-events.md) to standard error. With `--json`, a command that cannot
@@ -83,3 +84,5 @@ if __name__ == "__main__":
     for path, text in generated().items():
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
+    readme = ROOT / "README.md"
+    readme.write_text(picture.BLOCK.sub(lambda _: picture.draw(), readme.read_text(), count=1))

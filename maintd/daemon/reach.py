@@ -1,0 +1,70 @@
+"""How far back a database's copies reach, here and off-site, as far as this machine knows without asking the remote."""
+
+from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
+
+from msgspec import Struct
+
+from maintd.backups import catalog, offsite, timeline
+from maintd.config.settings import Target
+from maintd.errors import MaintdError
+from maintd.report.standing import Standing
+
+_SUDDEN_SHARE = 0.5
+_FEW_ROWS = 100
+
+
+class Drop(Struct, frozen=True):
+    at: datetime
+    before: int
+    after: int
+
+
+class Reach(Struct, kw_only=True):
+    """Every list has its oldest item first."""
+
+    backups: list[datetime] = []
+    points: list[tuple[datetime, datetime]] = []
+    """The spans in which any moment can be restored."""
+    offsite_backups: list[datetime] | None = None
+    """None without a remote."""
+    offsite_points: list[tuple[datetime, datetime]] = []
+    rows: list[tuple[datetime, int]] = []
+    """As each backup has them."""
+    drops: list[Drop] = []
+    """Where over half of the rows went between two backups, whoever deleted them."""
+    sizes: list[tuple[datetime, int]] = []
+    verified_at: datetime | None = None
+    """When every copy was last read and found good. Each is also verified as it is made."""
+
+
+def gather(target: Target, standing: Standing) -> Reach:
+    verify, lags = standing.jobs.get("verify"), standing.measures.points
+    reach = Reach(verified_at=verify.last_ok_at if verify else None)
+    reach.sizes = [*standing.sizes, (standing.seen_at, standing.measures.size_bytes)]
+    with suppress(OSError, MaintdError):
+        _add_backups(target, reach)
+    with suppress(OSError, MaintdError):
+        log = timeline.log_of(target)
+        if kept := log.kept():
+            first, last = (point.time for point in kept)
+            current = lags["local"].current_at if "local" in lags else None
+            reach.points = [(first, max(last, current or last))]
+            if "offsite" in lags and (sent := lags["offsite"].current_at) and sent >= first:
+                reach.offsite_points = [(first, sent)]
+    if target.backup.offsite:
+        reach.offsite_backups = sorted(offsite.sent(target))
+    return reach
+
+
+def _add_backups(target: Target, reach: Reach) -> None:
+    for backup in reversed(catalog.backups(target)):
+        if backup.good and (manifest := backup.manifest):
+            # Some backups hold search indexes and others do not, so their tables do not count.
+            tables = manifest.marks.tables if manifest.marks else manifest.rows
+            reach.backups.append(manifest.created_at)
+            reach.rows.append((manifest.created_at, sum(manifest.rows.get(table, 0) for table in tables)))
+    for (_, before), (at, after) in pairwise(reach.rows):
+        if before >= _FEW_ROWS and after < before * _SUDDEN_SHARE:
+            reach.drops.append(Drop(at, before, after))
