@@ -13,7 +13,9 @@ class Control:
         self.identities: tuple[str, ...] = ()
         """The secret keys that a person has given for encrypted copies."""
         self.host: str | None = None
-        """Whose off-site copies a person has asked for: HOST, or HOST:FOLDER."""
+        """Whose off-site copies a person has asked for: HOST, or HOST:PATH."""
+        self.only_offsite = False
+        """A person has asked for the remote's copies, whatever this machine has."""
 
     def check(self) -> None:
         if self.stop.is_set():

@@ -33,6 +33,10 @@ class UsageError(MaintdError):
     exit_code = Exit.USAGE
 
 
+class NotHeldError(UsageError):
+    """No copy of this database holds what was asked for. That of another may."""
+
+
 class AttentionError(MaintdError):
     """The database is damaged, history went missing, or a holder is unsafe."""
 

@@ -36,6 +36,8 @@ class Undo(Struct, frozen=True):
     command: str
     at: datetime
     raw_copy: str
+    overtaken: bool = False
+    """Sessions or rows have been brought back since."""
 
 
 class DoomedFile(Struct, frozen=True):

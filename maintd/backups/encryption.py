@@ -22,7 +22,7 @@ class LockedError(UsageError):
 
 def _pyrage() -> Any:
     """Loaded only by those who encrypt."""
-    import pyrage  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    import pyrage  # type: ignore[import-untyped, unused-ignore]
 
     return pyrage
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from maintd import files, units
-from maintd.backups import catalog, container, encryption, offsite_ledger, offsite_points, provenance
+from maintd.backups import catalog, container, encryption, offsite_ledger, offsite_points, pins, provenance
 from maintd.backups.catalog import Backup, Kind
 from maintd.backups.offsite_ledger import Ledger, Receipt
 from maintd.backups.rclone import NotFoundError, Remote, sha256_of
@@ -85,14 +85,14 @@ def sent(target: Target) -> list[datetime]:
     return sorted(copy.created_at for copy in found if copy)
 
 
-def fetch(visit: Visit, copy: RemoteCopy) -> Path:
-    """Download and decrypt to a file that ends with the visit. Unpacking it is what verifies it."""
-    path = visit.scratch(copy.name)
+def fetch(visit: Visit, copy: RemoteCopy, path: Path | None = None) -> Path:
+    """Download and decrypt to `path`, or to a file that ends with the visit. Unpacking it is what verifies it."""
+    path = path or visit.scratch(copy.name)
     if not copy.encrypted:
         _download(visit, copy, path)
         return path
     encryption.require_identities(visit.control, copy.name)
-    sealed = visit.scratch(copy.name + encryption.SUFFIX)
+    sealed = path.with_name(path.name + encryption.SUFFIX)
     try:
         _download(visit, copy, sealed)
         visit.control.step("decrypting")
@@ -114,18 +114,19 @@ def _download(visit: Visit, copy: RemoteCopy, path: Path) -> None:
             visit.control.advance(len(chunk))
 
 
-def is_intact(visit: Visit, copy: RemoteCopy) -> bool | None:
+def is_intact(visit: Visit, copy: RemoteCopy, path: Path | None = None) -> bool | None:
     """Reads every byte, and needs no secret. None for an encrypted copy that this installation did not send."""
+    path = path or visit.scratch(copy.name)
     try:
         if copy.encrypted:
             receipt = Ledger(visit.target).receipts.get(copy.place)
             visit.control.step("reading back", copy.size_bytes)
             return remote_of(visit.target, visit.control).sha256(copy.place) == receipt.sha256 if receipt else None
-        container.unpack(fetch(visit, copy), None, visit.control)
+        container.unpack(fetch(visit, copy, path), None, visit.control)
     except (BadCopyError, NotFoundError):
         return False
     finally:
-        visit.scratch(copy.name).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
     return True
 
 
@@ -270,7 +271,7 @@ class _Shipment:
     def _unwanted(self, kind: Kind, ours: list[RemoteCopy], here: dict[str, Backup]) -> list[RemoteCopy]:
         if kind == "backup":
             ordered = sorted(ours, key=lambda copy: (copy.serial, copy.created_at), reverse=True)
-            return rotate(ordered, self._target.backup).remove
+            return rotate(ordered, self._target.backup, lambda copy: pins.reason(self._target, copy.name)).remove
         # Prune expires the local archive first, and only when it trusts the clock.
         limit = self._target.prune.keep_archives_s
         gone = [copy for copy in ours if copy.name not in here]

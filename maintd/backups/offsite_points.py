@@ -12,18 +12,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from maintd import files
-from maintd.backups import encryption, lag, provenance, timeline
+from maintd.backups import encryption, lag, timeline
 from maintd.backups.rclone import ALIAS, NotFoundError, Remote, sha256_of
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BadCopyError, BusyError, MaintdError
-from maintd.points import Chain, PointLog, describe
+from maintd.points import Chain, PointLog
 from maintd.points.chain import SEALED
 from maintd.visit import Visit
 
@@ -89,7 +88,7 @@ class RemoteChains(Remote):
         self.download(chain, folder, only)
         for sealed in sorted(folder.glob(f"*{_ENCRYPTED}")):
             try:
-                encryption.decrypt(sealed, sealed.with_suffix(""), f"points {chain.path.name}", self._control)
+                encryption.decrypt(sealed, sealed.with_suffix(""), f"point chain {chain.path.name}", self._control)
             except BadCopyError:
                 sealed.with_suffix("").touch(0o600)  # its reader then reports damage, and not an early end
             sealed.unlink()
@@ -114,24 +113,24 @@ def chains(target: Target, control: Control) -> list[Chain]:
     return RemoteChains(target, control).listed() if target.backup.offsite else []
 
 
+def fetch(visit: Visit, chain: Chain, folder: Path | None = None) -> Chain:
+    """Download and decrypt to `folder`, which is emptied first, or else to the work folder."""
+    remote, folder = RemoteChains(visit.target, visit.control), folder or visit.scratch(chain.path.name)
+    stored = remote.stored(chain)
+    if any(name.endswith(_ENCRYPTED) for name in stored):
+        encryption.require_identities(visit.control, f"point chain {chain.path.name}")
+    shutil.rmtree(folder, ignore_errors=True)
+    files.need_space(folder, sum(stored.values()), "fetching the points")
+    visit.control.step("fetching the points")
+    remote.get(chain, files.make_folder(folder))
+    return replace(chain, path=folder)
+
+
 def fetched(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
-    """The chains that began by `moment`, newest first. Each is downloaded as it is asked for, to the work folder."""
-    for chain in chains(visit.target, visit.control):
-        if moment is None or chain.started_at <= moment:
-            remote, folder = RemoteChains(visit.target, visit.control), visit.scratch(chain.path.name)
-            shutil.rmtree(folder, ignore_errors=True)
-            files.need_space(folder, sum(remote.segments(chain).values()), "fetching the points")
-            visit.control.step("fetching the points")
-            remote.get(chain, files.make_folder(folder))
-            if not _is_anothers(visit.target, here := replace(chain, path=folder)):
-                yield here
+    """This database's chains that began by `moment`, newest first. Each is downloaded as it is asked for."""
+    from maintd.backups import makers  # which rests on this module
 
-
-def _is_anothers(target: Target, chain: Chain) -> bool:
-    """The remote's folder goes by name alone."""
-    with suppress(BadCopyError):  # for the search to report
-        return any(provenance.is_anothers(target, describe(base).source) for base in islice(chain.points(), 1))
-    return False
+    return makers.chains(visit, moment)
 
 
 def send(target: Target, control: Control, *, thorough: bool = False) -> int:
@@ -156,9 +155,9 @@ def send(target: Target, control: Control, *, thorough: bool = False) -> int:
     return sent_bytes
 
 
-def damaged(visit: Visit, chain: Chain) -> list[Path]:
+def damaged(visit: Visit, chain: Chain, folder: Path | None = None) -> list[Path]:
     """The files of a local chain that were sent, and that the remote has lost or changed. It needs no secret."""
-    remote, folder = RemoteChains(visit.target, visit.control), visit.scratch("read-back")
+    remote, folder = RemoteChains(visit.target, visit.control), folder or visit.scratch("read-back")
     reached = _Batch(visit.target, timeline.log_of(visit.target), visit.control).reached(chain)
     receipts = _receipts(chain)
 
@@ -235,6 +234,8 @@ class _Batch:
     def _send_sealed(self, thorough: bool) -> int:
         sent_bytes = 0
         for chain in reversed(self._log.chains()):
+            if chain.fetched_mark.exists():
+                continue
             reached, sealed = self._ledger.chains.get(chain.path.name, _NOTHING), chain.sealed_files()
             lost = self._lost(chain, sealed) if thorough and reached != _NOTHING else set()
             waiting = [file for file in sealed if int(file.stem) > reached or file in lost]

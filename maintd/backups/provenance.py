@@ -65,7 +65,13 @@ def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:
 
 def is_anothers(target: Target, source: str) -> bool:
     """For a copy that lies elsewhere: whether the database that it names is a different one, and still there."""
-    return _is_another_file(target, source) and not _came_along(target, Path(source))
+    try:
+        Path(source).stat()
+    except PermissionError:  # in another user's home
+        return source != str(target.path)
+    except (OSError, ValueError):
+        return False
+    return _is_another_file(target, source)
 
 
 def _is_another_file(target: Target, source: str) -> bool:

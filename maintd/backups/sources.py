@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from maintd import files, profiles, units
-from maintd.backups import catalog, offsite, offsite_points, timeline, verify
+from maintd.backups import catalog, makers, offsite, offsite_points, timeline, verify
 from maintd.backups.catalog import Backup, Kind
 from maintd.config import moments
-from maintd.errors import BadCopyError, MaintdError, UsageError
+from maintd.errors import BadCopyError, MaintdError, NotHeldError
 from maintd.model import SearchSettings
 from maintd.points import Point, materialise
 from maintd.points.log import find as find_in_chains
@@ -46,6 +46,7 @@ class Origin:
     """Set if it is one, and not a backup."""
     source: str | None = None
     """The path of the database that it was made of, if it says."""
+    host: str | None = None
 
     @property
     def title(self) -> str:
@@ -79,9 +80,12 @@ def find(visit: Visit, kind: Kind, name: Path | None = None, places: Collection[
     yield from theirs
     if "offsite" in places:
         here = {copy.path.name for copy in catalog.backups(target, kind) if copy.good}
-        for remote in offsite.copies(target, visit.control, kind):
-            if remote.name not in here and name in (None, Path(remote.name)):
-                yield remote
+        here = set() if visit.control.only_offsite else here
+        there = [remote for remote in offsite.copies(target, visit.control, kind) if remote.name not in here]
+        if name:
+            yield from (remote for remote in there if str(name) in (remote.name, Path(remote.place).name))
+        else:
+            yield from makers.own(visit, there)
 
 
 def freshest(visit: Visit, places: Collection[Place] = OURS) -> Iterator[Copy]:
@@ -90,7 +94,7 @@ def freshest(visit: Visit, places: Collection[Place] = OURS) -> Iterator[Copy]:
     point = timeline.log_of(visit.target).find() if "local" in places else None
     yield from _with_point(find(visit, "backup", places=here), point)
     if "offsite" in places:
-        point = find_in_chains(offsite_points.fetched(visit, None), None)
+        point = find_in_chains(makers.chains(visit, None), None)
         yield from _with_point(find(visit, "backup", places=["offsite"]), point)
 
 
@@ -115,12 +119,12 @@ def taken_at(copy: Copy) -> datetime:
 def point_at(visit: Visit, moment: datetime | None) -> Point:
     """The newest at or before `moment`, or of all. The remote is asked only for what this machine lacks."""
     log = timeline.log_of(visit.target)
-    point = log.find(moment)
+    point = None if visit.control.only_offsite else log.find(moment)
     if point is None:
-        point = find_in_chains(offsite_points.fetched(visit, moment), moment)
+        point = find_in_chains(makers.chains(visit, moment), moment)
     elif point.passed_over:
         with suppress(MaintdError):  # the remote may have what is damaged here
-            other = find_in_chains(offsite_points.fetched(visit, moment), moment)
+            other = find_in_chains(makers.chains(visit, moment), moment)
             point = other if other and other.time > point.time else point
     if point:
         return point
@@ -133,7 +137,7 @@ def point_at(visit: Visit, moment: datetime | None) -> Point:
         cause = f"There is no point as early as {moments.written(moment)}. They are kept {', and '.join(ranges)}."
     else:
         cause = f"There is no point of {visit.target.path} in {log.folder}."
-    raise UsageError(cause, "`maintd backups list` shows what can be restored.")
+    raise NotHeldError(cause, "`maintd backups list` shows what can be restored.")
 
 
 def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
@@ -155,7 +159,9 @@ def open_copy(visit: Visit, copy: Copy, plain: Path) -> Origin:
     else:
         path, manifest = copy, verify.open_copy(copy, plain, visit.control)
     facts = (manifest.wal, manifest.cuts_at_nul, manifest.kind, manifest.search_settings)
-    return Origin(path, plain, manifest.created_at, Schema(manifest.schema), *facts, source=manifest.source)
+    return Origin(
+        path, plain, manifest.created_at, Schema(manifest.schema), *facts, source=manifest.source, host=manifest.host
+    )
 
 
 def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
@@ -176,12 +182,13 @@ def _open_point(visit: Visit, point: Point, plain: Path) -> Origin:
         facts.cuts_at_nul,
         point=point,
         source=facts.source,
+        host=facts.host,
     )
 
 
 def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:
     if path.suffix == ".zip":
-        _unzip(path, visit.target.path.name, plain)
+        _unzip(path, visit.target.path, plain)
     elif not raw.copy(path, plain, visit.control):
         raise BadCopyError(f"{path} is being written to.")
     wal = raw.Header.of(plain).wal
@@ -194,9 +201,15 @@ def _open_foreign(visit: Visit, path: Path, plain: Path) -> Origin:
     return Origin(path, plain, _modified(path), schema, wal)
 
 
-def _unzip(path: Path, name: str, plain: Path) -> None:
+def _unzip(path: Path, database: Path, plain: Path) -> None:
+    """A zip of the application's home has the main store at its top, and each profile's under `profiles/`."""
+    is_profile = database.parent.parent.name == "profiles"
+    name = "/".join(database.parts[-3:]) if is_profile else database.name
     try:
         with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            if path.is_relative_to(database.parent) and not any(one.startswith("profiles/") for one in names):
+                name = database.name  # it lies in this home, and is of no more than that
             member = archive.getinfo(name)
             files.need_space(plain.parent, member.file_size, f"unpacking {path.name}")
             with archive.open(member) as source, files.create(plain) as file:

@@ -1,5 +1,7 @@
 """repair, restore, undo and accept."""
 
+from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -7,13 +9,15 @@ from typing import NoReturn
 import click
 
 from maintd import runner
-from maintd.backups import container
+from maintd.backups import catalog, container, encryption
+from maintd.cli import lost_machine
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
 from maintd.config.settings import Target
-from maintd.errors import BadCopyError, UsageError
+from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
+from maintd.model import Status
 from maintd.repair import ladder
-from maintd.restore import sessions
+from maintd.restore import machine, sessions
 from maintd.restore import store as restoring
 
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -44,6 +48,12 @@ def repair(
     metavar="ID",
     help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).",
 )
+@click.option(
+    "--all", "everything", is_flag=True, help="Every database of a lost machine, with archives and points."
+)
+@click.option("--from", "remote", metavar="REMOTE", help="Take the copies from there. It needs no configuration.")
+@click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: HOST or HOST:PATH.")
+@click.option("--identity", type=FILE, metavar="FILE", help="The age secret key for encrypted off-site copies.")
 @yes_option
 @dry_run_option
 @common_options
@@ -55,6 +65,10 @@ def restore(
     session: str | None,
     yes: bool,
     dry_run: bool,
+    everything: bool = False,
+    remote: str | None = None,
+    host: str | None = None,
+    identity: Path | None = None,
 ) -> None:
     """Return to a moment, or to BACKUP: a file or a name from `backups list`.
 
@@ -62,52 +76,92 @@ def restore(
     TIME is ISO 8601, 14:05, "yesterday 18:00" or "2h ago", and local unless it names a zone.
 
     What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
+
+    On a new machine: maintd restore --all --from REMOTE
     """
     if backup and at is not None:
         raise UsageError(f"Both the backup {backup} and --at were given.", "Give one. Quote a time that has spaces.")
+    if session is not None and to:
+        raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
+    control, address = invocation.control, None if remote is None else lost_machine.address_of(remote)
+    control.identities = encryption.read_identities(identity) if identity else ()
+    control.host, control.only_offsite = host, bool(everything or address or host)
+    if everything:
+        if backup or to or session is not None or invocation.databases:
+            raise UsageError("--all takes no BACKUP, --to, --session or --db.", "Leave it out to restore one database.")
+        lost_machine.restore_all(invocation, address, at, yes=yes, dry_run=dry_run)
+
     file = Path(backup).expanduser().absolute() if backup else None
-    target = _target_of(invocation, file) if file and file.is_file() else invocation.one_target()
     if backup and file and not file.is_file():
         if "/" in backup:
             raise UsageError(f"There is no backup {backup}.", "`maintd backups list` shows them.")
         file = Path(backup)  # the name of a copy, here or off-site
+    targets = _candidates(invocation, file, address)
     if session is not None:
-        if to:
-            raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
         work = partial(sessions.restore_session, session=session, backup=file)
         if at is not None:
             work = partial(restoring.restore_session_at, session=session, at=at)
+        target = targets[0] if len(targets) == 1 else _holder_of(invocation, targets, session, work)
         _attend(invocation, [target], "restore-session", work, dry_run=dry_run)
+    target = targets[0] if len(targets) == 1 else invocation.one_target()
+    was_missing = not target.path.exists()
     work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
-    _attend(invocation, [target], "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
+    run = runner.attend(target, control, "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
+    if was_missing and not (run.exit_code or file):
+        run.jobs[-1].summary += lost_machine.what_else(invocation, target)
+    invocation.finish([run])
 
 
-def _target_of(invocation: Invocation, backup: Path) -> Target:
+def _candidates(invocation: Invocation, backup: Path | None, address: str | None) -> list[Target]:
     """On a new machine, or among several databases, the backup says whose it is."""
-    config = invocation.config
-    if invocation.databases:
-        return invocation.one_target()
-    try:
-        manifest = container.read_manifest(backup)
-    except BadCopyError:
-        return (
-            invocation.one_target() if config.targets else config.target_for(discovery.hermes_home() / discovery.STORE)
-        )
-    source = Path(manifest.source)
-    for matches in (lambda t: t.path == source, lambda t: t.name == manifest.database):
-        if target := next(filter(matches, config.targets), None):
-            return target
-    is_main_hermes = manifest.database == "hermes" and source.name == discovery.STORE
-    return config.target_for(discovery.hermes_home() / discovery.STORE if is_main_hermes else source)
+    config, is_file = invocation.config, backup is not None and backup.is_absolute()
+    if config.targets or not (is_file or address):
+        targets = [invocation.one_target()] if invocation.databases else invocation.targets
+    else:
+        targets = [config.target_for(discovery.hermes_home() / discovery.STORE)]
+    if backup and not invocation.databases:
+        if is_file:
+            with suppress(BadCopyError):
+                manifest = container.read_manifest(backup)
+                targets = [machine.target_of(config, manifest.database, Path(manifest.source))]
+        elif name := catalog.NAME.match(backup.name):
+            targets = [target for target in targets if target.name == name["database"]] or targets
+    return [machine.looking_at(target, address) for target in targets] if address else targets
+
+
+def _holder_of(invocation: Invocation, targets: list[Target], session: str, work: runner.Job) -> Target:
+    """By a dry run on each. A whole id beats a title or a start, and a database that lacks it one that has it."""
+    found: dict[tuple[bool, bool], list[Target]] = defaultdict(list)
+    failures = []
+    for target in targets:
+        try:
+            result = runner.consult(target, invocation.control, work)
+            found[result.figures["session"] == session.strip(), result.status is not Status.SKIPPED].append(target)
+        except NotHeldError:
+            continue
+        except MaintdError as error:
+            invocation.control.check()
+            failures.append(error)
+    best = max(found, default=(False, False))
+    if failures and not best[0]:
+        raise failures[0]
+    if len(found[best]) == 1:
+        return found[best][0]
+    names = ", ".join(target.name for target in found[best] or targets)
+    if found[best]:
+        raise UsageError(f"{session} fits a session in each of these: {names}.", "Choose with --db NAME.")
+    raise UsageError(f"No copy of {names} holds the session {session}.", "`maintd find TEXT` looks for one by a word.")
 
 
 @click.command()
+@click.option("--whole-store", is_flag=True, help="Go ahead although sessions or rows have been brought back since.")
 @yes_option
 @dry_run_option
 @common_options
-def undo(invocation: Invocation, yes: bool, dry_run: bool) -> None:
+def undo(invocation: Invocation, yes: bool, dry_run: bool, whole_store: bool = False) -> None:
     """Take back the last repair or restore. It says first what that would cost."""
-    _attend(invocation, [invocation.one_target()], "undo", partial(restoring.undo, yes=yes), dry_run=dry_run)
+    work = partial(restoring.undo, yes=yes, whole_store=whole_store)
+    _attend(invocation, [invocation.one_target()], "undo", work, dry_run=dry_run)
 
 
 @click.command()

@@ -46,9 +46,9 @@ class Tip:
 
     @classmethod
     def load(cls, log: PointLog, control: Control) -> "Tip | None":
-        """None unless the newest chain is whole."""
+        """None unless the newest chain is whole, and was made here."""
         chain = next(reversed(log.chains()), None)
-        if chain is None or chain.problem:
+        if chain is None or chain.problem or chain.fetched_mark.exists():
             return None
         try:
             closing = deque((found for found in chain.frames() if found[2].time_us), maxlen=1)

@@ -72,6 +72,11 @@ class Chain:
         return self.path / "bad"
 
     @property
+    def fetched_mark(self) -> Path:
+        """It came from the remote, where it is another installation's: nothing is added to it, and it is not sent."""
+        return self.path / "fetched"
+
+    @property
     def problem(self) -> str | None:
         """What was found wrong when it was last read through."""
         with suppress(FileNotFoundError):

@@ -40,7 +40,7 @@ class PointLog:
 
     def chains(self) -> list[Chain]:
         """Oldest first."""
-        return list(filter(self._ours, all_chains(self.folder)))
+        return list(filter(self.is_ours, all_chains(self.folder)))
 
     def points(self) -> Iterator[Point]:
         """Every one that can be restored, in the order in which they were captured."""
@@ -144,14 +144,14 @@ class PointLog:
         """Under the lock: delete the chains that are half made or half removed."""
         for partial in self.folder.glob(f".*{files.PARTIAL}"):
             chain = Chain.at(partial.with_name(partial.name[1:].removesuffix(files.PARTIAL)))
-            if chain and self._ours(chain):
+            if chain and self.is_ours(chain):
                 shutil.rmtree(partial)
 
     @property
     def _key(self) -> str:
         return xxh3_64_hexdigest(os.fsencode(self.database))
 
-    def _ours(self, chain: Chain) -> bool:
+    def is_ours(self, chain: Chain) -> bool:
         return chain.database == self.database.name and (not self.shared or chain.key == self._key)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from maintd import gate
 from maintd.backups import sources
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, UsageError
+from maintd.errors import AttentionError, NotHeldError
 from maintd.profiles.layout import Layout
+from maintd.restore import undo
 from maintd.visit import Visit
 
 
@@ -19,7 +20,7 @@ def named_copy(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
     for opened in shelf.each(copies):
         yield opened
         return
-    raise UsageError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
+    raise NotHeldError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
 
 
 @contextmanager
@@ -30,5 +31,6 @@ def adding(visit: Visit, layout: Layout, tables: Iterable[str], names: Iterable[
     with gate.writing(visit, "add rows", tables):
         # Saved before the first write: a session that came back only in part must not be pruned either.
         visit.record.restored_sessions |= dict.fromkeys(names, time.time())
+        undo.overtake(visit)
         visit.save()
         yield

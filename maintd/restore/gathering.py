@@ -7,7 +7,7 @@ from pathlib import Path
 from maintd.backups import catalog, sources
 from maintd.backups.catalog import Kind
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import UsageError
+from maintd.errors import NotHeldError, UsageError
 from maintd.profiles.sessions import Sessions
 from maintd.restore.adding import named_copy
 from maintd.visit import Visit
@@ -37,7 +37,7 @@ class Gathering:
                 self._gather(id, place)
                 return id
         where = f"{self._backup} does not hold" if self._backup else "No archive or backup holds"
-        raise UsageError(f"{where} the session {text}.{self.shelf.caveat()}", "`maintd archive list` shows the ids.")
+        raise NotHeldError(f"{where} the session {text}.{self.shelf.caveat()}", "`maintd archive list` shows the ids.")
 
     def _gather(self, session: str, place: sources.Place) -> dict[str, str]:
         """Returns the title of every session that it came across."""

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import structlog
 
-from maintd.backups import provenance, sources, timeline
-from maintd.backups.offsite import RemoteCopy
+from maintd.backups import catalog, makers, provenance, sources, timeline
 from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.health import set_aside
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm, SearchSettings
 from maintd.salvage import salvage
+from maintd.salvage.hints import Hints
 from maintd.search import mending, notes
 from maintd.search.complete import complete
 from maintd.sqlite import raw
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
-__all__ = ["Origin", "make_whole", "newest", "origin", "unpack"]
+__all__ = ["Origin", "make_whole", "newest", "origin", "refuse_if_anothers", "unpack"]
 
 
 def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
@@ -31,6 +31,8 @@ def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
     """
     if wanted and wanted.is_absolute() and visit.target.path.parent.is_dir() and wanted in set_aside.find(visit):
         return _salvaged(visit, wanted, plain)
+    if visit.control.only_offsite and wanted is None:
+        return _first_good(visit, sources.freshest(visit, ["offsite"]), plain)
     copies = sources.find(visit, "backup", wanted)
     if wanted is None:
         has_points = visit.target.backup.offsite or timeline.log_of(visit.target).chains()
@@ -43,6 +45,23 @@ def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
         except BadCopyError as error:
             failure = error
     raise failure
+
+
+def refuse_if_anothers(visit: Visit, found: Origin) -> None:
+    """For a copy that a person has named, before it replaces a database."""
+    target, source, wanted = visit.target, found.source, visit.control.host
+    if any(copy.path == found.path for copy in catalog.backups(target)):
+        return
+    if wanted and found.host and source and makers.fits((found.host, source), wanted):
+        return
+    if source is None:  # only its place says whose it is
+        homes = (folder.parent for folder in found.path.parents if folder.name in ("backups", "state-snapshots"))
+        source = str(home / target.path.name) if (home := next(homes, None)) and found.path.suffix != ".zip" else None
+    if source and provenance.is_anothers(target, source):
+        raise UsageError(
+            f"{found.path.name} is a copy of {source}, and not of {target.path}. Nothing was changed.",
+            "Choose its own database with --db, or unpack it with --to FILE and restore that file.",
+        )
 
 
 def _needs_its_last_point(visit: Visit) -> bool:
@@ -87,24 +106,20 @@ def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
 
     raw.remove(plain)
     rejects = visit.scratch("rejected.jsonl")
-    report = salvage(path, plain, known=visit.record.schema, backup=backup, rejects=rejects, control=visit.control)
+    known, hints = visit.record.schema, Hints(visit.record.foreign, visit.record.breaches)
+    report = salvage(path, plain, known=known, backup=backup, rejects=rejects, control=visit.control, hints=hints)
     if not report.lossless:
         repair = shlex.join(["maintd", "repair", "--allow-loss", "--db", str(path)])
         raise BadCopyError(f"{path} is damaged. {report.summary()}", f"Run `{repair}`, and then restore it.")
     written = datetime.fromtimestamp(path.stat().st_mtime, UTC)
-    return Origin(
-        path, plain, written, Schema(report.schema), bool(visit.record.wal if report.wal is None else report.wal)
-    )
+    wal = bool(visit.record.wal if report.wal is None else report.wal)
+    return Origin(path, plain, written, Schema(report.schema), wal, search_settings=report.search_settings)
 
 
 def _first_good(visit: Visit, copies: Iterable[sources.Copy], plain: Path) -> Origin | None:
     for copy in copies:
         try:
-            found = _open_backup(visit, copy, plain)
-            # The local catalog has judged its own. A remote folder goes by name alone.
-            if isinstance(copy, RemoteCopy) and found.source and provenance.is_anothers(visit.target, found.source):
-                raise BadCopyError(f"It is a copy of another database, {found.source}.")
-            return found
+            return _open_backup(visit, copy, plain)
         except BadCopyError as error:
             structlog.get_logger().warning("backup.unusable", file=sources.name_of(copy), reason=error.cause)
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from maintd import units
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import BusyError, Exit, UsageError
+from maintd.errors import BusyError, Exit, NotHeldError
 from maintd.model import JobResult, Status
 from maintd.profiles import circumstances
 from maintd.profiles.closure import EVERY_ROW, Row
@@ -35,7 +35,7 @@ def restore_rows(visit: Visit, text: str, archive: Path | None) -> JobResult:
     if not (tally.archives or archive):
         _restore_from(visit, shelf.remote("archive"), name, tally)
     if not tally.archives:
-        raise UsageError(
+        raise NotHeldError(
             f"{archive or 'No archive'} holds {'no' if archive else 'an'} expired row {text}.{shelf.caveat()}",
             "Name it by its primary key, or as TABLE:KEY. `maintd archive search TEXT` shows both.",
         )

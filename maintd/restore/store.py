@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import socket
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
@@ -51,7 +52,11 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
     figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
     if origin.point:
         figures["point_at"] = origin.created_at.isoformat()
-    plan = f"{origin.title} to {to or path}."
+    if backup and to is None and path.exists():
+        origins.refuse_if_anothers(visit, origin)
+    is_from_here = origin.source is None or (origin.host, origin.source) == (socket.gethostname(), str(path))
+    whose = "" if is_from_here else f" It was made of {origin.source} on {origin.host}."
+    plan = f"{origin.title} to {to or path}.{whose}"
     changes, better = None, "".join(f" {text}" for text in ([] if backup else _better(visit, origin, moment)))
     if to is None and path.exists():
         changes = changes_since(visit, plain)
@@ -78,7 +83,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
-    summary = f"Restored {origin.title} to {path}; the full check passes.{better}"
+    summary = f"Restored {origin.title} to {path}; the full check passes.{whose}{better}"
     if kept:
         summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
@@ -96,8 +101,8 @@ def _better(visit: Visit, origin: Origin, moment: datetime | None) -> Iterator[s
         if (backup := next(later, None)) and not timeline.hold(target):
             yield f"The backup {backup.path.name} was taken later, at {when(backup.created_at)}."
     elif (point := timeline.log_of(target).newest()) and point.time > origin.created_at:
-        command = shlex.join(["maintd", "restore", "--at", "latest", "--db", str(target.path)])
-        yield f"There are later points, up to {moments.written(point.time)}: `{command}` returns to the last."
+        last = moments.written(point.time)
+        yield f"There are later points, up to {last}: `maintd restore --at latest` returns to the last."
 
 
 def restore_session_at(visit: Visit, session: str, at: str) -> JobResult:
@@ -106,16 +111,23 @@ def restore_session_at(visit: Visit, session: str, at: str) -> JobResult:
     return sessions.restore_session(visit, session, origin.plain)
 
 
-def undo(visit: Visit, *, yes: bool) -> JobResult:
+def undo(visit: Visit, *, yes: bool, whole_store: bool = False) -> JobResult:
     last, path = visit.record.undo, visit.target.path
     if last and last.command == "undo":
         # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".
-        summary = f"That was already taken back at {when(last.at)}. `maintd restore {last.raw_copy}` would redo it."
+        redo = shlex.quote(last.raw_copy)
+        summary = f"That was already taken back at {when(last.at)}. `maintd restore {redo}` would redo it."
         return JobResult(status=Status.SKIPPED, summary=summary, figures={"replaced_copy": last.raw_copy})
     if last is None or not Path(last.raw_copy).exists():
         reason = f"its raw copy, {last.raw_copy}, is gone" if last else "no repair or restore is on record"
         raise MaintdError(
             f"There is nothing to undo for {path}: {reason}.", "`maintd backups list` shows what can be restored."
+        )
+    if last.overtaken and not whole_store:
+        raise UsageError(
+            "What was last brought back was added to the live database, and undo cannot take that out. It would return "
+            f"all of {path} to before the {last.command} of {when(last.at)}. Nothing was changed.",
+            "Delete in the application what you do not want. If you do mean all of it: `maintd undo --whole-store`.",
         )
     if not visit.dry_run:
         _refuse_if_held(visit)
