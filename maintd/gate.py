@@ -11,7 +11,8 @@ from maintd.model import Harm
 from maintd.profiles import base
 from maintd.profiles.permits import WHOLE, Operation, Permits
 from maintd.search import leftovers
-from maintd.sqlite import admission, reserved
+from maintd.sqlite import admission, holders, reserved
+from maintd.sqlite.pages import wal_is_foreign
 from maintd.visit import Visit
 
 
@@ -23,6 +24,8 @@ class _Needs:
     """The file opens, and no history is missing from it."""
     sound_pages: bool = True
     """And then what a killed run left in the file is swept first."""
+    own_wal: bool = False
+    """For work that checks no pages: the WAL is not one that another file left behind."""
     mends_search: bool = False
     """It may go on where only a search index is damaged, and then keeps a raw copy as a repair does."""
     permit: Operation | None = None
@@ -34,7 +37,7 @@ class _Needs:
 
 
 _WORK = {
-    "checkpoint": _Needs(sound_pages=False),
+    "checkpoint": _Needs(sound_pages=False, own_wal=True),
     "prune": _Needs(permit=Operation.CHANGE_ROWS, backup=True, lock="prune"),
     "add rows": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
     # The one deletion that is meant to leave no copy.
@@ -59,10 +62,22 @@ def require(visit: Visit, work: str) -> None:
         refuse_on(preflight.unsafe_holders(visit.target))
     if needs.backup and visit.plain_backup is None:
         raise DeferredError("Nothing is pruned without a verified backup from this run.", "See the backup job.")
+    if needs.own_wal:
+        _require_own_wal(visit)
     if needs.sound_pages:
         if visit.record.incident:
             _require_healed(visit, but_for_search=needs.mends_search)
         pages.require_sound(visit, visit.layout())
+
+
+def _require_own_wal(visit: Visit) -> None:
+    """The proof reads every frame, so it is not sought for a WAL that is in use."""
+    path = visit.target.path
+    if visit.wal_is_as_found() and not holders.find(path) and wal_is_foreign(path):
+        raise AttentionError(
+            f"The WAL beside {path} belongs to another file, and a checkpoint would ruin the database.",
+            "Run `maintd repair` before the application starts.",
+        )
 
 
 def _require_healed(visit: Visit, *, but_for_search: bool) -> None:

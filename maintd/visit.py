@@ -45,6 +45,7 @@ class Visit:
         """The search indexes that this run has checked in full, and whether each passed."""
         self._work = target.path.with_name(f".{target.path.name}.maintd-work")
         self._working: ExitStack | None = None
+        self._first_wal = _wal_stamp(target.path)
 
     def layout(self) -> Layout:
         with self.db.read() as reader:
@@ -63,6 +64,10 @@ class Visit:
         self.reopen()
         self.page_findings = checked
         return self.target.path.exists() and self.db.held()
+
+    def wal_is_as_found(self) -> bool:
+        """Whether there is a WAL with something in it, to which nobody has written since the visit began."""
+        return self._first_wal is not None and _wal_stamp(self.target.path) == self._first_wal
 
     def scratch(self, name: str) -> Path:
         """A path for a file that ends with the visit. /tmp is often small, or memory, so it never lies there."""
@@ -127,12 +132,11 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
         visit = Visit(target, control, state.load(target), dry_run=dry_run)
         loaded = msgspec.json.encode(visit.record)
         visit.clear_work()
-        wal_before = _wal_stamp(target.path)
         try:
             yield visit
         finally:
             visit.close()
-            if _wal_stamp(target.path) not in (None, wal_before):
+            if _wal_stamp(target.path) and not visit.wal_is_as_found():
                 _empty_wal(visit)
             try:
                 if msgspec.json.encode(visit.record) != loaded:

@@ -129,17 +129,19 @@ class Inquiry:
         return _doubt(index.name, table, ids)
 
     def put_back(self, writer: Connection, doubt: Doubt) -> None:
-        """Give the rows the backup's values. The caller has attached it, and has turned the triggers off."""
+        """Give the rows the backup's values. The caller has attached it, and has turned the triggers off.
+
+        OR ABORT overrides a table's ON CONFLICT REPLACE, which would delete a newer row that has one of the values.
+        """
         shape, table = Shape.of(writer, doubt.table), quote(doubt.table)
         old = Shape.of(writer, doubt.table, BACKUP).columns
         key, names = quote(shape.key[0]), name_list(name for name in shape.columns if name in old)
         chosen = f"FROM {BACKUP}.{table} AS old WHERE old.{key}"
-        update = (
-            f"UPDATE main.{table} AS live SET ({names}) = (SELECT {names} {chosen} = live.{key}) WHERE {key} {among()}"
-        )
-        writer.execute(update, (listed(doubt.rowids),))
+        values = f"({names}) = (SELECT {names} {chosen} = live.{key})"
+        ids = (listed(doubt.rowids),)
+        writer.execute(f"UPDATE OR ABORT main.{table} AS live SET {values} WHERE {key} {among()}", ids)
         absent = f"{among()} AND old.{key} NOT IN (SELECT {key} FROM main.{table})"
-        writer.execute(f"INSERT INTO main.{table} ({names}) SELECT {names} {chosen} {absent}", (listed(doubt.rowids),))
+        writer.execute(f"INSERT OR ABORT INTO main.{table} ({names}) SELECT {names} {chosen} {absent}", ids)
 
 
 def _doubt(index: str, table: str, rowids: list[int]) -> Doubt | None:

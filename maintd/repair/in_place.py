@@ -1,19 +1,21 @@
 """The mild rungs, which mend the file where it lies and change none of the application's rows unasked."""
 
 from contextlib import closing
+from pathlib import Path
 
 from maintd import files, profiles
 from maintd.backups import raw_copies
 from maintd.errors import AttentionError
-from maintd.health import definitions
+from maintd.health import definitions, incident
 from maintd.health.doubts import BACKUP, Doubt
 from maintd.model import Definition, Harm
 from maintd.repair.case import Case, Rung
+from maintd.restore import undo
 from maintd.restore.writeback import require_alone
 from maintd.search import mending
 from maintd.sqlite import fts, integrity, raw
 from maintd.sqlite.connection import attached, open_reader, quote, without_triggers
-from maintd.sqlite.faults import catching_damage
+from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
 
@@ -29,8 +31,12 @@ def _set_wal_aside(case: Case) -> None:
     with raw.alone_with(path):
         if not wal_is_foreign(path):
             return
-        if case.options.no_backup:  # a WAL is set aside, never just deleted
-            case.figures["raw_copy"] = str(raw_copies.keep(visit, "damaged"))
+        # A WAL is set aside, never just deleted, and the incident's copy may be older than this one.
+        kept = incident.kept_copy(visit)
+        if not (kept and raw.same(path, Path(kept))):
+            case.figures["raw_copy"] = kept = str(raw_copies.keep(visit, "damaged"))
+            if not case.options.no_backup:
+                undo.offer(visit, "repair", kept)
         for suffix in ("-shm", "-wal"):
             raw.sidecar(path, suffix).unlink(missing_ok=True)
         files.sync(path.parent)
@@ -128,13 +134,13 @@ def _reindex(case: Case) -> None:
             continue
         with case.visit.db.slice() as writer:
             writer.execute(f"REINDEX main.{quote(name)}")
-        _note_unasked(case, doubt)
+        _note_doubt(case, doubt)
 
 
-def _note_unasked(case: Case, doubt: Doubt | None) -> None:
+def _note_doubt(case: Case, doubt: Doubt | None, why: str = "no backup could be asked") -> None:
     if doubt:
         case.figures.setdefault("rows_in_doubt", {})[doubt.index] = doubt.rowids[:1000]
-        case.remarks.append(f"{doubt.index} had another version of these rows, and no backup could be asked: {doubt}.")
+        case.remarks.append(f"{doubt.index} had another version of these rows, and {why}: {doubt}.")
 
 
 def _search_doubts(case: Case) -> list[Doubt]:
@@ -156,8 +162,17 @@ def _restore_rows(case: Case) -> None:
                 "Run `maintd repair --allow-loss` to take the backup's version of them.",
             )
         db = case.visit.db
-        with db.writer() as writer, attached(writer, backup, BACKUP), without_triggers(writer), db.slice():
+        with (
+            Catching(Fault.CONSTRAINT) as refused,
+            db.writer() as writer,
+            attached(writer, backup, BACKUP),
+            without_triggers(writer),
+            db.slice(),
+        ):
             case.inquiry.put_back(writer, doubt)
+        if refused:
+            _note_doubt(case, doubt, "a constraint refuses the backup's")
+            continue
         case.figures.setdefault("rows_from_backup", {})[doubt.table] = doubt.rowids[:1000]
         case.remarks.append(f"These rows have the backup's version again: {doubt}.")
 
@@ -166,7 +181,7 @@ def _rebuild_search(case: Case) -> None:
     doubts = [] if case.inquiry.backup else _search_doubts(case)
     mending.mend(case.visit, _rebuildable(case))
     for doubt in doubts:
-        _note_unasked(case, doubt)
+        _note_doubt(case, doubt)
 
 
 def _rebuildable(case: Case) -> set[str]:

@@ -64,6 +64,23 @@ def test_with_no_backup_the_rows_in_doubt_are_named(tmp_path, make_target):
     assert app.value(path, "PRAGMA integrity_check") == "ok"
 
 
+def test_the_backups_version_does_not_push_a_newer_row_out(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(
+        path,
+        f"""CREATE TABLE docs (id INTEGER PRIMARY KEY, slug UNIQUE ON CONFLICT REPLACE, body);
+        CREATE VIRTUAL TABLE search USING fts5(body, content=docs, content_rowid=id);
+        CREATE TRIGGER added AFTER INSERT ON docs
+            BEGIN INSERT INTO search (rowid, body) VALUES (new.id, new.body); END;
+        INSERT INTO docs VALUES (1, 'first', 'hello'), (2, 'home', '{TRUE}'), (3, 'last', 'goodbye');""",
+    )
+    managed.run(make_target(path), "backup")
+    app.script(path, "UPDATE docs SET slug = 'old' WHERE id = 2; INSERT INTO docs VALUES (4, 'home', 'newer');")
+    wounds.alter_row(path, "docs", f"old{TRUE}".encode(), f"old{FLIPPED}".encode())
+    assert managed.repair(make_target(path), allow_loss=True).figures["rows_in_doubt"] == {"search": [2]}
+    assert app.sql(path, "SELECT id FROM docs ORDER BY id") == [(1,), (2,), (3,), (4,)]
+
+
 def test_an_edit_by_the_application_is_not_taken_back(store, target):
     managed.run(target, "backup")
     app.sql(store, "UPDATE messages SET content = ? WHERE content = ?", FLIPPED, TRUE)

@@ -11,7 +11,7 @@ from maintd.backups import catalog, raw_copies
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
 from maintd.model import now
-from tests.support import app, managed, stores
+from tests.support import app, managed, stores, wounds
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
 from tests.support.managed import At, add_message, add_session
@@ -47,6 +47,36 @@ def test_the_mildest_rung_that_fits(store, make_target, kind, rung):
     assert managed.repair(target).figures["rungs"] == [rung]
     assert len(raw_copies.copies(target)) == 1
     assert catalog.backups(target) == []
+
+
+@pytest.mark.parametrize("job", ["checkpoint", "truncate"])
+def test_the_wal_of_a_file_that_was_copied_over_is_not_checkpointed(tmp_path, make_target, job):
+    path, wal = tmp_path / "app.db", tmp_path / "app.db-wal"
+    app.script(path, f"PRAGMA journal_mode=WAL; {wounds.notes()}")
+    older = path.read_bytes()
+    more = f"INSERT INTO notes (tag, body) SELECT n, hex(zeroblob(100)) FROM {wounds.numbers(300)}"
+    app.sql(path, more)
+    with App(path) as writer:
+        writer.sql(more)
+        frames = wal.read_bytes()
+    path.write_bytes(older)
+    wal.write_bytes(frames)
+    managed.run(make_target(path), job, expect=3)
+    assert path.read_bytes() == older
+    assert managed.repair(make_target(path)).figures["rungs"] == ["set_wal_aside"]
+    assert app.value(path, "SELECT count(*) FROM notes") == 600
+
+
+def test_a_foreign_wal_is_kept_though_the_incident_has_an_older_copy(store, make_target):
+    target, good, wal = make_target(store), store.read_bytes(), store.with_name(f"{store.name}-wal")
+    stores.damage(store, "sessions-leaf-zeroed")
+    managed.repair(target, expect=3)
+    store.write_bytes(good)
+    stores.damage(store, "file-stale-wal")
+    frames = wal.read_bytes()
+    kept = managed.repair(target).figures["raw_copy"]
+    assert (raw_copies.copies(target)[-1] / wal.name).read_bytes() == frames
+    assert state.load(target).undo.raw_copy == kept == str(raw_copies.copies(target)[-1] / store.name)
 
 
 def test_no_backup_skips_the_raw_copy(store, make_target):
