@@ -48,9 +48,7 @@ def repair(
     metavar="ID",
     help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).",
 )
-@click.option(
-    "--all", "everything", is_flag=True, help="Every database of a lost machine, with archives and points."
-)
+@click.option("--all", "everything", is_flag=True, help="Every database of a lost machine, with archives and points.")
 @click.option("--from", "remote", metavar="REMOTE", help="Take the copies from there. It needs no configuration.")
 @click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: HOST or HOST:PATH.")
 @click.option("--identity", type=FILE, metavar="FILE", help="The age secret key for encrypted off-site copies.")

@@ -120,6 +120,7 @@ def _apply(db: Connection, layout: Layout, changes: Changes, salvaged: Collectio
         _require_reproducible(db, layout, changed)
         _copy_rows(db, _filled_by_us(layout, salvaged) if count else [], changed, cuts)
         _require_reproducible(db, layout, changed)
+        _require_same_counts(db, [table for table, rowids in changes.items() if rowids is None])
         if _COUNTERS in changes:
             db.execute(f"DELETE FROM main.{_COUNTERS}; INSERT INTO main.{_COUNTERS} SELECT * FROM {LATE}.{_COUNTERS}")
         return count
@@ -160,9 +161,16 @@ def _require_reproducible(db: Connection, layout: Layout, tables: Collection[str
             raise CannotFollowError
 
 
+def _require_same_counts(db: Connection, tables: list[str]) -> None:
+    """A key may tell two rows apart that its columns' collation does not, and then one hides the other's deletion."""
+    for table in (quote(table) for table in tables if Shape.of(db, table).rowid is None):
+        if value(db, f"SELECT (SELECT count(*) FROM main.{table}) != (SELECT count(*) FROM {LATE}.{table})"):
+            raise CannotFollowError
+
+
 def _note_changes(db: Connection, table: str, rowids: set[int] | None, keys: str) -> int:
     shape = Shape.of(db, table)
-    if not shape.key:
+    if not shape.key or (rowids is not None and shape.rowid is None):  # columns have taken the rowid's names
         raise CannotFollowError
     if rowids is None:
         differing = differences(table, shape, "main", LATE)
