@@ -15,7 +15,7 @@ from maintd import app_service, hints, jobtable, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.doctor import routine
-from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError
+from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError, from_system
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
@@ -250,7 +250,7 @@ def _failure(run: Run, error: Exception) -> JobResult:
     if isinstance(error, SqliteError):
         error = explain(error, Path(run.path))
     elif isinstance(error, OSError) and error.strerror:
-        error = MaintdError(f"{error.filename or run.path}: {error.strerror}.", "Run `maintd doctor`.")
+        error = from_system(error, run.path)
     elif not isinstance(error, MaintdError):
         crash = crash_fields(error)
         structlog.get_logger().error("job.crashed", **crash)

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from maintd import files
-from maintd.backups import catalog, container, encryption, offsite, offsite_points, provenance, timeline
+from maintd.backups import catalog, container, encryption, offsite, offsite_points, provenance, timeline, verify
 from maintd.backups.catalog import Backup, Kind
 from maintd.backups.offsite import RemoteCopy
 from maintd.backups.offsite_ledger import UNCHECKED, Ledger
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import BadCopyError, BusyError, MaintdError, UsageError
+from maintd.errors import BadCopyError, BusyError, MaintdError, UsageError, from_system
 from maintd.points import Chain, frames
 from maintd.points.chain import OPEN
 from maintd.state import Record
@@ -31,6 +31,8 @@ class Report:
     """Those that cannot be judged here: encrypted by another installation, or in a newer format."""
     bad: list[str] = field(default_factory=list)
     """Those that are damaged or lost there, and have stayed so."""
+    gone: list[str] = field(default_factory=list)
+    """Those that we sent, and that neither side has any more."""
     healed_here: list[str] = field(default_factory=list)
     healed_there: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -74,7 +76,7 @@ def run(target: Target, control: Control, *, read_offsite: bool, heal: bool) -> 
     except MaintdError as error:
         scrub.report.failure = error
     except OSError as error:
-        scrub.report.failure = MaintdError(f"{error.filename or target.backup_dir}: {error.strerror}.")
+        scrub.report.failure = from_system(error, target.backup_dir)
     return scrub.report
 
 
@@ -86,7 +88,7 @@ class _Scrub:
 
     def heal_here(self) -> None:
         for kind in offsite.KINDS:
-            bad = [copy for copy in catalog.backups(self._target, kind) if not self._is_whole(copy)]
+            bad = [copy for copy in catalog.backups(self._target, kind) if verify.is_rotten(copy, self._control)]
             there = offsite.copies(self._target, self._control, kind) if bad else []
             for local in bad:
                 twins = [copy for copy in there if offsite.is_twin(local, copy)]
@@ -111,15 +113,6 @@ class _Scrub:
         except (BadCopyError, UsageError, FileNotFoundError):
             self.report.notes.append(f"{name} was not healed: there is no good copy of it on the other side.")
 
-    def _is_whole(self, local: Backup) -> bool:
-        try:
-            container.unpack(local.path, None, self._control)
-        except (FileNotFoundError, UsageError):  # rotated away meanwhile, or in a newer format
-            return True
-        except (BadCopyError, OSError):
-            return False
-        return True
-
     def _take(self, local: Backup, kind: Kind, twins: list[RemoteCopy]) -> None:
         """A name proves nothing on a shared remote, so the manifest must agree too."""
         if not twins:
@@ -139,8 +132,9 @@ class _Scrub:
 
     def _replace(self, path: Path, good: Path) -> None:
         files.need_space(path.parent, files.size_of(good), f"healing {path.name}")
-        with files.publishing(path, self._target.path) as partial:
-            shutil.copyfile(good, partial)
+        with files.publishing(path, self._target.path) as partial, good.open("rb") as source, partial.open("wb") as out:
+            while chunk := source.read(container.CHUNK_BYTES):
+                files.write_gently(out, chunk)
 
     @contextmanager
     def _fetched(self, chain: Chain) -> Iterator[Chain]:
@@ -191,9 +185,11 @@ class _Scrub:
             intact = None
             with suppress(UsageError):
                 intact = offsite.is_intact(self._visit, copy)
-            self.report.unread += intact is None
-            self.report.read += intact is not None
-            if intact is False:
+            if intact is None:
+                self.report.unread += 1
+                continue
+            self.report.read += 1
+            if not intact:
                 twin = next((local for local in here if offsite.is_twin(local, copy)), None)
                 self._give(copy.place.removeprefix(f"{self._target.name}/"), twin, copy)
         sent = [place for place, size in Ledger(self._target).sizes.items() if size != UNCHECKED]
@@ -201,20 +197,34 @@ class _Scrub:
             was_sent = any(place.startswith(f"{self._target.name}/{self._name(local)}") for place in sent)
             if was_sent and not any(offsite.is_twin(local, copy) for copy in there):
                 self._give(self._name(local), local, None)
+        self._note_gone(kind, set(sent) - {copy.place for copy in there})
+
+    def _note_gone(self, kind: Kind, missing: set[str]) -> None:
+        """Nothing brings these back, so with `heal` they are told once, and then struck from the ledger."""
+        for place in sorted(missing):
+            name = place.removeprefix(f"{self._target.name}/")
+            local = self._target.backup_dir / (name.rpartition(catalog.SUFFIX)[0] + catalog.SUFFIX)
+            if local.parent == catalog.folder(self._target, kind) and not local.exists():
+                self.report.gone.append(name)
+                if self._heal:
+                    Ledger(self._target).drop(place)
 
     def _give(self, name: str, local: Backup | None, bad: RemoteCopy | None) -> None:
         if self._heal:
             with self._healing(f"The off-site {name}"):
                 if local is None:
                     raise FileNotFoundError
-                offsite.send_again(self._target, self._control, local, bad)
+                inherited = not local.ours and bad is not None and bad.place not in Ledger(self._target).sizes
+                sent = offsite.send_again(self._target, self._control, local, bad)
+                if inherited:  # rotation removes what the ledger lists
+                    Ledger(self._target).drop(sent.place)
                 self.report.healed_there.append(name)
                 return
         self.report.bad.append(name)
 
     def _read_points(self, chain: Chain) -> None:
-        """They are compared with ours, so nothing can be said while ours are bad."""
-        if not self._chain_reads(chain):
+        """They are compared with ours, unless ours are bad, or it was not we who sent them."""
+        if chain.fetched_mark.exists() or not self._chain_reads(chain):
             if chain.path.exists():
                 self._read_points_only_there(chain)
             return
@@ -231,8 +241,9 @@ class _Scrub:
         try:
             with self._fetched(chain) as theirs:
                 if theirs.sealed_files():
-                    self.report.bad += [] if self._chain_reads(theirs) else [chain.path.name]
                     self.report.read += 1
+                    if not self._chain_reads(theirs):
+                        self.report.bad.append(chain.path.name)
         except UsageError:
             self.report.unread += 1
 

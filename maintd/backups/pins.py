@@ -3,6 +3,7 @@
 Both are noted beside the backup, where losing the state folder does not lose them.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -49,7 +50,7 @@ def _mark(target: Target, name: str, suffix: str) -> Path:
     return target.backup_dir / (name + suffix)
 
 
-def pin_of(target: Target, name: str) -> Pin | None:
+def _pin_of(target: Target, name: str) -> Pin | None:
     """A mark that cannot be read still keeps its backup."""
     mark = _mark(target, name, PIN_MARK)
     return _read(mark, Pin) or (Pin() if mark.exists() else None)
@@ -57,7 +58,7 @@ def pin_of(target: Target, name: str) -> Pin | None:
 
 def reason(target: Target, name: str) -> str | None:
     """Why the backup of this name must stay, if it must."""
-    if (pin := pin_of(target, name)) is None:
+    if (pin := _pin_of(target, name)) is None:
         return None
     return "before damage" if pin.incident and not pin.falls else "before deletion"
 
@@ -66,7 +67,7 @@ def deletions(target: Target) -> dict[str, Pin]:
     """The backups that wait for `accept`, by name, newest first. With no mark, no manifest is read."""
     if not any(target.backup_dir.glob(f"*{PIN_MARK}")):
         return {}
-    pins = {copy.path.name: pin_of(target, copy.path.name) for copy in catalog.backups(target)}
+    pins = {copy.path.name: _pin_of(target, copy.path.name) for copy in catalog.backups(target)}
     return {name: pin for name, pin in pins.items() if pin and (pin.falls or not pin.incident)}
 
 
@@ -78,14 +79,14 @@ def _store(target: Target, name: str, pin: Pin) -> None:
 
 
 def keep_for_falls(target: Target, backup: Backup, falls: list[Fall], seen_at: datetime) -> None:
-    earlier = pin_of(target, backup.path.name) or Pin()
+    earlier = _pin_of(target, backup.path.name) or Pin()
     _store(target, backup.path.name, Pin(falls, earlier.seen_at or seen_at, earlier.incident))
 
 
 def keep_for_incident(target: Target, backups: list[Backup], wanted: Backup | None) -> None:
     """Of `backups`, that one and no other."""
     for backup in backups:
-        pin = pin_of(target, backup.path.name) or Pin()
+        pin = _pin_of(target, backup.path.name) or Pin()
         if pin.incident != (backup is wanted):
             _store(target, backup.path.name, Pin(pin.falls, pin.seen_at, backup is wanted))
 
@@ -104,5 +105,12 @@ def expected(target: Target, backup: Backup) -> dict[str, int]:
 def expect(target: Target, counts: Mapping[str, int] | None) -> None:
     """That many rows of the newest backup are about to go on purpose. None means any of them."""
     if (backup := catalog.newest_good(target)) and backup.manifest:
-        noted = expected(target, backup) | dict(backup.manifest.rows if counts is None else counts)
+        noted = Counter(expected(target, backup)) | Counter(backup.manifest.rows if counts is None else counts)
         files.publish(_mark(target, backup.path.name, GONE_MARK), msgspec.json.encode(noted), like=target.path)
+
+
+def expect_only(target: Target, rows: Mapping[str, int]) -> None:
+    """A store with that many rows is about to take the database's place."""
+    with suppress(OSError):  # a restore must not depend on writing to the backups' disk
+        if (backup := catalog.newest_good(target)) and backup.manifest:
+            expect(target, Counter(backup.manifest.rows) - Counter(rows))

@@ -9,7 +9,7 @@ from maintd.backups.catalog import Backup
 from maintd.backups.container import Manifest
 from maintd.control import Control
 from maintd.errors import BadCopyError, Exit, MaintdError, UsageError
-from maintd.model import Finding, JobResult, Status
+from maintd.model import Figures, Finding, JobResult, Status
 from maintd.sqlite import integrity
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import catching_damage
@@ -50,20 +50,44 @@ def open_backup(backup: Backup, plain: Path, control: Control) -> Manifest:
     return manifest
 
 
+def is_rotten(backup: Backup, control: Control) -> bool:
+    """Reads every byte, and needs no room."""
+    try:
+        container.unpack(backup.path, None, control)
+    except (FileNotFoundError, UsageError):  # rotated away meanwhile, or in a newer format
+        return False
+    except (BadCopyError, OSError):
+        return True
+    return False
+
+
 def every_copy(visit: Visit) -> JobResult:
     backups, archives = catalog.backups(visit.target), catalog.backups(visit.target, "archive")
     if not backups:
         raise MaintdError(f"There is no backup in {visit.target.backup_dir}.", "Take one with `maintd run-now backup`.")
-    bad = {}
+    bad, unmarked = {}, []
     for copy in (*backups, *archives):
-        try:
-            open_backup(copy, visit.scratch("verify.db"), visit.control)
-        except (BadCopyError, UsageError) as error:
+        if problem := _problem(visit, copy):
             # An archive can have the name of the backup that it was made from.
-            bad[f"archives/{copy.path.name}" if copy.path.name in bad else copy.path.name] = error.cause
-    figures = {"backups": len(backups), "archives": len(archives), "bad": bad}
+            bad[f"archives/{copy.path.name}" if copy.path.name in bad else copy.path.name] = problem
+            if not copy.mark.exists():
+                unmarked.append(problem)
+    figures: Figures = {"backups": len(backups), "archives": len(archives), "bad": bad}
+    if unmarked:
+        figures["troubles"] = {"verify": " ".join(unmarked[:3])}
     if bad:
         summary = f"{' '.join(bad.values())} Take a fresh backup with `maintd run-now backup`, and run `maintd doctor`."
         return JobResult(status=Status.FAILED, summary=summary, figures=figures, exit_code=Exit.FAILED)
     counts = f"{units.count(len(backups), 'backup')} and {units.count(len(archives), 'archive')}"
     return JobResult(summary=f"Unpacked and checked {counts}: all good.", figures=figures)
+
+
+def _problem(visit: Visit, copy: Backup) -> str | None:
+    plain = visit.scratch("verify.db")
+    try:
+        open_backup(copy, plain, visit.control)
+    except (BadCopyError, UsageError) as error:
+        return error.cause
+    except OSError as error:  # it gets no mark: a share may come back, and rotation removes what is marked
+        return f"{copy.path} could not be unpacked: {error.strerror}."
+    return None

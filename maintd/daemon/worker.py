@@ -17,7 +17,7 @@ from maintd.backups import lag, offsite_points, rclone, timeline
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
-from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError
+from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError, from_system
 from maintd.jobs.capture import Recorder
 from maintd.model import now
 from maintd.report import log as logs
@@ -141,7 +141,7 @@ class Follower:
         is_news = self._failing.get(place) is not type(error)
         self._failing[place] = type(error)
         if isinstance(error, OSError) and error.strerror:
-            error = MaintdError(f"{error.filename or self.target.path}: {error.strerror}.", "Run `maintd doctor`.")
+            error = from_system(error, self.target.path)
         elif not isinstance(error, MaintdError):
             crash = logs.crash_fields(error)
             if is_news:

@@ -52,11 +52,8 @@ def _plan(visit: Visit) -> JobResult:
     layout = visit.layout()
     _require_whole(visit, visit, layout)
     layout = pages.surveyed(visit)
-    names = (
-        []
-        if visit.target.backup.indexes or not _can_copy_rows(visit, layout)
-        else [index.name for index in snapshot.left_out(layout)]
-    )
+    slim = not visit.target.backup.indexes and _can_copy_rows(visit, layout)
+    names = [index.name for index in snapshot.left_out(layout)] if slim else []
     without = f", without {' and '.join(names)}" if names else ""
     return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
 
@@ -202,7 +199,10 @@ def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: da
     backups = catalog.backups(visit.target)
     earlier = [backup for backup in backups if backup.good]
     if fallen := falls.find(visit, layout, earlier, plain, rows):
-        pins.keep_for_falls(visit.target, earlier[0], fallen, at)
+        for backup in earlier:  # a rotten one stays too, as its off-site twin may heal it
+            pins.keep_for_falls(visit.target, backup, fallen, at)
+            if not verify.is_rotten(backup, visit.control):
+                break
     damage = visit.record.incident
     before = (backup for backup in earlier if damage and sources.taken_at(backup) <= damage.opened_at)
     pins.keep_for_incident(visit.target, backups, next(before, None))

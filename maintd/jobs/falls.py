@@ -9,17 +9,19 @@ from pathlib import Path
 
 from maintd.backups import pins, sources
 from maintd.backups.catalog import Backup
+from maintd.backups.container import Manifest
 from maintd.backups.pins import Fall
 from maintd.config.settings import PruneSettings
-from maintd.errors import BadCopyError, DeferredError
+from maintd.errors import MaintdError
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
-from maintd.sqlite.schema import is_virtual
+from maintd.sqlite.faults import SqliteError
+from maintd.sqlite.schema import Schema, is_virtual
 from maintd.visit import Visit
 
-MIN_ROWS = 1000
+_MIN_ROWS = 1000
 _PASSING = re.compile(r"(?i)(?<![a-z])(cache|queue|outbox|spool|temp|tmp)s?(?![a-z])")
 """Words in the name of a table whose rows are not meant to stay."""
 
@@ -28,8 +30,9 @@ def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows:
     """`plain` is the new snapshot, with its `rows`, and `earlier` the good backups, newest first."""
     if not (earlier and (manifest := earlier[0].manifest)):
         return []
-    if (undo := visit.record.undo) and undo.command != "repair" and undo.at > manifest.created_at:
-        return []  # somebody chose another history, and was told the cost
+    if (undo := visit.record.undo) and undo.command == "undo" and undo.at > manifest.created_at:
+        return []  # what it went back to may have been too damaged to count
+    rows = rows | dict.fromkeys(_dropped(manifest, layout, rows), 0)
     pruned = Counter(pins.expected(visit.target, earlier[0]))
     falls = [
         Fall(table, before, rows[table])
@@ -42,8 +45,16 @@ def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows:
     return [fall for fall in falls if _halved(fall.before - pruned[fall.table], fall.after)]
 
 
+def _dropped(manifest: Manifest, layout: Layout, rows: dict[str, int]) -> list[str]:
+    """The ordinary tables that are gone, unless new ones hold half as many rows: a migration renames and splits."""
+    then = Schema(manifest.schema)
+    moved = sum(count for table, count in rows.items() if table not in then)
+    gone = [table for table in manifest.rows if table not in layout.stored and _owner(then, table) == table]
+    return [table for table in gone if _halved(manifest.rows[table], moved)]
+
+
 def _halved(before: int, after: int) -> bool:
-    return before >= MIN_ROWS and 2 * after < before
+    return before >= _MIN_ROWS and 2 * after < before
 
 
 def _is_history(visit: Visit, layout: Layout, earlier: list[Backup], table: str) -> bool:
@@ -51,14 +62,14 @@ def _is_history(visit: Visit, layout: Layout, earlier: list[Backup], table: str)
         return table in layout.profile.counted
     if table.startswith("sqlite_") or table in layout.derived_tables:
         return False
-    if (owner := _owner(layout, table)) != table and table != f"{owner}_content":
+    if (owner := _owner(layout.stored, table)) != table and table != f"{owner}_content":
         return False  # a merge or a repacking halves these
     return not (_PASSING.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", table)) or _refills(visit, earlier, table))
 
 
-def _owner(layout: Layout, table: str) -> str:
+def _owner(schema: Schema, table: str) -> str:
     """The virtual table of which it is a shadow, or else itself."""
-    owners = (other.name for other in layout.stored.of_type("table") if is_virtual(other))
+    owners = (other.name for other in schema.of_type("table") if is_virtual(other))
     return max((name for name in owners if table.startswith(f"{name}_")), key=len, default=table)
 
 
@@ -72,7 +83,7 @@ def _refills(visit: Visit, earlier: list[Backup], table: str) -> bool:
 
 def _follows(layout: Layout, table: str, pruned: Counter[str]) -> bool:
     """Whether a trigger may have taken its rows along with those that we pruned. Nobody counts these."""
-    name = re.compile(rf"(?i)\bDELETE\s+FROM\W+{re.escape(_owner(layout, table))}\b")
+    name = re.compile(rf"(?i)\bDELETE\s+FROM\W+{re.escape(_owner(layout.stored, table))}\b")
     return any(trigger.table in pruned and name.search(trigger.sql) for trigger in layout.stored.of_type("trigger"))
 
 
@@ -91,10 +102,12 @@ def _aged_out(visit: Visit, layout: Layout, backup: Backup, plain: Path) -> Coun
 
     old = visit.scratch("before.db")
     try:
-        with suppress(BadCopyError, DeferredError):  # in doubt, the backup stays
-            (were, then), (are, now) = due(sources.open_copy(visit, backup, old).plain), due(plain)
+        with suppress(MaintdError, OSError, SqliteError):  # in doubt the old backup stays, and the new one is taken
+            were, then = due(sources.open_copy(visit, backup, old).plain)
+            are, now = due(plain)
             if then - now:
                 return were - are
     finally:
         raw.remove(old)
+    visit.control.check()
     return Counter()

@@ -7,10 +7,11 @@ from maintd import units
 from maintd.backups import catalog, healing, proof, sources
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import Exit, MaintdError
+from maintd.errors import Exit, MaintdError, from_system
 from maintd.model import JobResult, Status
 from maintd.restore import origins
 from maintd.sqlite import raw
+from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
 
 
@@ -27,17 +28,12 @@ def _finish(visit: Visit, *, report: healing.Report | None, offsite: bool, heal:
     visit.control.check()
     if report and report.failure and report.failure.exit_code is Exit.BUSY:
         raise report.failure
-    troubles = {"verify": ""}
-    try:
-        result = proof.of_everything(visit)
-    except MaintdError as error:
-        if error.exit_code is Exit.BUSY:
-            raise
-        result = JobResult(status=Status.FAILED, summary=str(error), exit_code=error.exit_code)
-        troubles["verify"] = str(error) if catalog.backups(visit.target) else ""
+    result = _verify(visit)
+    troubles = {"verify": ""} | result.figures.get("troubles", {})
     if report:
         trouble = _take_in(result, report, offsite, heal)
-        troubles |= {"verify_offsite": trouble} if offsite else {}
+        if offsite:
+            troubles["verify_offsite"] = trouble
     elif heal and result.figures.get("bad"):
         result.summary += " backup.offsite is not set, so there is nothing to heal from."
     if drill:
@@ -48,21 +44,49 @@ def _finish(visit: Visit, *, report: healing.Report | None, offsite: bool, heal:
     return result
 
 
+def _verify(visit: Visit) -> JobResult:
+    try:
+        return proof.of_everything(visit)
+    except (MaintdError, OSError, SqliteError) as error:
+        failure = _unless_busy(visit, error)
+    result = JobResult(status=Status.FAILED, summary=str(failure), exit_code=failure.exit_code)
+    if catalog.backups(visit.target):
+        result.figures["troubles"] = {"verify": str(failure)}
+    return result
+
+
+def _unless_busy(visit: Visit, error: MaintdError | OSError | SqliteError) -> MaintdError:
+    """Being kept waiting, or asked to stop, says nothing about the copies."""
+    if isinstance(error, OSError):
+        error = from_system(error, visit.target.backup_dir)
+    elif isinstance(error, SqliteError):
+        error = explain(error, visit.scratch("verify.db"))
+    if error.exit_code is Exit.BUSY:
+        raise error
+    return error
+
+
 def _take_in(result: JobResult, report: healing.Report, offsite: bool, heal: bool) -> str:
     """Returns what is wrong off-site."""
     result.figures |= {"healed": report.healed_here, "healed_offsite": report.healed_there}
-    said = [f"Healed from off-site: {', '.join(report.healed_here)}."] if report.healed_here else []
-    said += [f"Sent again: {', '.join(report.healed_there)}."] if report.healed_there else []
-    wrong = []
+    said, wrong = [], []
+    if report.healed_here:
+        said.append(f"Healed from off-site: {', '.join(report.healed_here)}.")
+    if report.healed_there:
+        said.append(f"Sent again: {', '.join(report.healed_there)}.")
     if report.bad:
-        advice = "Delete them there." if heal else "Add --heal to replace them."
+        advice = "Delete them there once you need nothing of them." if heal else "Add --heal to replace them."
         wrong.append(f"Damaged or lost off-site: {', '.join(report.bad)}. {advice}")
+    if report.gone:
+        wrong.append(f"Lost off-site, and not on this machine either: {', '.join(report.gone)}.")
     if report.failure:
         wrong.append(str(report.failure))
         result.figures["unfinished"] = True
     if offsite:
-        result.figures |= {"offsite_read": report.read, "offsite_unread": report.unread, "offsite_bad": report.bad}
-        said += [] if wrong else [f"Read {report.read:,} off-site: all good."]
+        bad = report.bad + report.gone
+        result.figures |= {"offsite_read": report.read, "offsite_unread": report.unread, "offsite_bad": bad}
+        if not wrong:
+            said.append(f"Read {report.read:,} off-site: all good.")
         if report.unread:
             said.append(f"{report.unread:,} more there cannot be judged without their key, or a newer maintd.")
     result.summary = " ".join([result.summary, *said, *wrong, *report.notes])
@@ -77,11 +101,10 @@ def _drill(visit: Visit, result: JobResult) -> str:
     try:
         origin = sources.open_copy(visit, backup, plain)
         origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
-    except MaintdError as error:
-        if error.exit_code is Exit.BUSY:
-            raise
-        result.summary += (failure := f" A trial restore of {backup.path.name} failed. {error}")
-        return failure.strip()
+    except (MaintdError, OSError, SqliteError) as error:
+        failure = f"A trial restore of {backup.path.name} failed. {_unless_busy(visit, error)}"
+        result.summary += f" {failure}"
+        return failure
     result.figures |= {"drill": backup.path.name, "drill_bytes": raw.total_bytes(plain)}
     size = units.size(result.figures["drill_bytes"])
     result.summary += f" A trial restore of {backup.path.name} gave a store of {size} that passes the full check."

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from maintd import app_service, gate
-from maintd.backups import catalog, raw_copies, sources, timeline
+from maintd.backups import catalog, pins, raw_copies, snapshot, sources, timeline
 from maintd.backups.sources import Origin
 from maintd.config import moments
 from maintd.errors import AttentionError, MaintdError, UsageError
@@ -24,7 +24,7 @@ from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
 from maintd.sqlite import overwrite, raw
-from maintd.sqlite.connection import open_scratch, value
+from maintd.sqlite.connection import open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
 from maintd.units import when
 from maintd.visit import Visit
@@ -72,6 +72,8 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
         summary = f"Restored {plan} It passes the full check.{better}"
         return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
+    with closing(open_frozen(plain)) as copy:
+        pins.expect_only(visit.target, snapshot.count_rows(copy))
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())

@@ -9,8 +9,9 @@ import pytest
 from freezegun import freeze_time
 
 from maintd import report, state
-from maintd.backups import catalog, pins
+from maintd.backups import catalog, pins, sources
 from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, PruneSettings, Schedule
+from maintd.errors import NoSpaceError
 from maintd.model import now
 from maintd.report import alerts, history
 from maintd.restore.accepting import accept
@@ -41,6 +42,13 @@ def notes(tmp_path, make_target):
 def vanished(target, script=""):
     app.script(target.path, script)
     return managed.run(target, "backup")["backup"].figures.get("vanished")
+
+
+def reset(target):
+    fresh = target.path.with_name("fresh.db")
+    app.script(fresh, "CREATE TABLE notes (id INTEGER PRIMARY KEY, at)")
+    fresh.replace(target.path)
+    managed.run(target, "backup", expect=3)
 
 
 def kinds(target):
@@ -98,10 +106,7 @@ def test_our_own_pruning_accounts_for_its_rows_and_no_others(notes, also):
     assert vanished(notes, also) == ({"notes": 3200} if also else None)
 
 
-@pytest.mark.parametrize(
-    ("auto_prune", "age_days", "news"), [("true", 100, False), ("true", 10, True), ("false", 100, True)]
-)
-def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, auto_prune, age_days, news):
+def lose_a_long_session(hermes, empty, make_target, auto_prune, age_days):
     empty.with_name("config.yaml").write_text(f"sessions:\n  auto_prune: {auto_prune}\n")
     managed.add_session(hermes, "kept", 1)
     managed.add_session(hermes, "long", age_days)
@@ -112,7 +117,48 @@ def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, a
     managed.run(target, "backup")
     hermes.sql("DELETE FROM messages WHERE session_id = 'long'")
     hermes.sql("DELETE FROM sessions WHERE id = 'long'")
+    return target
+
+
+@pytest.mark.parametrize(
+    ("auto_prune", "age_days", "news"), [("true", 100, False), ("true", 10, True), ("false", 100, True)]
+)
+def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, auto_prune, age_days, news):
+    target = lose_a_long_session(hermes, empty, make_target, auto_prune, age_days)
     assert ("vanished" in managed.run(target, "backup")["backup"].figures) is news
+
+
+def test_backups_go_on_when_there_is_no_room_to_ask_the_one_before(hermes, empty, make_target, monkeypatch):
+    def no_room(*_):
+        raise NoSpaceError("Not enough disk space.")
+
+    target = lose_a_long_session(hermes, empty, make_target, "true", 100)
+    monkeypatch.setattr(sources, "open_copy", no_room)
+    assert "vanished" in managed.run(target, "backup")["backup"].figures
+
+
+def test_a_dropped_table_is_news_and_a_renamed_one_is_not(notes):
+    assert not vanished(notes, "ALTER TABLE work RENAME TO tasks; CREATE VIRTUAL TABLE boxes USING rtree(id, a, b)")
+    assert not vanished(notes, "INSERT INTO boxes SELECT id, 0, 1 FROM notes")
+    assert not vanished(notes, "DROP TABLE boxes")
+    assert vanished(notes, "DROP TABLE notes; CREATE TABLE fresh (x)") == {"notes": 2000}
+
+
+def test_a_rotten_backup_is_not_all_that_is_kept_from_before(notes):
+    good = catalog.newest_good(notes).path
+    vanished(replace(notes, backup=BackupSettings()))
+    with catalog.newest_good(notes).path.open("r+b") as file:
+        file.write(b"rot")
+    assert vanished(notes, "DELETE FROM notes")
+    assert good.exists()
+
+
+def test_a_deletion_that_comes_again_after_a_restore_is_news(notes):
+    before = catalog.newest_good(notes).path
+    app.script(notes.path, "DELETE FROM notes")
+    managed.attend(notes, lambda visit: restore(visit, None, None, yes=True))
+    assert vanished(notes, "DELETE FROM notes") == {"notes": 2000}
+    assert before.exists()
 
 
 def test_a_restore_and_an_accepted_reset_are_no_news(notes):
@@ -120,8 +166,7 @@ def test_a_restore_and_an_accepted_reset_are_no_news(notes):
     assert not vanished(replace(notes, backup=BackupSettings()), fill("notes", 5000))
     managed.attend(notes, lambda visit: restore(visit, first, None, yes=True))
     assert not vanished(notes)
-    app.script(notes.path, "DELETE FROM notes; DELETE FROM work; DELETE FROM jobQueue")
-    managed.run(notes, "backup", expect=3)
+    reset(notes)
     managed.attend(notes, partial(accept, yes=True))
     assert not vanished(notes)
 

@@ -1,11 +1,14 @@
 """Copies rot on either side, and the scrub finds it, says so, and heals what has a good twin."""
 
+import errno
+import os
 from dataclasses import replace
 
 import pytest
 
 from maintd import runner
-from maintd.backups import catalog, offsite_points, timeline
+from maintd.backups import catalog, container, offsite_points, timeline
+from maintd.backups.offsite_ledger import Ledger
 from maintd.config.settings import BackupSettings, ExpireRule, Schedule
 from maintd.control import Control
 from maintd.daemon.child import Child
@@ -116,6 +119,41 @@ def test_points_that_only_the_remote_has_are_read(notes, far):
     chain.path.rename(chain.path.with_name("elsewhere"))
     rot(*far.rglob("*.points"))
     assert verify(notes, 1).figures["offsite_bad"] == [offsite_points.chains(notes, Control())[0].path.name]
+
+
+def test_a_copy_that_the_disk_will_not_give_is_heard_of_and_hides_no_other(notes, monkeypatch):
+    backup, unpack = catalog.newest_good(notes).path, container.unpack
+
+    def failing(path, *rest):
+        if path == backup:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return unpack(path, *rest)
+
+    monkeypatch.setattr(container, "unpack", failing)
+    verify(notes, 1, offsite=False, drill=True)
+    assert problems(notes) == ["bad_copy:verify", "bad_copy:verify_drill"]
+    rot(catalog.backups(notes, "archive")[0].path)
+    assert len(verify(notes, 1, offsite=False).figures["bad"]) == 2
+    assert catalog.newest_good(notes).path == backup  # it may read tomorrow, and rotation removes what is marked bad
+
+
+def test_the_loss_of_an_archive_that_only_the_remote_had_is_told(notes, far):
+    catalog.backups(notes, "archive")[0].remove()
+    verify(notes)
+    next(far.rglob("archives/*.db.zst")).unlink()
+    assert "archives/" in verify(notes, 1, heal=True).summary
+    assert problems(notes) == ["bad_copy:verify_offsite"]
+    verify(notes)
+
+
+def test_healing_an_earlier_installations_copy_gives_no_right_to_rotate_it(notes, far):
+    ledger = Ledger(notes)
+    for place in list(ledger.sizes):
+        ledger.drop(place)
+    rot(*far.rglob("*.db.zst"))
+    moved = replace(notes, path=notes.path.rename(notes.path.with_name("moved.db")))
+    assert len(verify(moved, heal=True).figures["healed_offsite"]) == 2
+    assert Ledger(moved).sizes == {}
 
 
 def test_a_remote_out_of_reach_fails_the_scrub_but_not_its_local_part(notes):
