@@ -1,10 +1,11 @@
 """What a profile offers if its application keeps history in sessions that can be brought back one by one."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from maintd.profiles.erasure import Erasure
 from maintd.profiles.retention import Circumstances
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
@@ -71,3 +72,14 @@ class Sessions(Protocol):
     def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> Reinstating: ...
 
     def unsaved(self, db: Database, given: Circumstances) -> Iterator[Unsaved]: ...
+
+    def erasure(self, sessions: list[str]) -> Erasure: ...
+
+    def erase(self, writer: Connection, given: Circumstances, doomed: Erasure) -> Iterator[None]:
+        """Delete in small steps, with the application's triggers. Any yield may be a commit."""
+
+    def files_of(self, database: Path, sessions: Collection[str], others: Collection[str]) -> list[Path]:
+        """Those beside the database that hold these sessions, and none of the others."""
+
+    def other_places(self, database: Path) -> list[Path]:
+        """Where the application may have repeated what was said."""

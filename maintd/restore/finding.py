@@ -2,9 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
-from contextlib import closing
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,10 +14,10 @@ from maintd.errors import BadCopyError, Exit, MaintdError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.points import Chain
-from maintd.points.versions import Versions, scan
 from maintd.profiles.contents import Hit, Scan
 from maintd.report.problems import command
-from maintd.sqlite.connection import Connection, open_frozen, quote
+from maintd.restore.heaps import heaps
+from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -120,17 +118,11 @@ class _Search:
             visit.reopen()  # the copies can take long, and need no connection
 
     def points(self, chains: Iterable[Chain], *, remote: bool) -> None:
-        heap = self._visit.scratch("heap.db")
         for chain in chains:
-            self._visit.control.step("reading the points")
             try:
-                first = next(chain.points())
-                versions = Versions(_EveryTable(), heap, self._visit.control)
-                for _ in versions.heaps(first, []):
-                    with closing(open_frozen(heap)) as copy:
-                        place = Place("points", first.time.isoformat(), remote)
-                        self._search(copy, place, partial(scan, copy, "main", alias="version"))
-                self.found.unreadable += versions.damage
+                place = Place("points", next(chain.points()).time.isoformat(), remote)
+                for heap, reading in heaps(self._visit, chain):
+                    self._search(heap, place, reading)
             except BadCopyError as error:
                 self.found.unreadable.append(error.cause)
 
@@ -160,13 +152,6 @@ class _Search:
         renamed = hit.row == "title" and hit.id in self._live_sessions
         if place.kind == LIVE or renamed:
             match.lost = False
-
-
-class _EveryTable(frozenset[str]):
-    """Whichever there were at the time."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
 
 
 def _ways_back(match: Match) -> list[list[str]]:

@@ -1,0 +1,243 @@
+"""`maintd forget`: the secret's bytes are nowhere afterwards, and every other row is everywhere."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from maintd import runner
+from maintd.backups import catalog, container, proof, raw_copies, timeline
+from maintd.config.settings import BackupSettings, VacuumSettings
+from maintd.control import Control
+from maintd.forgetting import command
+from maintd.jobs.capture import Recorder
+from maintd.points import all_chains, materialise
+from maintd.profiles.hermes import erasing
+from maintd.restore import sessions
+from maintd.sqlite.connection import column, open_frozen, rows
+from tests.support import managed, points, remotes, stores
+from tests.support.app import App, LiveWriter, sql
+from tests.support.cli import maintd
+from tests.support.managed import add_message, add_session, session_ids
+
+SECRET = "zqxj7731"
+LONG = f"my key is {SECRET} " * 900
+
+
+def forget(target, session="leak", **options):
+    return managed.attend(target, partial(command.forget, session=session, yes=True), **options)
+
+
+def traces(root):
+    """The files that have the secret, also once they are unpacked. An index may keep a word without its start."""
+    data = {file: file.read_bytes() for file in root.rglob("*") if file.is_file()}
+    for file in data:
+        if file.name.endswith(".zst"):
+            data[file] = container.zstd.decompress(data[file])
+    for folder in root.rglob("points"):
+        for chain in all_chains(folder):
+            data[chain.path] = b"".join(container.zstd.decompress(frame.packed) for _, _, frame in chain.frames())
+    return sorted(file for file, content in data.items() if any(part in content for part in (b"qxj7731", b"zqxj")))
+
+
+def others(path):
+    """Every row that does not mention the conversation."""
+    with closing(open_frozen(path)) as copy:
+        assert column(copy, "PRAGMA integrity_check") == ["ok"]
+        tables = column(copy, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%fts%'")
+        found = {(table, *row) for table in tables for row in rows(copy, f"SELECT _rowid_, * FROM {table}")}
+    return {row for row in found if "leak" not in str(row) and SECRET not in str(row)}
+
+
+def everything(target, scratch, root=None):
+    """Of each backup, archive and point."""
+    found, root = {}, root or target.backup_dir
+    for file in root.rglob("*.db.zst"):
+        container.unpack(file, scratch, Control())
+        found[file.relative_to(root)] = others(scratch)
+    for chain in all_chains(root / "points"):
+        for point in chain.points():
+            scratch.unlink(missing_ok=True)
+            materialise(point, scratch, Control())
+            found[point.time] = others(scratch)
+    scratch.unlink()
+    return found
+
+
+def spread(target):
+    """Into points, backups, an archive, a transcript file and a raw copy."""
+    with App(target.path) as app:
+        add_session(app, "old", 100)
+        points.capture(target)
+        add_session(app, "leak", 100, texts=[LONG, f"{SECRET} again"], title=f"About {SECRET}")
+        add_session(app, "keep", 1, texts=["hello"], title="Kept")
+        points.capture(target)
+        managed.run(target, "prune")
+        points.capture(target)
+        managed.attend(target, partial(sessions.restore_session, session="leak", backup=None))
+        add_message(app, "keep", "later")
+        points.capture(target)
+        managed.run(target, "backup")
+    points.restore(target)
+    (target.path.parent / "sessions").mkdir()
+    (target.path.parent / "sessions" / "leak.jsonl").write_text(SECRET)
+
+
+@pytest.fixture
+def target(empty, make_target):
+    return make_target(empty)
+
+
+def test_a_secret_is_erased_everywhere_beside_real_hermes(make_store, make_target, tmp_path, configure, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    (remote := tmp_path / "remote").mkdir()
+    configure(f'backup.offsite = "{remote}"')
+    store = make_store("0.19.0", sessions=0, messages=0)
+    target = make_target(store, backup=BackupSettings(offsite=str(remote)))
+    spread(target)
+    catalog.backups(target, "archive")[0].remove()  # which only the remote has then
+    roots = (target.backup_dir, remote / "hermes")
+    before = [everything(target, tmp_path / "plain.db", root) for root in roots]
+    assert len(traces(tmp_path)) >= 10
+    (store.parent / "logs").mkdir()
+    (store.parent / "logs" / "agent.log").touch()
+
+    with LiveWriter(store) as hermes:
+        result = maintd("forget", "--session", " leak ", "--yes")
+    hermes.assert_undisturbed()
+    assert traces(tmp_path) == []
+    assert str(store.parent / "logs") in result.out
+    assert [everything(target, tmp_path / "plain.db", root) for root in roots] == before
+    stores.assert_sound(store)
+    managed.run(target, "backup")
+    managed.attend(target, proof.of_everything)
+    maintd("undo", "--yes")
+    assert sql(store, "SELECT content FROM messages") == [("hello",), ("later",)]
+
+
+def test_all_that_newer_hermes_ties_to_it_goes_and_captures_go_on(hermes, target, tmp_path):
+    recorder = Recorder(target, Control())
+    hermes.sql("INSERT INTO system_prompts VALUES ('own', ?), ('shared', 'be kind')", SECRET)
+    add_session(
+        hermes, "leak", 1, texts=[SECRET, f'\0json:["{SECRET}"]'], end_reason="compression", tool_names="shared"
+    )
+    recorder.capture()
+    add_session(hermes, "leak2", 1, texts=[SECRET], parent_session_id="leak", system_prompt_hash="own")
+    branched = '{"_branched_from": "leak"}'
+    add_session(hermes, "branch", 1, parent_session_id="leak", model_config=branched, system_prompt_hash="shared")
+    hermes.script(f"""
+        INSERT INTO state_meta VALUES ('goal:leak', '{SECRET}'), ('goal:branch', 'stays');
+        INSERT INTO gateway_routing VALUES ('', 'chat', '{{"session_id": "leak2", "name": "{SECRET}"}}', 1);
+        INSERT INTO worker_executions VALUES ('{SECRET}', 'leak', 'terminal'), ('e', 'branch', 'terminal');
+        INSERT INTO worker_receipts VALUES ('{SECRET}', 1), ('e', 1);
+    """)
+    recorder.capture()
+    hermes.sql("ALTER TABLE sessions ADD COLUMN later")
+    add_message(hermes, "leak2", SECRET)
+    recorder.capture()
+    managed.run(target, "backup")
+
+    assert forget(target).figures["sessions"] == ["leak", "leak2"]
+    assert traces(tmp_path) == []
+    add_message(hermes, "branch", "goes on")
+    materialise(recorder.capture().point, tmp_path / "now.db", Control())
+    for path in (target.path, tmp_path / "now.db"):
+        assert sql(path, "SELECT id, parent_session_id FROM sessions") == [("branch", None)]
+        assert sql(path, "SELECT hash FROM system_prompts") == [("shared",)]
+        assert sql(path, "SELECT * FROM worker_receipts") == [("e", 1)]
+        assert sql(path, "PRAGMA foreign_key_check") == []
+    assert len(list(timeline.log_of(target).points())) == 4
+    stores.assert_sound(target.path)
+
+
+def test_nothing_changes_without_a_yes_or_a_whole_id(hermes, target, make_store, home):
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    make_store(stores.NEWER, home / ".hermes" / "profiles" / "office" / "state.db", 0, 0)
+    assert "Would erase leak" in maintd("forget", "--session", "leak", "--dry-run").out
+    assert "--yes" in maintd("forget", "--session", "leak", expect=2).out
+    maintd("forget", "--session", "lea", "--yes", expect=2)
+    assert session_ids(hermes) == {"leak"}
+
+
+def test_what_hermes_deleted_earlier_leaves_the_free_pages_of_a_raw_copy_with_a_log(hermes, target, tmp_path):
+    hermes.sql("PRAGMA secure_delete=OFF")
+    add_session(hermes, "leak", 1, texts=[LONG])
+    managed.run(target, "backup")
+    hermes.script("DELETE FROM messages; DELETE FROM sessions")
+    add_session(hermes, "keep", 1)
+    kept = runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "replaced"))
+    assert Path(f"{kept}-wal") in traces(tmp_path)
+    forget(target)
+    assert traces(tmp_path) == []
+    assert sql(kept, "SELECT session_id, content FROM messages") == [("keep", "hello")]
+
+
+def test_what_it_cannot_reach_is_named_and_left_as_it_was(hermes, target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    managed.run(target, "backup")
+    kept = runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "damaged"))
+    kept.write_bytes(damaged := bytes(100) + kept.read_bytes()[100:])
+    hindered = replace(target, backup=BackupSettings(offsite="nosuch:x"), vacuum=VacuumSettings(max_stall_s=0))
+    left = forget(hindered, expect=1).figures["left"]
+    assert left.keys() == {str(kept.parent), "the remote", "the database's free space"}
+    assert kept.read_bytes() == damaged
+    shutil.rmtree(kept.parent)
+    forget(target)
+    assert traces(tmp_path) == []
+
+
+def test_a_replacement_that_lacks_another_row_is_refused(hermes, target, monkeypatch):
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    add_session(hermes, "keep", 1)
+    managed.run(target, "backup")
+    backup = catalog.backups(target)[0].path
+    before, take = backup.read_bytes(), erasing.take
+
+    def too_much(writer, *args):
+        return column(writer, "SELECT id FROM messages") if "erasing" in writer.filename else take(writer, *args)
+
+    monkeypatch.setattr(erasing, "take", too_much)
+    assert "lacks other rows of messages" in forget(target, expect=1).summary
+    assert backup.read_bytes() == before
+
+
+def test_a_released_note_lets_a_second_run_finish(target):
+    target.state_dir.mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[1] / "compatibility" / "forgotten-1.json", target.state_dir / "forgotten.json")
+    assert forget(target).figures["sessions"] == ["leak", "leak2"]
+
+
+KILLED = """
+import os, sys
+from maintd import cli
+left = int(sys.argv.pop())
+def count(event, args):
+    global left
+    if event == "os.rename" and "backups" in str(args[0]) and (left := left - 1) < 0:
+        os._exit(137)
+sys.addaudithook(count)
+cli.main()
+"""
+
+
+def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):
+    with App(target.path) as app:
+        add_session(app, "leak", 1, texts=[SECRET])
+        add_session(app, "keep", 1)
+    points.capture(target)
+    managed.run(target, "backup")
+    before = everything(target, tmp_path / "plain.db")
+    for renames in (0, 1, 1):  # before the backup's, before the new chain's, and before the old chain's
+        words = ["forget", "--session", "leak", "--yes", str(renames)]
+        assert subprocess.run([sys.executable, "-c", KILLED, *words], capture_output=True).returncode == 137
+        assert everything(target, tmp_path / "plain.db") == before
+    assert len(timeline.log_of(target).chains()) == 2
+    forget(target)
+    assert (traces(tmp_path), everything(target, tmp_path / "plain.db")) == ([], before)
+    assert len(timeline.log_of(target).chains()) == 1
