@@ -25,6 +25,7 @@ COMMANDS: dict[str, str] = {
     "diff": "maintd.cli.changes:diff",
     "doctor": "maintd.cli.doctor:doctor",
     "find": "maintd.cli.find:find",
+    "forget": "maintd.cli.forget:forget",
     "history": "maintd.cli.status:history",
     "import-transcripts": "maintd.cli.archive:import_transcripts",
     "install": "maintd.cli.service:install",

@@ -16,7 +16,7 @@ from maintd.backups import catalog, container, offsite, provenance, timeline
 from maintd.backups.catalog import Kind
 from maintd.backups.offsite_points import RemoteChains
 from maintd.backups.rclone import Remote
-from maintd.errors import BusyError, MaintdError
+from maintd.errors import BadCopyError, BusyError, MaintdError
 from maintd.forgetting import chains, copies
 from maintd.forgetting.task import Task
 from maintd.points import Chain, describe
@@ -104,15 +104,12 @@ def _replace_chain(task: Task, remote: RemoteChains, chain: Chain) -> None:
     visit, log = task.visit, timeline.log_of(task.visit.target)
     done = [] if str(log.folder) in task.left else [c for c in log.chains() if str(c.path) not in task.left]
     clean = {local.path.name: local for local in done}
-    if chain.path.name in clean:
+    if chain.path.name in clean or not remote.segments(chain):
         return
     if twin := clean.get(chains.successor(chain).path.name):
         remote.put(twin, twin.sealed_files())
-    else:
-        fetched = replace(chain, path=visit.scratch("remote") / chain.path.name)
-        rmtree(fetched.path.parent, ignore_errors=True)
-        files.need_space(fetched.path, sum(remote.segments(chain).values()), "fetching the points")
-        remote.get(chain, files.make_folder(fetched.path))
+    elif not _is_superseded(task, remote, chain):
+        fetched = _fetch(task, remote, chain)
         source = describe(next(fetched.points())).source
         if provenance.is_anothers(visit.target, source) or not chains.rewrite(task, fetched):
             return
@@ -120,3 +117,21 @@ def _replace_chain(task: Task, remote: RemoteChains, chain: Chain) -> None:
         remote.put(new, new.sealed_files())
     remote.remove(chain.path.name)  # `put` has read its replacement back
     task.rewritten.append(f"off-site {chain.path.name}")
+
+
+def _is_superseded(task: Task, remote: RemoteChains, chain: Chain) -> bool:
+    """A run that was killed as it removed this chain has left any part of it, beside its whole successor."""
+    names, new = remote.segments(chain).keys(), chains.successor(chain)
+    if names <= remote.segments(new).keys():
+        with suppress(BadCopyError):
+            return bool(list(_fetch(task, remote, new).points()))
+    return False
+
+
+def _fetch(task: Task, remote: RemoteChains, chain: Chain) -> Chain:
+    """Into a folder that holds nothing else."""
+    fetched = replace(chain, path=task.visit.scratch("remote") / chain.path.name)
+    rmtree(fetched.path.parent, ignore_errors=True)
+    files.need_space(fetched.path, sum(remote.segments(chain).values()), "fetching the points")
+    remote.get(chain, files.make_folder(fetched.path))
+    return fetched

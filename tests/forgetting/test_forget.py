@@ -241,3 +241,21 @@ def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):
     forget(target)
     assert (traces(tmp_path), everything(target, tmp_path / "plain.db")) == ([], before)
     assert len(timeline.log_of(target).chains()) == 1
+
+
+def test_points_that_only_the_remote_has_survive_a_removal_that_was_cut_off(target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
+    with App(target.path) as app:
+        for id, text in (("keep", "hello"), ("leak", SECRET)):
+            add_session(app, id, 1, texts=[text])
+            points.capture(target)
+    shutil.rmtree(target.backup_dir)
+    remote = tmp_path / "remote" / "hermes"
+    before, (old,) = everything(target, tmp_path / "plain.db", remote), all_chains(remote / "points")
+    last = old.segment(1).read_bytes()
+    forget(target)
+    old.path.mkdir()
+    old.segment(1).write_bytes(last)
+    forget(target)
+    assert (traces(tmp_path), everything(target, tmp_path / "plain.db", remote)) == ([], before)

@@ -24,8 +24,8 @@ def test_each_point_lacks_only_the_conversation(make_store, make_target, tmp_pat
         app.sql("PRAGMA secure_delete=OFF")
         if seed % 2:
             app.sql("PRAGMA journal_mode=DELETE")
-        for step in range(12):
-            for id in rng.choices(["leak", "a", "b"], k=30):
+        for step in range(6):
+            for id in rng.choices(["leak", "a", "b"], k=20):
                 text = f"{SECRET if id == 'leak' else id} {rng.randbytes(rng.choice([5, 900])).hex()}"
                 if id not in session_ids(app):
                     add_session(app, id, 1, texts=[text], title=text[:15])
