@@ -22,6 +22,7 @@ SUFFIX = ".db.zst"
 BAD_MARK = ".bad"
 PIN_MARK = ".pin"
 GONE_MARK = ".gone"
+_REWRITTEN_MARK = ".rewritten"
 NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)" + re.escape(SUFFIX))
 STAMP = "%Y%m%dT%H%M%SZ"
 _DISK_NOTE = "backup-disk"
@@ -57,9 +58,18 @@ class Backup:
             else:
                 self.mark.unlink(missing_ok=True)
 
+    def note_rewritten(self, plain_sha256: str) -> None:
+        """Before `forget` replaces it. The remote may keep the old one for a while, which must never heal this."""
+        files.publish(self.path.with_name(self.path.name + _REWRITTEN_MARK), plain_sha256.encode(), like=self.path)
+
+    def supersedes(self, other: Manifest) -> bool:
+        with suppress(FileNotFoundError):
+            return self.path.with_name(self.path.name + _REWRITTEN_MARK).read_bytes().strip() != other.sha256.encode()
+        return False
+
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
-        for suffix in (BAD_MARK, PIN_MARK, GONE_MARK):
+        for suffix in (BAD_MARK, PIN_MARK, GONE_MARK, _REWRITTEN_MARK):
             self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
 
 

@@ -122,7 +122,7 @@ class _Scrub:
             found = container.unpack(fetched, None, self._control)
             claim = provenance.claims(self._target, [found])[provenance.maker(found)]
             same = found == local.manifest if local.manifest else claim is not provenance.Claim.ANOTHERS
-            if not same or found.kind != kind:
+            if not same or found.kind != kind or local.supersedes(found):
                 raise BadCopyError(f"The off-site {local.path.name} is another copy.")
             self._replace(local.path, fetched)
         finally:

@@ -142,9 +142,13 @@ def is_current(target: Target, local: Backup, copy: RemoteCopy) -> bool:
     return receipt is not None and receipt.plain_sha256 == sha256_of(local.path)
 
 
+def lock_file(target: Target) -> Path:
+    return target.backup_dir / f".{target.name}.offsite-lock"
+
+
 @contextmanager
 def locked(target: Target) -> Iterator[None]:
-    lock = files.try_lock(target.backup_dir / f".{target.name}.offsite-lock", like=target.path)
+    lock = files.try_lock(lock_file(target), like=target.path)
     if lock is None:
         raise BusyError("Another maintd is copying these backups off-site.", "Try again when it has finished.")
     try:

@@ -27,8 +27,7 @@ def find(invocation: Invocation, words: tuple[str, ...], limit: int, offsite: bo
     text = " ".join(words)
     if not text.strip():
         raise UsageError("There is no text to search for.", "Give a word, a title or an id.")
-    config = invocation.config.file if invocation.config_file else None
-    work = partial(finding.find, text=text, limit=limit, remote=offsite, config=config)
+    work = partial(finding.find, text=text, limit=limit, remote=offsite)
     results = []
     for target in invocation.targets:
         results.append(runner.consult(target, invocation.control, work))

@@ -15,7 +15,7 @@ from maintd.model import Figures, JobResult, Status
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
-from maintd.restore.store import confirm
+from maintd.restore.asking import confirm
 from maintd.sqlite import wal
 from maintd.visit import Visit
 

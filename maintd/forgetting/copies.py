@@ -9,6 +9,7 @@ import msgspec
 
 from maintd import files
 from maintd.backups import catalog, container, offsite, raw_copies, sources
+from maintd.backups.rclone import sha256_of
 from maintd.errors import MaintdError
 from maintd.forgetting import plain
 from maintd.forgetting.task import Task
@@ -26,6 +27,8 @@ def rewrite_packed(task: Task, copy: catalog.Backup | Path) -> bool:
     if row_by_row and not plain.may_hold(task, origin.plain):
         return False
     clean, counts = plain.without(task, origin.plain)
+    if isinstance(copy, catalog.Backup):
+        copy.note_rewritten(sha256_of(clean))
     container.pack(clean, path, msgspec.structs.replace(manifest, rows=counts), visit.control, like=visit.target.path)
     return True
 

@@ -1,7 +1,8 @@
-"""Replacing the off-site copies. Call it once the local ones are done, so that nothing old can be sent afterwards."""
+"""Replacing the off-site copies. Call it once the local ones are done, so that nothing old can be sent afterwards.
 
-import filecmp
-import hashlib
+A copy whose local twin was left is left too: each can still heal the other, and the old one would be sent again.
+"""
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from shutil import rmtree
 
-import msgspec
-
 from maintd import files
-from maintd.backups import catalog, container, offsite, provenance, timeline
-from maintd.backups.catalog import Kind
+from maintd.backups import catalog, container, encryption, healing, offsite, provenance, timeline
+from maintd.backups.catalog import Backup, Kind
+from maintd.backups.offsite import RemoteCopy
+from maintd.backups.offsite_ledger import Ledger, Receipt
 from maintd.backups.offsite_points import RemoteChains
-from maintd.backups.rclone import Remote
-from maintd.errors import BadCopyError, BusyError, MaintdError
+from maintd.backups.rclone import NotFoundError, sha256_of
+from maintd.errors import BadCopyError, BusyError, DeferredError, MaintdError
 from maintd.forgetting import chains, copies
 from maintd.forgetting.task import Task
 from maintd.points import Chain, describe
@@ -26,19 +27,18 @@ _PATIENCE_S = 60.0
 
 
 def erase(task: Task) -> None:
-    target, control = task.visit.target, task.visit.control
+    target = task.visit.target
+    healing.clear(target)
     if not target.backup.offsite:
         return
     with task.trying(NAME):
-        files.make_folder(timeline.log_of(target).folder, like=target.path)
-        with _locked(task, target.backup_dir / f".{target.name}.offsite-lock"):
+        log, remote = timeline.log_of(target), _Remote(task)
+        files.make_folder(log.folder, like=target.path)
+        with _locked(task, offsite.lock_file(target)):
             for kind in offsite.KINDS:
-                _erase_packed(task, kind)
-        with _locked(task, timeline.log_of(target).side_file("offsite-lock")):
-            remote = RemoteChains(target, control)
-            for chain in reversed(remote.listed()):
-                with task.trying(f"off-site {chain.path.name}"):
-                    _replace_chain(task, remote, chain)
+                remote.erase_copies(kind)
+        with _locked(task, log.side_file("offsite-lock")):
+            remote.erase_chains()
 
 
 @contextmanager
@@ -51,87 +51,139 @@ def _locked(task: Task, lock: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _erase_packed(task: Task, kind: Kind) -> None:
-    visit, failures = task.visit, len(task.left)
-    remote = offsite.remote_of(visit.target, visit.control)
-    twins = {copy.path.name: copy for copy in catalog.backups(visit.target, kind) if str(copy.path) not in task.left}
-    for copy in offsite.copies(visit.target, visit.control, kind):
-        with task.trying(f"off-site {copy.name}"):
-            try:
-                _replace_packed(task, remote, copy, twins.get(copy.name))
-            finally:
-                visit.scratch(copy.name).unlink(missing_ok=True)
-    if len(task.left) == failures:  # what a killed upload left, ours or rclone's own
-        folder = f"{visit.target.name}/archives" if kind == "archive" else visit.target.name
-        for name in remote.sizes(folder):
-            if catalog.SUFFIX in name and name.endswith(files.PARTIAL):
-                remote.delete(f"{folder}/{name}")
+class _Remote:
+    def __init__(self, task: Task) -> None:
+        self._task, self._visit = task, task.visit
+        self._target, self._control = task.visit.target, task.visit.control
+        self._remote = RemoteChains(self._target, self._control)
 
+    def _is_ours(self, maker: provenance.Maker) -> bool:
+        return not provenance.is_anothers(self._target, maker[1])
 
-def _replace_packed(task: Task, remote: Remote, copy: offsite.RemoteCopy, twin: catalog.Backup | None) -> None:
-    target, file = task.visit.target, offsite.fetch(task.visit, copy)
-    manifest = container.read_manifest(file)
-    if twin and twin.manifest and twin.manifest.created_at == manifest.created_at:
-        if not filecmp.cmp(file, twin.path, shallow=False):
-            _send(task, remote, twin.path, copy.place)
-            task.rewritten.append(f"off-site {copy.name}")
-        file = twin.path
-    elif not provenance.is_anothers(target, manifest.source) and copies.rewrite_packed(task, file):
-        # This may be the only copy there is, so a proven one lies beside it while it is replaced.
-        _send(task, remote, file, copy.place + files.PARTIAL)
-        _send(task, remote, file, copy.place)
-        task.rewritten.append(f"off-site {copy.name}")
-    # Rotation knows a copy for ours by its size.
-    ledger = target.backup_dir / f".{target.name}.offsite.json"
-    with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
-        sent = msgspec.json.decode(ledger.read_bytes(), type=dict[str, int])
-        if sent.get(copy.place) not in (None, offsite.UNCHECKED, files.size_of(file)):
-            files.publish(ledger, msgspec.json.encode(sent | {copy.place: files.size_of(file)}), like=target.path)
+    def _require_done(self, local: Path) -> None:
+        if {str(local), str(local.parent)} & self._task.left.keys():
+            raise DeferredError("Its twin on this machine comes first.")
 
+    def _require_keys(self, encrypted: bool) -> None:
+        if encrypted and not self._target.backup.encrypt_to:
+            raise MaintdError("It is encrypted, and backup.encrypt_to is not set.", "Set it again.")
 
-def _send(task: Task, remote: Remote, file: Path, place: str) -> None:
-    task.visit.control.step("sending off-site")
-    remote.write(file, place)
-    arrived = hashlib.sha256()
-    for chunk in remote.read(place):
-        arrived.update(chunk)
-    with file.open("rb") as source:
-        if hashlib.file_digest(source, "sha256").digest() != arrived.digest():
+    def erase_copies(self, kind: Kind) -> None:
+        here, done = catalog.backups(self._target, kind), set()
+        folder = f"{self._target.name}/archives" if kind == "archive" else self._target.name
+        for copy in offsite.copies(self._target, self._control, kind):
+            name = f"off-site {copy.place}"
+            with self._task.trying(name):
+                twin = self._twin(copy, here)
+                if self._send_twin(copy, twin) if twin else self._rewrite(copy):
+                    self._task.rewritten.append(name)
+                done.add(copy.place)
+            self._visit.scratch(copy.name).unlink(missing_ok=True)
+        for name in self._remote.sizes(folder):
+            if catalog.SUFFIX in name and name.endswith(files.PARTIAL):  # of a killed upload
+                place = f"{folder}/{name}"
+                original = place.removesuffix(files.PARTIAL)
+                with self._task.trying(f"off-site {place}"):
+                    if original.endswith((catalog.SUFFIX, encryption.SUFFIX)) and original not in done:
+                        raise MaintdError(f"It may be the only whole copy of {original}.", "Give it that name.")
+                    self._remote.delete(place)
+
+    def _twin(self, copy: RemoteCopy, here: list[Backup]) -> Backup | None:
+        """On a shared remote a plain copy's name alone proves nothing."""
+        local = next((local for local in here if offsite.is_twin(local, copy)), None)
+        if local is None:
+            return None
+        self._require_done(local.path)
+        if copy.encrypted or copy.place in Ledger(self._target).sizes:
+            return local
+        theirs = container.read_manifest(offsite.fetch(self._visit, copy))
+        return local if local.manifest and local.manifest.created_at == theirs.created_at else None
+
+    def _send_twin(self, copy: RemoteCopy, twin: Backup) -> bool:
+        """It needs no secret key. False if the remote has it already."""
+        if copy.encrypted and offsite.is_current(self._target, twin, copy):
+            return False
+        if not copy.encrypted and self._remote.sha256(copy.place) == sha256_of(twin.path):
+            return False
+        sent = offsite.send_again(self._target, self._control, twin, copy)
+        if sent.place != copy.place:  # it is encrypted now
+            with suppress(NotFoundError):
+                self._remote.delete(copy.place)
+        if not twin.ours:  # rotation removes what the ledger lists
+            Ledger(self._target).drop(sent.place)
+        return True
+
+    def _rewrite(self, copy: RemoteCopy) -> bool:
+        """One that only the remote has. It stays encrypted or plain, as it was. False if it needs no change."""
+        file = offsite.fetch(self._visit, copy)
+        if not self._is_ours(provenance.maker(container.read_manifest(file))):
+            return False
+        size_bytes, changed = copy.size_bytes, copies.rewrite_packed(self._task, file)
+        if changed:
+            self._require_keys(copy.encrypted)
+            sending = self._visit.scratch("sending") if copy.encrypted else file
+            if copy.encrypted:
+                encryption.encrypt(file, sending, self._target.backup.encrypt_to, self._control)
+            # This may be the only copy there is, so a proven one lies beside it while it is replaced.
+            self._send(sending, copy.place + files.PARTIAL)
+            self._send(sending, copy.place)
+            size_bytes = files.size_of(sending)
+        if copy.place in (ledger := Ledger(self._target)).sizes:  # even if unchanged: the last run may have ended here
+            receipt = Receipt(self._remote.sha256(copy.place), sha256_of(file)) if copy.encrypted else None
+            ledger.note(copy.place, size_bytes, receipt)
+        return changed
+
+    def _send(self, file: Path, place: str) -> None:
+        self._control.step("sending off-site")
+        self._remote.write(file, place)
+        if self._remote.sha256(place) != sha256_of(file):
             raise MaintdError("Its replacement came back from the remote changed.")
 
+    def erase_chains(self) -> None:
+        here = {chain.path.name: chain for chain in timeline.log_of(self._target).chains()}
+        for chain in reversed(self._remote.listed()):
+            name = f"off-site {chain.path.name}"
+            with self._task.trying(name):
+                if same := here.get(chain.path.name):  # which had nothing to erase
+                    self._require_done(same.path)
+                elif self._put_successor(chain, here.get(chains.successor(chain).path.name)):
+                    self._remote.remove(chain.path.name)
+                    self._task.rewritten.append(name)
 
-def _replace_chain(task: Task, remote: RemoteChains, chain: Chain) -> None:
-    visit, log = task.visit, timeline.log_of(task.visit.target)
-    done = [] if str(log.folder) in task.left else [c for c in log.chains() if str(c.path) not in task.left]
-    clean = {local.path.name: local for local in done}
-    if chain.path.name in clean or not remote.segments(chain):
-        return
-    if twin := clean.get(chains.successor(chain).path.name):
-        remote.put(twin, twin.sealed_files())
-    elif not _is_superseded(task, remote, chain):
-        fetched = _fetch(task, remote, chain)
-        source = describe(next(fetched.points())).source
-        if provenance.is_anothers(visit.target, source) or not chains.rewrite(task, fetched):
-            return
-        new = chains.successor(fetched)
-        remote.put(new, new.sealed_files())
-    remote.remove(chain.path.name)  # `put` has read its replacement back
-    task.rewritten.append(f"off-site {chain.path.name}")
+    def _put_successor(self, chain: Chain, twin: Chain | None) -> bool:
+        """True once the remote has one, whole and read back. False if the chain needs none."""
+        stored = self._remote.stored(chain)
+        encrypted = any(name.endswith(encryption.SUFFIX) for name in stored)
+        if twin:
+            self._require_done(twin.path)
+            if not self._remote.segments(chain).keys() <= {file.name for file in twin.sealed_files()}:
+                raise MaintdError("It has points that its twin on this machine lacks.")
+        elif not stored:
+            return False
+        elif self._is_superseded(chain):
+            return True
+        else:
+            fetched = self._fetch(chain)
+            facts = describe(next(fetched.points()))
+            if not (self._is_ours((facts.host, facts.source)) and chains.rewrite(self._task, fetched)):
+                return False
+            twin = chains.successor(fetched)
+        self._require_keys(encrypted)
+        self._remote.put(twin, twin.sealed_files())
+        return True
 
+    def _is_superseded(self, chain: Chain) -> bool:
+        """A run that was killed as it removed this chain has left any part of it, beside its whole successor."""
+        new = chains.successor(chain)
+        if self._remote.segments(chain).keys() <= self._remote.segments(new).keys():
+            with suppress(BadCopyError):
+                return bool(list(self._fetch(new).points()))
+        return False
 
-def _is_superseded(task: Task, remote: RemoteChains, chain: Chain) -> bool:
-    """A run that was killed as it removed this chain has left any part of it, beside its whole successor."""
-    names, new = remote.segments(chain).keys(), chains.successor(chain)
-    if names <= remote.segments(new).keys():
-        with suppress(BadCopyError):
-            return bool(list(_fetch(task, remote, new).points()))
-    return False
-
-
-def _fetch(task: Task, remote: RemoteChains, chain: Chain) -> Chain:
-    """Into a folder that holds nothing else."""
-    fetched = replace(chain, path=task.visit.scratch("remote") / chain.path.name)
-    rmtree(fetched.path.parent, ignore_errors=True)
-    files.need_space(fetched.path, sum(remote.segments(chain).values()), "fetching the points")
-    remote.get(chain, files.make_folder(fetched.path))
-    return fetched
+    def _fetch(self, chain: Chain) -> Chain:
+        """Into a folder that holds nothing else."""
+        fetched = replace(chain, path=self._visit.scratch("remote") / chain.path.name)
+        rmtree(fetched.path.parent, ignore_errors=True)
+        files.need_space(fetched.path, sum(self._remote.segments(chain).values()), "fetching the points")
+        self._remote.get(chain, files.make_folder(fetched.path))
+        return fetched

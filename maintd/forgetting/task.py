@@ -36,6 +36,6 @@ class Task:
                 failure = MaintdError(f"{error.filename or name}: {error.strerror}.")
             else:
                 failure = error if isinstance(error, MaintdError) else explain(error, Path(name))
-            self.left[name] = str(failure) if isinstance(failure, DeferredError) else failure.cause
+            self.left[name] = str(failure)
             waits = isinstance(failure, DeferredError) or failure.exit_code is Exit.BUSY
             self.exit_code = Exit.BUSY if waits and self.exit_code is not Exit.FAILED else Exit.FAILED

@@ -3,11 +3,10 @@
 import shlex
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from pathlib import Path
 
 from msgspec import Struct
 
-from maintd import profiles
+from maintd import hints, profiles
 from maintd.backups import catalog, elsewhere, offsite, offsite_points, timeline
 from maintd.backups.shelf import Shelf
 from maintd.errors import BadCopyError, Exit, MaintdError
@@ -15,7 +14,6 @@ from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.points import Chain
 from maintd.profiles.contents import Hit, Scan
-from maintd.report.problems import command
 from maintd.restore.heaps import heaps
 from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.faults import SqliteError, explain
@@ -61,8 +59,7 @@ class Found(Struct, kw_only=True):
     exit_code: Exit = Exit.OK
 
 
-def find(visit: Visit, text: str, limit: int, *, remote: bool, config: Path | None = None) -> Found:
-    """`config` is a configuration file that the commands must name."""
+def find(visit: Visit, text: str, limit: int, *, remote: bool) -> Found:
     search = _Search(visit, text)
     search.live()
     search.points(reversed(timeline.log_of(visit.target).chains()), remote=False)
@@ -77,9 +74,9 @@ def find(visit: Visit, text: str, limit: int, *, remote: bool, config: Path | No
     found = search.found
     ordered = sorted(search.matches.values(), key=lambda m: (not m.lost, -m.time.timestamp() if m.time else 0))
     found.matches, found.total = ordered[:limit], len(ordered)
-    named = ["--config", str(config)] if config else []
     for match in found.matches:
-        match.commands = [command(visit.target, shlex.join([*words, *named])) for words in _ways_back(match)]
+        match.commands = [hints.command(visit.target, shlex.join(words)) for words in _ways_back(match)]
+    found.unreadable = [hints.aimed(cause, visit.target) for cause in found.unreadable]
     if found.unreadable and found.exit_code is Exit.OK:
         found.exit_code = Exit.FAILED
     return found
@@ -98,7 +95,7 @@ class _Search:
         visit = self._visit
         has_copies = catalog.backups(visit.target) or timeline.log_of(visit.target).chains()
         if not visit.target.path.exists() and (has_copies or visit.target.backup.offsite):
-            self.found.unreadable.append(f"{visit.target.path} is missing: run `{command(visit.target, 'restore')}`.")
+            self.found.unreadable.append(f"{visit.target.path} is missing: run `maintd restore`.")
             self.found.exit_code = Exit.ATTENTION
             return
         try:
