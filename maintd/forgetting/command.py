@@ -4,7 +4,7 @@ The live database comes first, so that no new copy can take the text in. Every s
 """
 
 from maintd import gate
-from maintd.backups import catalog
+from maintd.backups import catalog, offsite
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError, UsageError
 from maintd.forgetting import chains, copies, remote, survey
 from maintd.forgetting.task import Task
@@ -126,4 +126,6 @@ def _require_gone(task: Task) -> None:
 def _beyond_reach(task: Task, layout: Layout) -> list[str]:
     path = task.visit.target.path
     debris = [file for pattern in layout.profile.debris for file in path.parent.glob(f"*.{pattern}")]
-    return list(map(str, [*task.application.other_places(path), *layout.profile.own_backups(path), *sorted(debris)]))
+    places = [*task.application.other_places(path), *layout.profile.own_backups(path), *sorted(debris)]
+    was_sent = not task.visit.target.backup.offsite and offsite.sent(task.visit.target)
+    return [*map(str, places), *(["the remote that backup.offsite used to name"] if was_sent else [])]
