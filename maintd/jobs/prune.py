@@ -35,8 +35,10 @@ def run(visit: Visit) -> JobResult:
         with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
             retention.plan(reader)
         result = _result("Would prune", retention.planned, retention, {})
-        if sessions := retention.sessions():
-            result.summary += f" {retention.cost()}"
+        sessions = retention.sessions()
+        if sessions or target.prune.older_than_s is not None:  # a young store's owner must hear of it too
+            result.summary = f"{result.summary} {retention.cost()}".rstrip()
+        if sessions:
             result.figures["sessions"] = sessions
         return result
     gate.require(visit, "prune")
