@@ -30,6 +30,10 @@ class Incident(Struct):
     attempts: int = 0
     last_attempt_at: datetime | None = None
     raw_copy: str | None = None
+    unwritable_at: datetime | None = None
+    """When the write probe first failed."""
+    writable_at: datetime | None = None
+    """When it had last passed before that."""
 
 
 class Undo(Struct, frozen=True):

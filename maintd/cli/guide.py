@@ -22,6 +22,7 @@ SECTIONS = {
     },
     "Run": {
         "run-now": "Back up, archive and delete old sessions, and shrink",
+        "forget": "Erase a conversation from the database and every copy",
         "daemon": "Run the schedule in the foreground",
         "demo": "The whole story on a sample store",
     },

@@ -47,6 +47,7 @@ def take_in(visit: Visit, diagnosis: Diagnosis) -> Diagnosis:
     record = visit.record
     if diagnosis.health is Health.DAMAGED:
         record.incident = record.incident or Incident(opened_at=now())
+        _note_writes(record.incident, record.diagnosis, diagnosis)
     elif diagnosis.health is not Health.UNSAFE_HOLDER and not diagnosis.quick:
         record.incident = None
     if record.incident and diagnosis.healthy:
@@ -56,6 +57,14 @@ def take_in(visit: Visit, diagnosis: Diagnosis) -> Diagnosis:
         record.incident.findings = diagnosis.findings
     record.diagnosis = diagnosis
     return diagnosis
+
+
+def _note_writes(incident: Incident, earlier: Diagnosis | None, diagnosis: Diagnosis) -> None:
+    """The figure is missing when the file does not even open."""
+    if incident.unwritable_at is None and diagnosis.figures.get("write_probe", "failed") == "failed":
+        incident.unwritable_at = diagnosis.checked_at
+        if earlier and earlier.figures.get("write_probe") == "passed":
+            incident.writable_at = earlier.checked_at
 
 
 @contextmanager

@@ -91,6 +91,7 @@ class Probe:
             self._could_not_write(str(obstacle), "busy" if obstacle.fault is Fault.BUSY else "blocked")
         if damage:
             # A read-only connection does not parse triggers, so only the writer meets a bad one.
+            self.figures["write_probe"] = "failed"
             self.findings, self.layout = definitions.diagnose(self._visit.target.path, str(damage)), None
 
     def _could_not_write(self, reason: str, outcome: str) -> None:

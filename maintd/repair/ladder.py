@@ -5,7 +5,7 @@ from pathlib import Path
 
 import structlog
 
-from maintd import gate
+from maintd import gate, units
 from maintd.errors import AttentionError, BadCopyError, Exit, NoSpaceError, UsageError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, verdict
@@ -51,6 +51,7 @@ def climb(visit: Visit, options: Options) -> JobResult:
 def _climb(case: Case) -> JobResult:
     visit = case.visit
     _offer_undo(case)
+    _tell_of_failed_writes(case)
     tried: dict[tuple[str, object], str] = {}
     obstacle = ""
     try:
@@ -114,6 +115,18 @@ def _offer_undo(case: Case) -> None:
     if kept := incident.kept_copy(visit):
         case.figures["raw_copy"] = kept
     undo.offer(visit, "repair", kept, visit.record.incident.opened_at)
+
+
+def _tell_of_failed_writes(case: Case) -> None:
+    """No repair brings back what was never stored."""
+    damage = case.visit.record.incident
+    if damage and damage.unwritable_at:
+        said = f"Writes were failing when probed at {units.when(damage.unwritable_at)}"
+        case.figures["unwritable_at"] = damage.unwritable_at.isoformat()
+        if damage.writable_at:
+            said += f", and had last worked at {units.when(damage.writable_at)}"
+            case.figures["writable_at"] = damage.writable_at.isoformat()
+        case.remarks.append(f"{said}: what the application wrote until this repair may never have been stored.")
 
 
 def _failed(case: Case, summary: str, rungs: list[str], code: Exit) -> JobResult:

@@ -79,6 +79,18 @@ def test_a_foreign_wal_is_kept_though_the_incident_has_an_older_copy(store, make
     assert state.load(target).undo.raw_copy == kept == str(raw_copies.copies(target)[-1] / store.name)
 
 
+@pytest.mark.parametrize(("kind", "failing"), [("schema-dup-vtable", True), ("index-entries-missing", False)])
+def test_the_report_says_when_writes_were_failing(store, make_target, kind, failing):
+    target = make_target(store)
+    worked = managed.check(target, quick=True)
+    stores.damage(store, kind)
+    first = managed.check(target, quick=True)
+    result = managed.repair(target)
+    assert ("Writes were failing" in result.summary) == failing
+    times = [result.figures.get(name) for name in ("writable_at", "unwritable_at")]
+    assert times == ([worked.checked_at.isoformat(), first.checked_at.isoformat()] if failing else [None, None])
+
+
 def test_no_backup_skips_the_raw_copy(store, make_target):
     stores.damage(store, "fts-leaves")
     assert "raw_copy" not in managed.repair(make_target(store), no_backup=True).figures
