@@ -1,5 +1,6 @@
 """`maintd forget`: the secret's bytes are nowhere afterwards, and every other row is everywhere."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,23 +9,28 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
+import pyrage
 import pytest
 
 from maintd import runner
-from maintd.backups import catalog, container, proof, raw_copies, timeline
+from maintd.backups import catalog, container, healing, raw_copies, timeline
 from maintd.config.settings import BackupSettings, VacuumSettings
 from maintd.control import Control
 from maintd.forgetting import command
 from maintd.jobs.capture import Recorder
+from maintd.model import now
 from maintd.points import all_chains, materialise
 from maintd.profiles.hermes import erasing
 from maintd.restore import sessions
 from maintd.sqlite.connection import column, open_frozen, rows
 from tests.support import managed, points, remotes, stores
 from tests.support.app import App, LiveWriter, sql
-from tests.support.cli import maintd
+from tests.support.cli import in_terminal, maintd
+from tests.support.daemon import Daemon, wait_for
 from tests.support.managed import add_message, add_session, session_ids
 
+SAMPLES = Path(__file__).parents[1] / "compatibility"
 SECRET = "zqxj7731"
 LONG = f"my key is {SECRET} " * 900
 
@@ -54,14 +60,14 @@ def others(path):
     return {row for row in found if "leak" not in str(row) and SECRET not in str(row)}
 
 
-def everything(target, scratch, root=None):
+def everything(target, scratch, root=None, until=None):
     """Of each backup, archive and point."""
     found, root = {}, root or target.backup_dir
     for file in root.rglob("*.db.zst"):
         container.unpack(file, scratch, Control())
         found[file.relative_to(root)] = others(scratch)
     for chain in all_chains(root / "points"):
-        for point in chain.points():
+        for point in (point for point in chain.points() if not until or point.time < until):
             scratch.unlink(missing_ok=True)
             materialise(point, scratch, Control())
             found[point.time] = others(scratch)
@@ -93,10 +99,13 @@ def target(empty, make_target):
     return make_target(empty)
 
 
-def test_a_secret_is_erased_everywhere_beside_real_hermes(make_store, make_target, tmp_path, configure, monkeypatch):
+def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
+    make_store, make_target, tmp_path, configure, monkeypatch
+):
     remotes.put_on_path(monkeypatch)
     (remote := tmp_path / "remote").mkdir()
-    configure(f'backup.offsite = "{remote}"')
+    never = "".join(f'schedule.{job} = "never"\n' for job in ("backup", "maintain", "verify"))
+    configure(f'{never}schedule.capture = "1s"\nbackup.offsite = "{remote}"')
     store = make_store("0.19.0", sessions=0, messages=0)
     target = make_target(store, backup=BackupSettings(offsite=str(remote)))
     spread(target)
@@ -107,17 +116,76 @@ def test_a_secret_is_erased_everywhere_beside_real_hermes(make_store, make_targe
     (store.parent / "logs").mkdir()
     (store.parent / "logs" / "agent.log").touch()
 
-    with LiveWriter(store) as hermes:
-        result = maintd("forget", "--session", " leak ", "--yes")
+    log = timeline.log_of(target)
+    with App(store).open_hermes() as app, LiveWriter(store) as hermes, Daemon():
+        app.python(f"hermes.append_message('leak', 'user', '{SECRET}, once more')")
+        said = now()
+        wait_for(lambda: log.newest().time > said)
+        seen = in_terminal("forget", "--session", " leak ", typed="y\n")
+        erased = now()
+        wait_for(lambda: log.newest().time > erased)
     hermes.assert_undisturbed()
     assert traces(tmp_path) == []
-    assert str(store.parent / "logs") in result.out
-    assert [everything(target, tmp_path / "plain.db", root) for root in roots] == before
+    assert "There is no undo. Go ahead?" in seen and "logs." in seen
+    for root, had in zip(roots, before, strict=True):
+        assert everything(target, tmp_path / "plain.db", root, said).items() >= had.items()
     stores.assert_sound(store)
-    managed.run(target, "backup")
-    managed.attend(target, proof.of_everything)
+    maintd("backups", "verify", "--offsite", "--heal")
     maintd("undo", "--yes")
     assert sql(store, "SELECT content FROM messages") == [("hello",), ("later",)]
+
+
+def test_encrypted_copies_need_their_key_only_without_a_local_twin(hermes, target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    key, remote = pyrage.x25519.Identity.generate(), tmp_path / "remote"
+    target = replace(target, backup=BackupSettings(offsite=str(remote), encrypt_to=(str(key.to_public()),)))
+    add_session(hermes, "leak", 100, texts=[SECRET])
+    add_session(hermes, "keep", 100)
+    points.capture(target)
+    managed.run(target, "prune")
+    (archive,) = catalog.backups(target, "archive")
+    archive.remove()
+
+    def opened():
+        shutil.rmtree(folder := tmp_path / "opened", ignore_errors=True)
+        for file in filter(Path.is_file, remote.rglob("*")):
+            plain = folder / re.sub(r"(\.[0-9a-f]{8})?\.age$", "", str(file.relative_to(remote)))
+            plain.parent.mkdir(parents=True, exist_ok=True)
+            plain.write_bytes(pyrage.decrypt(file.read_bytes(), [key]))
+        return folder / "hermes"
+
+    before = everything(target, tmp_path / "plain.db", opened())
+    ((name, why),) = forget(target, expect=1).figures["left"].items()
+    assert archive.path.name in name and "MAINTD_IDENTITY" in why
+    assert traces(opened()) == [tmp_path / "opened" / "hermes" / "archives" / archive.path.name]
+    (tmp_path / "key").write_text(str(key))
+    monkeypatch.setenv("MAINTD_IDENTITY", str(tmp_path / "key"))
+    forget(target)
+    assert everything(target, tmp_path / "plain.db", opened()) == before
+    assert traces(opened()) == traces(target.path.parent) == []
+    report = healing.run(target, Control(), read_offsite=True, heal=False)
+    assert (report.read, report.bad) == (3, [])
+
+
+def test_healing_does_not_bring_it_back_and_a_damaged_copy_keeps_its_twin(hermes, target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    managed.run(target, "backup")
+    unreachable = replace(target, backup=BackupSettings(offsite="nosuch:x"))
+    assert list(forget(unreachable, expect=1).figures["left"]) == ["the remote"]
+    backup = catalog.backups(target)[0].path
+    clean = backup.read_bytes()
+
+    def heals():
+        backup.write_bytes(b"rotten")
+        return bool(healing.run(target, Control(), read_offsite=False, heal=True).healed_here)
+
+    assert not heals()
+    assert list(forget(target, expect=1).figures["left"]) == [str(backup), f"off-site hermes/{backup.name}"]
+    backup.write_bytes(clean)
+    forget(target)
+    assert heals() and traces(tmp_path) == []
 
 
 def test_all_that_newer_hermes_ties_to_it_goes_and_captures_go_on(hermes, target, tmp_path):
@@ -159,6 +227,7 @@ def test_nothing_changes_without_a_yes_or_a_whole_id(hermes, target, make_store,
     add_session(hermes, "leak", 1, texts=[SECRET])
     make_store(stores.NEWER, home / ".hermes" / "profiles" / "office" / "state.db", 0, 0)
     assert "Would erase leak" in maintd("forget", "--session", "leak", "--dry-run").out
+    in_terminal("forget", "--session", "leak", typed="\n", expect=2)
     assert "--yes" in maintd("forget", "--session", "leak", expect=2).out
     maintd("forget", "--session", "lea", "--yes", expect=2)
     assert session_ids(hermes) == {"leak"}
@@ -207,9 +276,18 @@ def test_a_replacement_that_lacks_another_row_is_refused(hermes, target, monkeyp
     assert backup.read_bytes() == before
 
 
+def test_a_released_mark_tells_a_rewritten_copy_from_its_old_twin(target):
+    managed.run(target, "backup")
+    (backup,) = catalog.backups(target)
+    assert not backup.supersedes(backup.manifest)
+    shutil.copy(SAMPLES / "rewritten-1", f"{backup.path}.rewritten")
+    assert backup.supersedes(backup.manifest)
+    assert not backup.supersedes(msgspec.structs.replace(backup.manifest, sha256="5e" * 32))
+
+
 def test_a_released_note_lets_a_second_run_finish(target):
     target.state_dir.mkdir(parents=True)
-    shutil.copy(Path(__file__).parents[1] / "compatibility" / "forgotten-1.json", target.state_dir / "forgotten.json")
+    shutil.copy(SAMPLES / "forgotten-1.json", target.state_dir / "forgotten.json")
     assert forget(target).figures["sessions"] == ["leak", "leak2"]
 
 
@@ -233,7 +311,8 @@ def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):
     points.capture(target)
     managed.run(target, "backup")
     before = everything(target, tmp_path / "plain.db")
-    for renames in (0, 1, 1):  # before the backup's, before the new chain's, and before the old chain's
+    # Before the backup's rename (its mark comes first), before the new chain's, and before the old chain's.
+    for renames in (1, 2, 1):
         words = ["forget", "--session", "leak", "--yes", str(renames)]
         assert subprocess.run([sys.executable, "-c", KILLED, *words], capture_output=True).returncode == 137
         assert everything(target, tmp_path / "plain.db") == before

@@ -261,6 +261,7 @@ def test_suspend_and_downtime_are_not_jumps(after, jumped):
 
 
 def test_the_dry_run_says_what_pruning_costs_and_what_would_release_the_rest(empty, hermes, make_target):
+    assert "session_search" in managed.run(make_target(empty), "prune", dry_run=True)["prune"].summary
     add_session(hermes, "old", 99, title="The visa form")
     add_session(hermes, "open", 99, ended=False)
     result = managed.run(make_target(empty), "prune", dry_run=True)["prune"]

@@ -1,8 +1,10 @@
 """Running maintd as a user does."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 MAINTD = [sys.executable, "-m", "maintd"]
@@ -35,3 +37,18 @@ def maintd(*args, expect=0):
     assert not any(sign in done.stdout + done.stderr for sign in CRASH_SIGNS), done.stdout + done.stderr
     assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def in_terminal(*args, typed="", expect=0):
+    """All that a person sees, who has typed that ahead."""
+    ours, theirs = os.openpty()
+    with subprocess.Popen([*MAINTD, *map(str, args)], stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with os.fdopen(ours, "r+b", buffering=0) as terminal:
+            terminal.write(typed.encode())
+            seen = b""
+            with suppress(OSError):  # which is how Linux ends it
+                while chunk := terminal.read(4096):
+                    seen += chunk
+    assert process.returncode == expect, seen.decode()
+    return seen.decode()
