@@ -16,7 +16,6 @@ from xxhash import xxh3_64_hexdigest
 
 from maintd import files, units
 from maintd.backups import catalog, container, offsite, offsite_points, provenance, timeline
-from maintd.backups.catalog import Kind
 from maintd.backups.encryption import LockedError
 from maintd.backups.offsite import RemoteCopy
 from maintd.backups.provenance import Maker
@@ -24,6 +23,7 @@ from maintd.config import discovery
 from maintd.control import Control
 from maintd.errors import BadCopyError, UsageError
 from maintd.points import Chain, describe
+from maintd.points.log import find as find_in_chains
 from maintd.visit import Visit
 
 _TAIL_BYTES = (1 << 18, container.MAX_MANIFEST_BYTES + container.TRAILER.size)
@@ -65,6 +65,7 @@ class Survey:
         self._known = {(socket.gethostname(), str(target.path)), *self._twins.values()}
         self._tags = {provenance.tag(maker): maker for maker in self._known}
         self._unopened: set[str | None] = set()
+        self._replaced_at: dict[Maker, datetime] = {}
         self.locked: LockedError | None = None
         """Set if the maker of some copy is not to be had without a key."""
         self.series: dict[Maker, list[Made]] = defaultdict(list)
@@ -150,7 +151,16 @@ class Survey:
         began = min(made.at for maker in own for made in self.series[maker])
         ended = sorted((sorted(self.series[maker]), maker) for maker in others if max(self.series[maker]).at < began)
         in_turn = all(one[-1].at < following[0].at for (one, _), (following, _) in pairwise(ended))
-        return {maker for _, maker in ended} if in_turn else set()
+        self._replaced_at = {maker: began for _, maker in ended if in_turn}
+        return set(self._replaced_at)
+
+    def outlived(self, chain: Chain) -> bool:
+        """Whether it shows that a forerunner was none. By its backups alone, which are rare, it may seem so."""
+        if self._replaced_at and (last := find_in_chains([chain], None)):
+            with suppress(BadCopyError):
+                facts = describe(last)
+                return last.time > self._replaced_at.get((facts.host, facts.source), last.time)
+        return False
 
     def _goes_on_as(self, earlier: Maker, later: Maker) -> bool:
         """As when a container is made again under another name, and keeps its files."""
@@ -185,11 +195,6 @@ def own(visit: Visit, copies: list[RemoteCopy]) -> Iterator[RemoteCopy]:
                 yield copy
 
 
-def copies(visit: Visit, kind: Kind = "backup") -> list[RemoteCopy]:
-    """Newest first."""
-    return list(own(visit, offsite.copies(visit.target, visit.control, kind)))
-
-
 def chains(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
     """This database's off-site chains that began by `moment`, newest first. Each is downloaded as it is asked for."""
     target = visit.target
@@ -203,9 +208,6 @@ def chains(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
             if chain.key in keys or chain.path.name in here:
                 fetched = offsite_points.fetch(visit, chain)
                 maker = _described(fetched)
-                if (
-                    maker is None
-                    or survey.includes(ours, maker)
-                    or (chain.path.name in here and maker not in survey.series)
-                ):
+                is_twin = chain.path.name in here and maker not in survey.series
+                if (maker is None or is_twin or survey.includes(ours, maker)) and not survey.outlived(fetched):
                     yield fetched

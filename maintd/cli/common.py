@@ -87,14 +87,20 @@ class Invocation:
     def exit(self, code: Exit) -> NoReturn:
         raise click.exceptions.Exit(code)
 
-    def finish(self, runs: list[Run], render_run: Callable[[Console, Run], None] = output.render_run) -> NoReturn:
+    def finish(
+        self, runs: list[Run], render_run: Callable[[Console, Run], None] = output.render_run, notes: Sequence[str] = ()
+    ) -> NoReturn:
+        """`notes` are about no one run."""
+
         def render(console: Console) -> None:
             for number, run in enumerate(runs):
                 console.line(min(number, 1))
                 render_run(console, run)
+            for note in notes:
+                console.print(f"\n{note}")
 
         code = worst_exit([run.exit_code for run in runs])
-        self.emit({"runs": runs, "exit_code": code}, render)
+        self.emit({"runs": runs, "exit_code": code} | ({"notes": notes} if notes else {}), render)
         self.exit(code)
 
 

@@ -41,7 +41,7 @@ def restore_all(invocation: Invocation, address: str | None, at: str | None, *, 
     for one in sorted(chosen, key=lambda one: one.last_at):  # of two that want one place, the later has it
         target = machine.target_of(config, one.name, Path(one.maker[1]))
         plan[target.path] = one, machine.looking_at(target, one.address, one.name)
-    places = ", ".join(f"{one.name} to {path}" for path, (one, _) in sorted(plan.items()))
+    places = ", ".join(sorted(f"{one.name} to {path}" for path, (one, _) in plan.items()))
     statement = f"This restores from {host}: {places}."
     if not (yes or dry_run or control.confirm(f"{statement} Go ahead?")):
         raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")
@@ -56,9 +56,8 @@ def restore_all(invocation: Invocation, address: str | None, at: str | None, *, 
     if any(one.is_hermes for one in chosen):
         notes.append(machine.NEVER_HAD)
     if not config.backup.offsite:
-        notes.append("Nor was maintd's configuration kept: set backup.offsite again, and any backup.encrypt_to.")
-    runs[-1].jobs[-1].summary += "".join(f" {note}" for note in notes)
-    invocation.finish(runs)
+        notes.append("maintd's own configuration was not kept: set backup.offsite again, and any backup.encrypt_to.")
+    invocation.finish(runs, notes=notes)
 
 
 def _on_the_remote(invocation: Invocation, address: str | None) -> list[Found]:

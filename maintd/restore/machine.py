@@ -131,6 +131,7 @@ def _fetch_archives(visit: Visit, result: JobResult) -> None:
         result.figures["other_archives"] = others
         left = units.count(len(others), "archive")
         result.summary += f" Left on the remote, as another host's or unreadable: {left}."
+        result.summary += " To take a session from one, give --session, --from and its --host."
 
 
 def _fetch_archive(visit: Visit, copy: offsite.RemoteCopy) -> None:
@@ -159,9 +160,8 @@ def _fetch_points(visit: Visit, result: JobResult) -> None:
         shutil.rmtree(chain.path)
     if any(log.verify(visit.control).values()):
         result.summary += " Some of its points are damaged: see `maintd backups verify`."
-    if kept := log.kept():
-        first, last = (moments.written(point.time) for point in kept)
-        result.summary += f" Its points are here too, from {first} to {last}."
+    if first := next(log.points(), None):
+        result.summary += f" Fetched its points since {moments.written(first.time)}."
 
 
 def _keep_chain(log: PointLog, chain: Chain) -> None:
