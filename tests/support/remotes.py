@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyrage
+
 from tests.support.tools import require
 
 SECRET = "s3cr3t-of-the-test"
@@ -30,6 +32,13 @@ def put_on_path(monkeypatch):
         monkeypatch.delenv(name)
 
 
+def age_key(file):
+    """Writes a new secret key there, and returns the public one."""
+    secret = pyrage.x25519.Identity.generate()
+    file.write_text(f"{secret}\n")
+    return str(secret.to_public())
+
+
 def s3_address(port, secret=SECRET):
     keys = f"env_auth=false,access_key_id=tester,secret_access_key={secret}"
     return f":s3,provider=Rclone,{keys},endpoint='http://127.0.0.1:{port}':bucket/copies"
@@ -47,7 +56,8 @@ def serving(protocol, root):
         hidden = subprocess.run([rclone, "obscure", SECRET], capture_output=True, text=True, check=True).stdout.strip()
         options = ["--user", "tester", "--pass", SECRET, "--authorized-keys", ""]
         address = f":sftp,host=127.0.0.1,port={port},user=tester,pass={hidden}:bucket/copies"
-    command = [rclone, "serve", protocol, root, "--addr", f"127.0.0.1:{port}", "--dir-cache-time=0s", *options]
+    # The server caches listings, so change its files only through it. With --dir-cache-time=0s it spins on a core.
+    command = [rclone, "serve", protocol, root, "--addr", f"127.0.0.1:{port}", *options]
     with subprocess.Popen([*command, "--cache-dir", root.parent / "rclone-cache"], stderr=subprocess.DEVNULL) as server:
         try:
             while True:
