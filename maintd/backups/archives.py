@@ -9,7 +9,7 @@ from typing import IO, Any
 import msgspec
 
 from maintd import files, profiles
-from maintd.backups import elsewhere
+from maintd.backups import catalog, elsewhere
 from maintd.backups.shelf import Opened, Shelf
 from maintd.errors import UsageError
 from maintd.profiles.contents import records
@@ -26,6 +26,8 @@ class Archives:
         self.shelf = Shelf(visit)
 
     def _each(self) -> Iterator[tuple[Opened, profiles.Profile]]:
+        if not self._offsite:
+            catalog.require_disk(self._visit.target)
         for copy in chain(self.shelf.local("archive"), self.shelf.remote("archive") if self._offsite else ()):
             yield copy, profiles.detect(Schema.read(copy.connection))
 

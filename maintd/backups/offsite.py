@@ -202,6 +202,7 @@ def run(visit: Visit) -> JobResult:
         return JobResult(status=Status.SKIPPED, summary="backup.offsite is not set.")
     if visit.dry_run:
         return JobResult(summary=f"Would copy new backups and archives to {remote_of(target, visit.control)}.")
+    catalog.require_disk(target)
     if not any(copy.good and copy.ours for kind in KINDS for copy in catalog.backups(target, kind)):
         return JobResult(status=Status.SKIPPED, summary="There is no good backup to copy yet.")
     with locked(target):

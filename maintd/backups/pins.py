@@ -109,8 +109,11 @@ def expect(target: Target, counts: Mapping[str, int] | None) -> None:
         files.publish(_mark(target, backup.path.name, GONE_MARK), msgspec.json.encode(noted), like=target.path)
 
 
-def expect_only(target: Target, rows: Mapping[str, int]) -> None:
-    """A store with that many rows is about to take the database's place."""
+def expect_going_back(target: Target, to: datetime, rows: Mapping[str, int]) -> None:
+    """A store of that moment, with those rows, is about to take the database's place.
+
+    What a store lacks that is later than the newest backup, somebody else has deleted.
+    """
     with suppress(OSError):  # a restore must not depend on writing to the backups' disk
-        if (backup := catalog.newest_good(target)) and backup.manifest:
+        if (backup := catalog.newest_good(target)) and backup.manifest and to < backup.manifest.created_at:
             expect(target, Counter(backup.manifest.rows) - Counter(rows))

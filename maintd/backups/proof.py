@@ -1,7 +1,7 @@
 """`backups verify`: every backup and archive, every byte of the points, and the database in the newest point."""
 
 from maintd import units
-from maintd.backups import catalog, sources, timeline, verify
+from maintd.backups import sources, timeline, verify
 from maintd.errors import BadCopyError, Exit
 from maintd.model import JobResult, Status
 from maintd.visit import Visit
@@ -19,10 +19,7 @@ def of_everything(visit: Visit) -> JobResult:
         except BadCopyError as error:
             point.chain.set_verdict(error.cause)
             bad[point.chain.path.name] = error.cause
-    if catalog.backups(visit.target):
-        result = verify.every_copy(visit)
-    else:
-        result = JobResult(summary="There is no backup yet.", figures={"backups": 0, "archives": 0, "bad": {}})
+    result = verify.every_copy(visit)
     result.figures["chains"] = len(verdicts)
     result.figures["bad"] |= bad
     if bad:

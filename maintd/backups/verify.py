@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from maintd import units
-from maintd.backups import catalog, container, snapshot
+from maintd.backups import catalog, container, snapshot, timeline
 from maintd.backups.catalog import Backup
 from maintd.backups.container import Manifest
 from maintd.control import Control
@@ -62,8 +62,9 @@ def is_rotten(backup: Backup, control: Control) -> bool:
 
 
 def every_copy(visit: Visit) -> JobResult:
+    catalog.require_disk(visit.target)
     backups, archives = catalog.backups(visit.target), catalog.backups(visit.target, "archive")
-    if not backups:
+    if not (backups or timeline.log_of(visit.target).chains()):
         raise MaintdError(f"There is no backup in {visit.target.backup_dir}.", "Take one with `maintd run-now backup`.")
     bad, unmarked = {}, []
     for copy in (*backups, *archives):

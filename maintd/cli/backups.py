@@ -31,13 +31,14 @@ def backups() -> None:
 @click.option("--local", is_flag=True, help="Do not ask the off-site remote.")
 @common_options
 def list_backups(invocation: Invocation, local: bool) -> None:
-    """List the backups and the points, here and off-site. Exits 1 if the remote cannot be listed."""
+    """List the backups and the points, here and off-site. Exits 1 if either place is out of reach."""
     found, failures = [], []
     for target in invocation.targets:
         remote, chains = [], []
         try:
             remote = [] if local else offsite.copies(target, invocation.control)
             chains = [] if local else offsite_points.chains(target, invocation.control)
+            catalog.require_disk(target)
         except MaintdError as error:
             failures.append(error)
         found.append((target, _describe(target, remote), _describe_points(target, chains)))

@@ -77,6 +77,8 @@ def restore(
 
     On a new machine: maintd restore --all --from REMOTE
     """
+    if backup == "":  # a script's unset variable must not stand for the newest backup
+        raise UsageError("BACKUP is empty.", "Name one, or leave it out.")
     if backup and at is not None:
         raise UsageError(f"Both the backup {backup} and --at were given.", "Give one. Quote a time that has spaces.")
     if session is not None and to:

@@ -1,7 +1,7 @@
 """Saying that a loss of history was intended."""
 
 from maintd.backups import pins, timeline
-from maintd.errors import Exit
+from maintd.errors import Exit, MaintdError
 from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
@@ -31,9 +31,13 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
     confirm(visit, f"This accepts that {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would accept that {plan}")
-    pins.release(visit.target)
     if afresh:
         pins.expect(visit.target, None)
         continuity.start_afresh(visit)
+        if timeline.hold(visit.target):
+            folder = timeline.log_of(visit.target).folder
+            raise MaintdError(f"Captures stay on hold: {folder} cannot be written to.", "Run `maintd doctor`.")
         diagnose(visit, quick=True)
+        visit.save()  # the end of a visit would only log that it could not
+    pins.release(visit.target)
     return JobResult(summary=f"Accepted that {plan}")

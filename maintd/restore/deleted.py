@@ -36,6 +36,8 @@ class Deleted:
     reused: Counter[str] = field(default_factory=Counter)
     """Rows whose key, or whose parent's key, another row has taken."""
     notes: list[str] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+    """Why some points could not be read."""
 
 
 def key_of(shape: Shape) -> list[str]:
@@ -87,7 +89,7 @@ class Search:
                     found.sessions = known.deleted(lost, _LIVE, self._versions.left_at)
         if self._gone_tables:
             found.notes.append(f"Tables that are gone are not made again: {', '.join(sorted(self._gone_tables))}.")
-        found.notes += [f"Some points could not be read: {damage}" for damage in self._versions.damage]
+        found.damage = self._versions.damage
         return found
 
     def _count(self, table: str) -> int:

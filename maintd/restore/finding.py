@@ -62,6 +62,10 @@ class Found(Struct, kw_only=True):
 def find(visit: Visit, text: str, limit: int, *, remote: bool) -> Found:
     search = _Search(visit, text)
     search.live()
+    try:
+        catalog.require_disk(visit.target)
+    except MaintdError as error:
+        search.found.unreadable.append(error.cause)
     search.points(reversed(timeline.log_of(visit.target).chains()), remote=False)
     search.stored(remote=False)
     if remote:

@@ -73,7 +73,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
         return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
     with closing(open_frozen(plain)) as copy:
-        pins.expect_only(visit.target, snapshot.count_rows(copy))
+        pins.expect_going_back(visit.target, origin.created_at, snapshot.count_rows(copy))
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from maintd import profiles, units
 from maintd.backups import sources
 from maintd.config import moments
-from maintd.errors import BusyError, UsageError
+from maintd.errors import BusyError, Exit, UsageError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import Figures, JobResult, Status, now
@@ -49,13 +49,17 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
     figures: Figures = {"since": first.time.isoformat(), "pruned": dict(+found.pruned), "reused": dict(+found.reused)}
 
     def result(opening: str, put_back: Counter[str]) -> JobResult:
-        status = Status.OK if put_back or found.sessions else Status.SKIPPED
         counts = {"rows": dict(put_back), "sessions": found.sessions}
-        return JobResult(status=status, summary=" ".join([opening, *notes]), figures=figures | counts)
+        done = JobResult(summary=" ".join([opening, *notes]), figures=figures | counts)
+        if found.damage:
+            done.status, done.exit_code = Status.FAILED, Exit.FAILED
+        elif not (put_back or found.sessions):
+            done.status = Status.SKIPPED
+        return done
 
     ago = f"deleted since {moments.written(first.time)}"
     if not (planned or found.sessions):
-        if session is not None and not found.pruned.total() and not _is_there(visit, layout, session):
+        if session is not None and not (found.damage or found.pruned.total() or _is_there(visit, layout, session)):
             raise UsageError(f"No session {session} was {ago}.", "`maintd diff TIME` names those that are gone.")
         return result(f"Nothing that was {ago} can be put back." if notes else f"Nothing was {ago}.", planned)
     plan = f"{_counted(planned, found.sessions)}, {ago}."
@@ -125,7 +129,7 @@ def _is_there(visit: Visit, layout: Layout, session: str) -> bool:
 
 
 def _left_alone(found: Deleted) -> list[str]:
-    notes = list(found.notes)
+    notes = found.notes + [f"Some points could not be read: {damage}" for damage in found.damage]
     if +found.reused:
         notes.append(f"Left out, as later rows have taken their keys or their parents': {_counted(+found.reused)}.")
     if +found.pruned:

@@ -1,5 +1,6 @@
 """A mass deletion is heard of once, and the backup from before it stays. Routine deletions pass in silence."""
 
+import errno
 import shutil
 from dataclasses import replace
 from datetime import timedelta
@@ -8,8 +9,8 @@ from functools import partial
 import pytest
 from freezegun import freeze_time
 
-from maintd import report, state
-from maintd.backups import catalog, pins, sources
+from maintd import files, report, state
+from maintd.backups import catalog, pins, sources, timeline
 from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, PruneSettings, Schedule
 from maintd.errors import NoSpaceError
 from maintd.model import now
@@ -18,6 +19,7 @@ from maintd.restore.accepting import accept
 from maintd.restore.store import restore
 from maintd.state import Incident
 from tests.support import app, managed, remotes
+from tests.support.points import capture
 
 ONE = BackupSettings(keep_last=1, keep_weekly=0)
 
@@ -159,6 +161,29 @@ def test_a_deletion_that_comes_again_after_a_restore_is_news(notes):
     managed.attend(notes, lambda visit: restore(visit, None, None, yes=True))
     assert vanished(notes, "DELETE FROM notes") == {"notes": 2000}
     assert before.exists()
+
+
+def test_a_restore_to_a_point_after_the_deletion_does_not_account_for_it(notes):
+    before = catalog.newest_good(notes).path
+    capture(notes, "DELETE FROM notes")
+    managed.attend(notes, lambda visit: restore(visit, None, None, yes=True, at="latest"))
+    assert vanished(notes) == {"notes": 2000}
+    assert before.exists()
+
+
+@pytest.mark.parametrize("unwritable", ["era", "record.json"])
+def test_an_accept_that_cannot_be_stored_fails_and_releases_nothing(notes, monkeypatch, unwritable):
+    def full(path, *rest, publish=files.publish, **options):
+        if path.name.endswith(unwritable):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        publish(path, *rest, **options)
+
+    capture(notes)
+    vanished(notes, "DELETE FROM work")
+    timeline.put_hold(notes, timeline.Hold(timeline.era(notes), "history", "it went back", now()))
+    monkeypatch.setattr(files, "publish", full)
+    managed.attend(notes, partial(accept, yes=True), expect=1)
+    assert pins.deletions(notes)
 
 
 def test_a_restore_and_an_accepted_reset_are_no_news(notes):

@@ -156,6 +156,13 @@ def test_healing_an_earlier_installations_copy_gives_no_right_to_rotate_it(notes
     assert Ledger(moved).sizes == {}
 
 
+def test_archives_are_checked_where_there_are_points_and_no_backup(notes):
+    catalog.newest_good(notes).remove()
+    verify(notes, offsite=False)
+    rot(catalog.backups(notes, "archive")[0].path)
+    assert len(verify(notes, 1, offsite=False).figures["bad"]) == 1
+
+
 def test_a_remote_out_of_reach_fails_the_scrub_but_not_its_local_part(notes):
     result = verify(replace(notes, backup=BackupSettings(offsite="nowhere:x")), 1)
     assert result.figures["bad"] == {} and result.figures["unfinished"]

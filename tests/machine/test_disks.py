@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +16,7 @@ from maintd.config.settings import BackupSettings
 from maintd.restore import store as restoring
 from maintd.sqlite import access, raw
 from tests.support import app, managed, tools
+from tests.support.cli import maintd
 from tests.support.situations import more_notes
 
 OWNER, GROUP = 4001, 4000
@@ -44,6 +46,10 @@ def test_nothing_is_written_to_a_bare_mount_point(notes, container, tmp_path, co
     results = managed.run(target, expect=1)
     assert (list(results), list(point.iterdir())) == (["backup"], [])
     assert f"not mounted at {point}" in results["backup"].summary
+    managed.run(replace(target, backup=replace(target.backup, offsite=str(tmp_path / "far"))), "offsite", expect=1)
+    for words in ("backups list", "archive list", "find absent"):  # none may say that there is nothing
+        said = maintd(*words.split(), "--db", notes, expect=1)
+        assert f"not mounted at {point}" in said.out + said.err
     managed.run(make_target(notes, backup=BackupSettings(dir=tmp_path / "new")), "backup")
 
 

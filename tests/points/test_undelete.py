@@ -72,6 +72,17 @@ def test_rows_come_back_as_they_last_were_even_if_they_came_after_the_time(notes
     assert undelete(notes, since).summary.startswith("Nothing was deleted")
 
 
+def test_points_that_cannot_be_read_fail_it_although_the_rest_comes_back(notes, monkeypatch):
+    since = capture(notes)
+    monkeypatch.setattr(append, "_CHAIN_S", 0)
+    capture(notes, "INSERT INTO notes VALUES (900, 'only in the spoilt chain')")
+    capture(notes, "DELETE FROM notes WHERE id IN (1, 900)")
+    for file in timeline.log_of(notes).chains()[1].sealed_files():
+        file.write_bytes(bytes(100))
+    result = undelete(notes, since, expect=1)
+    assert result.figures["rows"] == {"notes": 1} and "could not be read" in result.summary
+
+
 def test_what_was_deleted_before_the_time_stays_deleted(notes):
     capture(notes)
     since = capture(notes, "DELETE FROM notes WHERE id = 1")

@@ -57,6 +57,10 @@ def test_restore_says_what_is_lost_asks_and_can_be_undone(store, backed_up):
     assert app.value(store, "SELECT count(*) FROM sessions WHERE id IN ('after the restore')") == 1
 
 
+def test_an_empty_word_does_not_stand_for_the_newest_backup(store, backed_up):
+    assert "BACKUP is empty" in maintd("restore", "", "--yes", expect=2).err
+
+
 def test_restore_refuses_while_a_process_holds_the_file(store, backed_up):
     with App(store) as hermes:
         hermes.sql("SELECT 1 FROM sessions")
