@@ -88,9 +88,14 @@ def open_memory() -> Connection:
 @contextmanager
 def attached(connection: Connection, path: Path, name: str, *, frozen: bool = True) -> Iterator[None]:
     """Attach a file read-only. A frozen one is a copy that nobody changes, so it needs no locks or sidecars."""
-    if not frozen:  # in rollback-journal mode, every commit of the application's shuts readers out
-        connection.set_busy_timeout(BUSY_TIMEOUT_MS)
-    connection.execute(f"ATTACH ? AS {name}", (_uri(path, frozen=frozen),))
+    # This reads the schemas of both. In rollback-journal mode, every commit of the application's shuts readers out.
+    patience_ms = value(connection, "PRAGMA busy_timeout")
+    connection.set_busy_timeout(BUSY_TIMEOUT_MS)
+    try:
+        connection.execute(f"ATTACH ? AS {name}", (_uri(path, frozen=frozen),))
+    finally:
+        if frozen:
+            connection.set_busy_timeout(patience_ms)
     try:
         yield
     finally:

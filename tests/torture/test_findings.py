@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from maintd import state
 from maintd.sqlite import pacer
 from maintd.sqlite.connection import value
@@ -10,7 +12,8 @@ from tests.support import app, managed, stores
 from tests.support.app import App
 
 
-def test_a_backup_waits_for_a_commit_in_rollback_journal_mode(store, make_target):
+@pytest.mark.parametrize(("job", "step"), [("backup", "copying"), ("prune", "pruning")])
+def test_a_job_waits_for_a_commit_in_rollback_journal_mode(store, make_target, job, step):
     app.sql(store, "PRAGMA journal_mode=DELETE")
     with App(store) as hermes:
 
@@ -22,7 +25,7 @@ def test_a_backup_waits_for_a_commit_in_rollback_journal_mode(store, make_target
                 threading.Timer(0.5, slow.commit).start()
             """)
 
-        assert managed.run(make_target(store), "backup", control=managed.At("copying", commit_slowly))
+        assert managed.run(make_target(store), job, control=managed.At(step, commit_slowly))
 
 
 def test_a_rebuild_changes_the_schema_in_three_commits(make_store, make_target, monkeypatch):
