@@ -153,10 +153,9 @@ def main():
     names = [name for name in names if set(FAULTS[name].works) & set(options.work or FAULTS[name].works)]
     needs = {FAULTS[name].needs for name in names} - {None}
     lacking = {need for need in needs if not machine.allows(need)}
-    if "mount" in needs - lacking and not options.own_mounts:
-        os.execvp(
-            "unshare", [*machine.OWN_MOUNTS, sys.executable, "-m", "tests.torture", "--own-mounts", *sys.argv[1:]]
-        )
+    if not options.own_mounts and machine.allows("mount"):
+        prefix = machine.OWN_PROCESSES if machine.allows("processes") else machine.OWN_MOUNTS
+        os.execvp("unshare", [*prefix, sys.executable, "-m", "tests.torture", "--own-mounts", *sys.argv[1:]])
     began, folder, complete = time.monotonic(), Path(tempfile.mkdtemp(prefix="torture-")), not lacking
     names = [name for name in names if FAULTS[name].needs not in lacking]
     with Theatre(folder) as theatre:

@@ -14,12 +14,9 @@ import hermes_state
 from tests.support.fts_faults import FAULTS
 from tests.support.programs import damage
 from tests.torture import old_sqlite
-from tests.torture.ledger import CANARY, Ledger
-from tests.torture.neighbours import *  # noqa: F403  (they are started from this module too)
+from tests.torture.ledger import CANARY, LEAK, SECRET, Ledger
 
 INDEXES = ("messages_fts", "messages_fts_trigram")
-OPTIMIZE_EVERY = 7
-"""Hermes's own period is 1,000 writes, which no round would reach."""
 DAY = 86_400
 DURABLE = "PRAGMA synchronous=EXTRA"
 """With less, a power cut may take back an acknowledged write whatever maintd does."""
@@ -35,12 +32,12 @@ def _connect(path, patience_s=60):
 class _Hermes:
     """The real library, less its self-repair, which would hide what maintd did."""
 
-    def __init__(self, path, journal, patience_s):
+    def __init__(self, path, journal, patience_s, optimize_every):
         if journal == "delete":
             hermes_state.apply_wal_with_fallback = lambda db, **_: "delete"
         hermes_state.repair_state_db_schema = lambda *_, **__: {}
         hermes_state.SessionDB._try_runtime_fts_rebuild = lambda self, error: False
-        hermes_state.SessionDB._OPTIMIZE_EVERY_N_WRITES = OPTIMIZE_EVERY
+        hermes_state.SessionDB._OPTIMIZE_EVERY_N_WRITES = optimize_every
         hermes_state.SessionDB._WRITE_MAX_RETRIES = patience_s
         self._db = hermes_state.SessionDB(path)
         self._db._conn.execute(DURABLE)
@@ -65,8 +62,8 @@ class _Hermes:
 class _PlainSql:
     """For the newer layout, which no released Hermes writes."""
 
-    def __init__(self, path, journal, patience_s):
-        self._db, self._writes = _connect(path, patience_s), 0
+    def __init__(self, path, journal, patience_s, optimize_every):
+        self._db, self._writes, self._optimize_every = _connect(path, patience_s), 0, optimize_every
         self._db.execute(DURABLE)
         self.close = self._db.close
 
@@ -75,7 +72,7 @@ class _PlainSql:
             self._db.execute("BEGIN IMMEDIATE")
             cursors = [self._db.execute(sql, args) for sql, *args in statements]
         self._writes += 1
-        for index in INDEXES if self._writes % OPTIMIZE_EVERY == 0 else ():
+        for index in INDEXES if self._writes % self._optimize_every == 0 else ():
             with suppress(sqlite3.Error):
                 self._db.execute(f"INSERT INTO {index} ({index}) VALUES ('optimize')")
         return cursors[-1]
@@ -106,18 +103,18 @@ class _PlainSql:
         self._db.execute("VACUUM")
 
 
-def _open(store, patience_s=16):
+def _open(store, patience_s=16, optimize_every=1000):
     """Hermes gives up opening after 2 s behind any lock, its own second process's included; its callers try again."""
     for tries_left in reversed(range(patience_s)):
         try:
-            return (_Hermes if store.real_hermes else _PlainSql)(store.path, store.journal, patience_s)
+            return (_Hermes if store.real_hermes else _PlainSql)(store.path, store.journal, patience_s, optimize_every)
         except sqlite3.OperationalError as error:
             if "locked" not in str(error) or not tries_left:
                 raise
     return None
 
 
-def write(store, ledger, seed, patience_s, drop_locks=False):
+def write(store, ledger, seed, patience_s, optimize_every, drop_locks=False):
     """Append, search, edit and delete until SIGTERM."""
     rng, book, session = random.Random(seed), Ledger(ledger), ledger.stem
     # No handler: one that set an Event would deadlock if it interrupted that Event's wait.
@@ -129,7 +126,7 @@ def write(store, ledger, seed, patience_s, drop_locks=False):
         text = f"{key} {CANARY} " + " ".join(f"word{rng.randrange(5000)}" for _ in range(rng.randint(5, 60)))
         try:
             if db is None:
-                opened = _open(store, patience_s)
+                opened = _open(store, patience_s, optimize_every)
                 opened.begin(session)
                 db = opened
                 if drop_locks:
@@ -210,6 +207,39 @@ def hold(store, begin, ready):
     signal.pause()
 
 
+def write_after_idling(store, ledger, ready):
+    """It has read the schema and no search index, so a change of schema costs an older SQLite its next statement."""
+    book, key = Ledger(ledger), f"{ledger.stem}x1q"
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    with closing(_connect(store.path)) as db:
+        db.execute("INSERT INTO sessions (id, source, started_at) VALUES (?, 'cli', ?)", (ledger.stem, time.time()))
+        ready.touch()
+        signal.sigwait({signal.SIGTERM})
+        try:
+            with book.writing(key, f"{key} {CANARY}"), db:
+                db.execute("BEGIN IMMEDIATE")
+                db.execute(INSERT, (ledger.stem, f"{key} {CANARY}", time.time()))
+        except sqlite3.Error as error:
+            book.complain(f"a write failed: {error}", stumbled=old_sqlite.explains(error))
+
+
+def has_the_flaw(store):
+    return old_sqlite.FLAWED
+
+
+def count_at_both_ends(store, ready):
+    """Until killed. In every state that was committed, the first and the last page of a long table hold one number."""
+    db = _connect(store.path)
+    db.executescript("""
+        PRAGMA wal_autocheckpoint=1; PRAGMA synchronous=OFF;
+        CREATE TABLE counters AS WITH RECURSIVE c(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM c LIMIT 3000)
+        SELECT 0 AS n, zeroblob(3000) AS padding FROM c""")
+    ready.touch()
+    while True:
+        db.execute("UPDATE counters SET n = n + 1 WHERE rowid IN (1, 3000)")
+        time.sleep(0.002)
+
+
 def hurt(store, kind, seed):
     if kind in damage.KINDS:
         return damage.inject(kind, store.path, seed)
@@ -241,6 +271,28 @@ def furnish(store, incremental):
         db.executescript(f"PRAGMA auto_vacuum={2 * incremental}; VACUUM; PRAGMA journal_mode={store.journal}")
 
 
+def live_a_week(store):
+    """Enough, each in a commit of its own, to leave the search indexes in need of a merge."""
+    rng = random.Random(0)
+    with closing(_connect(store.path)) as db:
+        db.execute("PRAGMA synchronous=OFF")
+        db.execute("INSERT INTO sessions (id, source, started_at) VALUES ('week', 'cli', ?)", (time.time(),))
+        for _ in range(24):
+            db.execute(INSERT, ("week", " ".join(rng.randbytes(4).hex() for _ in range(200)), time.time()))
+
+
+def confide(store, days_ago):
+    """A conversation to forget, with a message that overflows its page, and a transcript."""
+    then, long = time.time() - days_ago * DAY, f"my key is {SECRET} " * 400
+    with closing(_connect(store.path)) as db, db:
+        db.execute("BEGIN IMMEDIATE")
+        db.execute("INSERT INTO sessions (id, source, started_at, ended_at) VALUES (?1, 'cli', ?2, ?2)", (LEAK, then))
+        db.executemany(INSERT, [(LEAK, text, then) for text in (long, f"{SECRET} again")])
+    transcript = store.path.parent / "sessions" / f"{LEAK}.jsonl"
+    transcript.parent.mkdir(exist_ok=True)
+    transcript.write_text(long)
+
+
 def read(path, scratch):
     """What the next process to open these files would find. It works on a copy, and so leaves the scene as it is."""
     for suffix in ("", "-wal", "-journal", "-shm"):
@@ -253,6 +305,7 @@ def read(path, scratch):
         query = "SELECT id, session_id, content, tool_calls, timestamp FROM messages NOT INDEXED"
         return {
             "journal": journal,
+            "schema_version": db.execute("PRAGMA schema_version").fetchall(),
             "messages": {row[0]: row[1:] for row in db.execute(query)},
             "sessions": {id for (id,) in db.execute("SELECT id FROM sessions NOT INDEXED")},
             "names": {name for (name,) in db.execute("SELECT name FROM sqlite_master")},

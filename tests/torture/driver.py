@@ -1,20 +1,25 @@
 """maintd's side: one piece of work in a process that counts its boundaries, and stops or dies at a chosen one."""
 
 import os
+import re
+import shutil
 import signal
 import time
 import warnings
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from maintd import jobtable, model, runner
+from maintd import files, jobtable, model, runner
 from maintd.backups import catalog, container
-from maintd.config.settings import BackupSettings, Target
+from maintd.config.settings import BackupSettings, PruneSettings, Target
 from maintd.control import Control
+from maintd.forgetting.command import forget
 from maintd.jobs import capture
+from maintd.points import all_chains, materialise
 from maintd.repair import ladder
 from maintd.report import log
 from maintd.restore import store as restore
@@ -22,13 +27,23 @@ from maintd.restore import undelete
 from maintd.sqlite import overwrite, pacer
 from maintd.sqlite.database import Database
 from tests.torture.forks import wait_until
+from tests.torture.ledger import LEAK, SECRET
 from tests.torture.removals import REMOVALS
 
 SHORT_SLICE_S = 0.003
 """The stores are small. With the real length, most jobs would be over in one slice."""
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+LAST_WEEK_S = 80 * 86_400
+"""What an earlier run kept, so that two more sessions have expired since."""
 
-for job in jobtable.TABLE.values():  # once, before the forks
-    resolve_name(job.entry)
+for name in (
+    *(job.entry for job in jobtable.TABLE.values()),
+    "maintd.report.publisher",
+    "yaml",
+    "tzlocal",
+    "_strptime",
+):
+    resolve_name(name)  # once, before the forks
 
 
 class Boundaries(Control):
@@ -117,7 +132,9 @@ def _do(work, target, control, source):
     match work:
         case "jobs":
             return runner.run_jobs(target, control, wait_s=0)
-        case "weekly":
+        case "last-week":
+            return runner.run_jobs(replace(target, prune=PruneSettings(older_than_s=LAST_WEEK_S)), control, wait_s=0)
+        case "week":
             return runner.run_jobs(target, control, full_check=True, wait_s=0)
         case "backup":
             return runner.run_jobs(target, control, ["backup"], wait_s=0)
@@ -132,6 +149,8 @@ def _do(work, target, control, source):
         case "undelete":
             job = partial(undelete.undelete, since=source, tables=(), session=None, yes=True)
             return runner.attend(target, control, work, job, wait_s=0)
+        case "forget":
+            return runner.attend(target, control, work, partial(forget, session=LEAK, yes=True), wait_s=0)
         case "restore-at":
             job = partial(restore.restore, backup=None, to=None, yes=True, at=source)
             return runner.attend(target, control, "restore", job, wait_s=0)
@@ -181,9 +200,40 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None, sour
     }
 
 
+def adopt_record(store, record):
+    shutil.copy(record, files.make_folder(_target(store).state_dir))
+
+
 def unpack(backup, plain):
     container.unpack(backup, plain, Control())
     return plain
+
+
+def unpack_everything(store, folder):
+    """A database for each backup, archive, raw copy and point, by a name that `forget` does not change."""
+    folder.mkdir()
+    found = {f"raw copy {path.parent.name}": path for path in store.backups.glob(f"raw/[!.]*/{store.path.name}")}
+    for packed in store.backups.rglob("[!.]*.db.zst"):
+        found[packed.name] = unpack(packed, folder / packed.stem)
+    for number, point in enumerate(point for chain in all_chains(store.backups / "points") for point in chain.points()):
+        materialise(point, folder / f"point{number}.db", Control())
+        found[f"point {point.time} of chain {point.chain.serial}"] = folder / f"point{number}.db"
+    return found
+
+
+def traces(store):
+    """The files that hold the secret, plainly or in a zstd frame. A work folder counts: its files are not followed."""
+
+    def holds(data):
+        unpacked = [data]
+        for start in re.finditer(re.escape(ZSTD_MAGIC), data):
+            with suppress(container.zstd.ZstdError):
+                unpacked.append(container.zstd.ZstdDecompressor().decompress(data[start.start() :]))
+        # An index may keep a word without its start.
+        return any(SECRET[1:].encode() in content for content in unpacked)
+
+    paths = (*store.path.parent.rglob("*"), *store.state.rglob("*"))
+    return [path.name for path in paths if path.name.endswith("-work") or (path.is_file() and holds(path.read_bytes()))]
 
 
 def unpack_archives(store, folder):

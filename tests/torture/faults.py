@@ -1,6 +1,7 @@
 """What can happen to a run. Each fault starts the run, meets it at the round's boundary, and returns its outcome."""
 
 import shutil
+import signal
 import subprocess
 import time
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from tests.torture.forks import HarnessError, wait_until
 YEAR_S = 365 * 86_400
 APPLICATION_KEEPS_DAYS = 100
 REPAIRS, RETURNS = ("mend", "salvage"), ("restore", "restore-at", "undo")
-LIVE = ("jobs", *REPAIRS)
+RUNS = ("jobs", "week")
+LIVE = (*RUNS, *REPAIRS)
 WORKS = (*LIVE, "restore", "undo")
-COMMANDS = ("backup", "capture", "restore-at", "restore-lost", "undelete")
+COMMANDS = ("backup", "capture", "restore-at", "restore-lost", "undelete", "forget")
 """These meet kills and power cuts only."""
 
 
@@ -58,14 +60,14 @@ def kill_at_random(play):
     return outcome
 
 
-@fault(LIVE)
+@fault(("jobs", *REPAIRS))
 def state_deleted(play):
     outcome = play.start("die").result()
     shutil.rmtree(play.scene.store.state)
     return outcome
 
 
-@fault(LIVE)
+@fault(("jobs", *REPAIRS))
 def state_damaged(play):
     outcome = play.start("die").result()
     for file in sorted(path for path in play.scene.store.state.rglob("*") if path.is_file()):
@@ -190,7 +192,7 @@ def app_migrates(play):
     return _chore(play, "migrate")
 
 
-@fault(("jobs",))
+@fault(RUNS)
 def app_prunes(play):
     play.application_keeps_days = APPLICATION_KEEPS_DAYS
     return _chore(play, "prune", days=APPLICATION_KEEPS_DAYS)
@@ -201,9 +203,20 @@ def app_vacuums(play):
     return _chore(play, "vacuum")
 
 
-@fault(("jobs",))
+@fault(RUNS)
 def app_revives_sessions(play):
     return _chore(play, "revive", ledger=play.scene.new_ledger(), days=60)
+
+
+@fault(RUNS, at_start=True)
+def app_idles(play):
+    ready = play.scene.stem("idling")
+    idler = play.scene.app("write_after_idling", ledger=play.scene.new_ledger(), ready=ready)
+    wait_until(lambda: ready.exists() or idler.ended())
+    outcome = play.start(0).result()
+    idler.signal(signal.SIGTERM)
+    idler.result()
+    return outcome
 
 
 def _held(play, begin):
@@ -216,7 +229,7 @@ def _held(play, begin):
     return outcome
 
 
-@fault(("jobs", "salvage"), journals=("wal",))
+@fault((*RUNS, "salvage"), journals=("wal",))
 def reader_pins_wal(play):
     return _held(play, "BEGIN")
 

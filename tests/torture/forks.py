@@ -1,5 +1,6 @@
 """Real processes without an interpreter's start-up: a server imports one module and forks for each call into it."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -98,6 +99,7 @@ def _call(module, stem, function, arguments):
 
 
 def _serve(module):
+    gc.freeze()  # or each child's first collection would copy every page
     living = set()
     try:
         while sys.stdin.buffer.peek(1):

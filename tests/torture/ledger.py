@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 CANARY = "canarysecret"
 """In every message that the writers store, and so in nothing that maintd says."""
+LEAK, SECRET = "leak", "zqxj7731"
+"""The session that is to be forgotten, and what it alone holds."""
 
 
 class Ledger:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 OWN_MOUNTS = ["unshare", "--mount", "--propagation", "private", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+OWN_PROCESSES = [*OWN_MOUNTS, "--pid", "--kill-child", "--mount-proc"]
+"""maintd looks at every process for holders, which is a third of what a run on a small store costs."""
 REASONS = {
     "mount": "a full disk needs a private mount namespace",
     "strace": "I/O errors and power cuts need strace, able to attach",
@@ -13,8 +15,8 @@ REASONS = {
 
 
 def allows(need):
-    if need == "mount":
-        command = [*OWN_MOUNTS, "mount", "-t", "tmpfs", "none", "/tmp"]
+    if need in ("mount", "processes"):
+        command = [*(OWN_MOUNTS if need == "mount" else OWN_PROCESSES), "mount", "-t", "tmpfs", "none", "/tmp"]
         return bool(shutil.which("unshare")) and subprocess.run(command, capture_output=True).returncode == 0
     if not shutil.which("strace"):
         return False

@@ -56,9 +56,10 @@ class Play:
 
     def run(self):
         round = self.round
-        source, self._original = self._theatre.original(round.layout, round.journal, round.seed % 2)
+        kind = works.SPECIAL.get(round.work, works.Work)
+        source, self._original = self._theatre.original(round.layout, round.journal, round.seed % 2, kind.maintained)
         with Scene(self._theatre, round.layout, round.journal, seed=round.seed) as self.scene:
-            self._work, self.returns_to = works.SPECIAL.get(round.work, works.Work)(self), self._original["messages"]
+            self._work, self.returns_to = kind(self), self._original["messages"]
             try:
                 self._set_scene(source)
                 for act in (self._meet_fault, self._finish, self._judge_what_is_left):
@@ -111,6 +112,8 @@ class Play:
         if self._fault.needs == "mount":
             scene.mount(home if self.round.fault.startswith("database") else home / "backups")
         shutil.copytree(source, home, dirs_exist_ok=True)
+        if self._work.maintained:  # without its record, maintd rebuilds to be on the safe side
+            scene.adopt_record(source.parent)
         self._inode = scene.store.path.stat().st_ino
         self.must("probe")
         damage = DAMAGE[work][self.round.seed // 2 % len(DAMAGE[work])] if work in REPAIRS else None
@@ -123,12 +126,15 @@ class Play:
         self._work.prepare()
         self._earlier = scene.closed_ledgers
         if work in RETURNS:
-            scene.stop_writers(kill=True)  # leaves the newest writes in the WAL
-            self._replaced = list(scene.ledgers)
-            self.must("probe")
-            self._before_restore = scene.read()["messages"]
+            self.stop_for_restore()
         if work == "undo":
             self.must("restore")
+
+    def stop_for_restore(self):
+        self.scene.stop_writers(kill=True)  # leaves the newest writes in the WAL
+        self._replaced = list(self.scene.ledgers)
+        self.must("probe")
+        self._before_restore = self.scene.read()["messages"]
 
     def _meet_fault(self):
         scene, work = self.scene, self.round.work
@@ -148,14 +154,17 @@ class Play:
             self._judge_conduct(self.outcome)
         self._work.judge(done)
         if self._work.routine:
-            refused = sum(ledger.count("stumble") for ledger in self.scene.ledgers if ledger not in self._earlier)
-            self.expect(not refused, f"rule 2: a routine run had {refused} of the application's statements refused")
+            self._judge_refusals()
         if self.has_store:
             found = self._judge_store("after the fault", sound=work not in REPAIRS)
             self._restored = work in RETURNS and not self._before_restore.items() <= found["messages"].items()
         self.judge_copies("after the fault", self._closed_before if done and self._work.copies else ())
         if self.cuts and self.has_store:
             self._judge_what_lasted(found, done)
+
+    def _judge_refusals(self):
+        refused = sum(ledger.count("stumble") for ledger in self.scene.ledgers if ledger not in self._earlier)
+        self.expect(not refused, f"rule 2: a routine run had {refused} of the application's statements refused")
 
     def _judge_what_lasted(self, found, done):
         work, raw = self.round.work, self.scene.store.backups / "raw"
@@ -227,6 +236,9 @@ class Play:
         self.expect(not (sound and found["complaints"]), f"{when}, the store is damaged: {found['complaints'][:3]}")
         same_file = (self.scene.store.path.stat().st_ino, found["journal"]) == (self._inode, self.round.journal)
         self.expect(same_file, f"rule 3: {when}, the file or its journal mode is another")
+        if self._work.maintained:
+            same_schema = found["schema_version"] == self._original["schema_version"]
+            self.expect(same_schema, f"rule 2: {when}, a routine run has changed the schema")
         lost = (self._original["names"] | self.must_keep_names) - found["names"]
         self.expect(not lost, f"{when}, definitions are missing: {lost}")
         return found
@@ -268,6 +280,8 @@ class Play:
     def _judge_what_is_left(self):
         scene, store = self.scene, self.scene.store
         found = self._judge_store("after the next run")
+        if self._work.maintained:
+            self._judge_refusals()
         self.expect("big" not in found["sessions"] or self.round.fault == "app-revives-sessions", "nothing was pruned")
         try:
             stores.assert_sound(scene.folder / "read.db")

@@ -13,7 +13,7 @@ from maintd.backups.rotation import Rotation
 from maintd.errors import BusyError
 from maintd.health import incident
 from maintd.health.probe import Probe
-from maintd.jobs import backup, clock, prune
+from maintd.jobs import backup, clock, fts, prune
 from maintd.model import Finding, Harm
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.repair import on_copy
@@ -62,6 +62,11 @@ def waiting_for_readers():
 
 
 @removal
+def rebuilding_every_week():
+    fts._is_routine = lambda visit, layout: False
+
+
+@removal
 def renaming_over_the_database():
     def write_back(visit, new, under_lock, *, wal_mode):
         visit.reopen()
@@ -105,7 +110,7 @@ def calling_busy_damage():
 
 @removal
 def rotating_everything_away():
-    backup.rotate = lambda copies, settings: Rotation([], list(copies))
+    backup.rotate = lambda copies, *_: Rotation([], list(copies))
 
 
 @removal
@@ -115,7 +120,7 @@ def no_raw_copy():
 
 @removal
 def no_archive():
-    prune._archive = lambda visit, retention, plain: plain
+    prune._archive = lambda *_: {}
 
 
 @removal

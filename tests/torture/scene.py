@@ -18,6 +18,8 @@ from tests.torture.ledger import Ledger
 
 SESSIONS, MESSAGES = 16, 64
 DISK_BYTES = 80_000_000
+OPTIMIZE_EVERY = 7
+"""Hermes's own period is 1,000 writes, which no round would reach."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,9 @@ class Theatre:
         folder.mkdir()
         return folder
 
-    def original(self, layout, journal, incremental):
-        """A store with two backups, and what it holds."""
-        shape = layout, journal, incremental
+    def original(self, layout, journal, incremental, maintained):
+        """A store with two backups, and what it holds. A maintained one had its first run a week ago."""
+        shape = layout, journal, incremental and not maintained, maintained
         with self._lock:
             if shape not in self._originals:
                 built = self.folder / f"{layout}.db"
@@ -82,10 +84,12 @@ class Theatre:
                     stores.build(built, layout, SESSIONS, MESSAGES)
                 with Scene(self, layout, journal, "original") as scene:
                     shutil.copyfile(built, scene.store.path)
-                    scene.app("furnish", incremental=incremental).result()
+                    scene.app("furnish", incremental=shape[2]).result()
+                    if maintained:
+                        scene.prepare("last-week")
+                        scene.app("live_a_week").result()
                     for _ in range(2):
-                        if (outcome := scene.maintd("backup").result())["code"]:
-                            raise HarnessError(f"no first backup: {outcome['jobs']}")
+                        scene.prepare("backup")
                     self._originals[shape] = scene.store.path.parent, scene.read()
             return self._originals[shape]
 
@@ -100,7 +104,7 @@ class Scene(ExitStack):
         self.store = Store(self.folder / "hermes" / "state.db", self.folder / "state", journal, layout != stores.NEWER)
         self.store.path.parent.mkdir()
         self.ledgers, self.runs, self._writers, self.disk = [], [], [], None
-        self._recorded = None
+        self._recorded, self.optimize_every = None, OPTIMIZE_EVERY
 
     def stem(self, name):
         return self.folder / f"{name}{next(self._numbers)}"
@@ -121,7 +125,9 @@ class Scene(ExitStack):
 
     @property
     def closed_ledgers(self):
-        return [ledger for ledger in self.ledgers if ledger not in dict(self._writers).values()]
+        """Those that have been written, and will be no further."""
+        running = dict(self._writers).values()
+        return [ledger for ledger in self.ledgers if ledger.count("tried") and ledger not in running]
 
     def app(self, function, **arguments):
         return self._start("application", function, function, store=self.store, **arguments)
@@ -130,6 +136,14 @@ class Scene(ExitStack):
         self.runs.append(self._start("driver", work, "maintain", store=self.store, work=work, **options))
         return self.runs[-1]
 
+    def prepare(self, work):
+        if (outcome := self.maintd(work).result())["code"]:
+            raise HarnessError(f"{work} did not succeed: {outcome['jobs']}")
+
+    def adopt_record(self, other_scene):
+        [record] = other_scene.rglob("record.json")
+        self._start("driver", "adopt", "adopt_record", store=self.store, record=record).result()
+
     def read(self, path=None):
         options = {"path": path or self.store.path, "scratch": self.folder / ("other.db" if path else "read.db")}
         return self._start("application", "read", "read", **options).result()
@@ -137,6 +151,16 @@ class Scene(ExitStack):
     def archived_messages(self):
         unpack = self._start("driver", "unpack", "unpack_archives", store=self.store, folder=self.folder)
         return {id: row for plain in unpack.result() for id, row in self.read(plain)["messages"].items()}
+
+    def messages_of_each_copy(self):
+        folder = self.stem("copies")
+        copies = self._start("driver", "unpack", "unpack_everything", store=self.store, folder=folder).result()
+        found = {name: self.read(path) for name, path in copies.items()}
+        shutil.rmtree(folder)
+        return {name: (copy["messages"], copy["complaints"]) for name, copy in found.items()}
+
+    def traces(self):
+        return self._start("driver", "traces", "traces", store=self.store).result()
 
     def unpacked(self, backup):
         return self._start("driver", "unpack", "unpack", backup=backup, plain=self.stem("plain")).result()
@@ -148,9 +172,8 @@ class Scene(ExitStack):
 
     def start_writers(self, count=2, patience_s=16, **options):
         for _ in range(count):
-            writer = self.app(
-                "write", ledger=self.new_ledger(), seed=self.rng.random(), patience_s=patience_s, **options
-            )
+            habits = {"seed": self.rng.random(), "patience_s": patience_s, "optimize_every": self.optimize_every}
+            writer = self.app("write", ledger=self.new_ledger(), **habits, **options)
             self._writers.append((writer, self.ledgers[-1]))
 
     def let_write(self, *seconds):

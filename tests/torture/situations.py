@@ -1,30 +1,59 @@
 """Faults that lie in the surroundings, or in an order of commands, and not at one moment of a run."""
 
 import shutil
-import signal
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import app, stores, wounds
-from tests.support.situations import slow_checkpoints
-from tests.torture.faults import REPAIRS, fault
+from tests.support.situations import connect_through, forked_worker, slow_checkpoints
+from tests.torture.faults import REPAIRS, RUNS, fault
 from tests.torture.forks import wait_until
+from tests.torture.ledger import CANARY
 from tests.torture.scene import Scene
 
-LOOKS = ("jobs", "check")
+LOOKS = (*RUNS, "check")
 
 
 @contextmanager
-def _beside(play, function, **arguments):
-    """A neighbour takes the writers' place."""
+def _neighbour(play, path=None):
+    """It takes the writers' place."""
     play.scene.stop_writers(kill=False)
-    ready = play.scene.stem("ready")
-    neighbour = play.scene.app(function, ready=ready, **arguments)
-    wait_until(lambda: ready.exists() or neighbour.ended())
-    yield neighbour
-    neighbour.signal(signal.SIGTERM)
-    neighbour.result()
+    with app.App(path or play.scene.store.path) as neighbour:
+        yield neighbour
+
+
+@contextmanager
+def _writing(play, neighbour):
+    """A transaction that lasts as long as the block. It is large enough to spill into the file."""
+    session = play.scene.new_ledger().stem
+    key = f"{session}x1q"
+    neighbour.script("PRAGMA cache_size=2; BEGIN IMMEDIATE")
+    neighbour.sql("INSERT INTO sessions (id, source, started_at) VALUES (?, 'cli', ?)", session, time.time())
+    insert = "INSERT INTO messages (session_id, role, content, timestamp) VALUES (?, 'user', ?, ?)"
+    for text in (*(f"filler{n} " * 300 for n in range(20)), f"{key} {CANARY}"):
+        neighbour.sql(insert, session, text, time.time())
+    yield
+    with play.scene.ledgers[-1].writing(key, text):
+        neighbour.sql("COMMIT")
+
+
+@contextmanager
+def _holder(play, path=None):
+    """A neighbour that has written, and stays."""
+    with _neighbour(play, path) as neighbour:
+        with _writing(play, neighbour):
+            pass
+        yield neighbour
+
+
+def _copy(play):
+    """The same rows on other pages."""
+    store, path = play.scene.store, play.scene.stem("other")
+    app.sql(store.path, "VACUUM INTO ?", str(path))
+    app.sql(path, f"PRAGMA journal_mode={store.journal}")
+    return path
 
 
 @contextmanager
@@ -40,7 +69,7 @@ def _backups_are_whole(play):
 
 @fault(LOOKS, journals=("delete",), at_start=True)
 def writer_locks_unseen(play):
-    with _beside(play, "write_behind_a_dot_file", ledger=play.scene.new_ledger()):
+    with _neighbour(play) as neighbour, _writing(play, connect_through(neighbour, "unix-dotfile")):
         return play.start(0).result()
 
 
@@ -52,19 +81,19 @@ def file_mounted_alone(play):
     inside.touch()
     subprocess.run(["mount", "--bind", play.scene.store.path, inside], check=True)
     play.scene.callback(subprocess.run, ["umount", "--lazy", inside], check=True)
-    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger(), path=inside), _backups_are_whole(play):
+    with _holder(play, inside), _backups_are_whole(play):
         return play.start(0).result()
 
 
 @fault(("jobs",), journals=("wal",), at_start=True)
 def app_forks(play):
-    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger(), fork=True):
+    with _holder(play) as parent, forked_worker(parent):
         outcome = play.start(0).result()
     play.expect(outcome["code"] == 0, f"a harmless child stopped the upkeep: {outcome['jobs']}")
     return outcome
 
 
-@fault(("jobs",), journals=("wal",), needs="strace", at_start=True)
+@fault(RUNS, journals=("wal",), needs="strace", at_start=True)
 def app_checkpoints_slowly(play):
     play.scene.stop_writers(kill=False)
     with slow_checkpoints(play.scene.store.path):
@@ -73,7 +102,7 @@ def app_checkpoints_slowly(play):
 
 @fault(("jobs",), journals=("wal",), at_start=True)
 def wal_deleted(play):
-    with _beside(play, "write_and_stay", ledger=play.scene.new_ledger()), _backups_are_whole(play):
+    with _holder(play), _backups_are_whole(play):
         Path(f"{play.scene.store.path}-wal").unlink()
         outcome = play.start(0).result()
     play.expect(outcome["code"] == 3, "rule 6: it went on beside a holder of a deleted WAL")
@@ -82,10 +111,10 @@ def wal_deleted(play):
 
 @fault(("jobs",), journals=("wal",))
 def file_swapped(play):
-    path, other = play.scene.store.path, play.scene.stem("other")
+    path = play.scene.store.path
     play.scene.stop_writers(kill=False)
     with play.paused() as run:
-        play.scene.app("copy_to", path=other).result()
+        other = _copy(play)
         for suffix in ("-wal", "-shm"):
             Path(f"{path}{suffix}").unlink(missing_ok=True)
         swapped_in = other.replace(path).read_bytes()
@@ -97,11 +126,10 @@ def file_swapped(play):
 
 @fault(("jobs", *REPAIRS), journals=("wal",), at_start=True)
 def copy_put_over_the_file(play):
-    other = play.scene.stem("other")
     play.scene.stop_writers(kill=False)
     outcome = play.start(0).result()
     leftovers = {wal: wal.read_bytes() for wal in play.scene.store.path.parent.glob("*-wal")}
-    play.scene.app("copy_to", path=other).result()
+    other = _copy(play)
     for wal, frames in leftovers.items():  # as they were before the copy was made
         wal.write_bytes(frames)
     shutil.copyfile(other, play.scene.store.path)
@@ -112,15 +140,21 @@ def copy_put_over_the_file(play):
 def raw_copy_raced(play):
     """The damage comes second, since one kind keeps new connections out."""
     play.must("mend")
-    with _beside(play, "count_at_both_ends"):
-        earlier = set(play.scene.store.backups.glob("raw/damaged-*/state.db"))
-        play.scene.app("hurt", kind="docsize deleted", seed=play.round.seed).result()
-        outcome = play.start(0).result()
+    play.scene.stop_writers(kill=False)
+    ready = play.scene.stem("ready")
+    counter = play.scene.app("count_at_both_ends", ready=ready)
+    wait_until(lambda: ready.exists() or counter.ended())
+    earlier = set(play.scene.store.backups.glob("raw/damaged-*/state.db"))
+    play.scene.app("hurt", kind="docsize deleted", seed=play.round.seed).result()
+    outcome = play.start(0).result()
+    counter.kill()
+    counter.result()
     kept = set(play.scene.store.backups.glob("raw/damaged-*/state.db")) - earlier
     play.expect(kept, f"rule 8: no raw copy was kept: {outcome['jobs']}")
     for copy in kept:
         scratch = shutil.copytree(copy.parent, play.scene.stem("raw")) / copy.name
-        play.expect(play.scene.app("counts_agree", path=scratch).result(), "the raw copy is torn")
+        first, last = app.sql(scratch, "SELECT n FROM counters WHERE rowid IN (1, 3000)")
+        play.expect(first == last, "the raw copy is torn")
     return outcome
 
 
@@ -147,10 +181,13 @@ def backup_of_another_database(play):
     """With no backup under its own path, the stray could be this database's, from before it moved."""
     play.must("backup")
     play.returns_to = play.scene.read()["messages"]
+    play.scene.start_writers()
+    play.scene.let_write()
+    play.stop_for_restore()
     with Scene(play.scene.theatre, play.round.layout, play.round.journal, "other") as other:
         stores.build(other.store.path, play.round.layout, sessions=3, messages=9, seed=2)
         for _ in range(4):  # so that its serial is the highest
-            other.maintd("backup").result()
+            other.prepare("backup")
         for backup in other.store.backups.glob("*-4.db.zst"):
             shutil.copy(backup, play.scene.store.backups)
     shutil.rmtree(other.folder)
@@ -164,7 +201,7 @@ def row_flipped(play):
     play.scene.stop_writers(kill=False)
     wounds.alter_row(play.scene.store.path, "messages", b"part 7", b"dart 7")
     before = play.scene.read()["messages"]
-    weekly = play.scene.maintd("weekly", removal=play.round.removal).result()
+    weekly = play.scene.maintd("week", removal=play.round.removal).result()
     play.expect(weekly["code"] == 3 and play.scene.read()["messages"] == before, "it went on after a failed check")
     play.must("mend")
     play.must("backup")  # the weekly one holds the flipped row

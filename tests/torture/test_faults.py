@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -13,13 +14,15 @@ from tests.torture.forks import PATIENCE_S, ROOT
 from tests.torture.play import Play, Round
 from tests.torture.power import END
 from tests.torture.removals import REMOVALS
-from tests.torture.scene import Theatre
+from tests.torture.scene import Scene, Theatre
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
 
 HERMES = "0.19.0"
 LATE_WRITES = Round("salvage", "app-writes", "indexing", seed=4, pause_s=PATIENCE_S)
 """This seed picks damage that the application can write past."""
+ROUTINE = Round("week", "app-writes", "merging messages_fts_trigram", NEWER)
+IDLING = Round("week", "app-idles", 0, NEWER)
 FIRST_POINT = Round("capture", "power-cut", END, NEWER, survivors="nothing")
 ROUNDS = [
     Round("jobs", "kill-at-boundary", "publishing", HERMES, "delete"),
@@ -52,7 +55,11 @@ ROUNDS = [
     Round("restore", "backup-of-another-database", 0, NEWER),
     Round("check", "row-flipped"),
     Round("check", "store-moved-aside", 0, NEWER),
+    Round("week", "kill-at-boundary", "after a commit", HERMES, "delete"),
     Round("undelete", "kill-at-boundary", "after a commit", NEWER),
+    Round("forget", "kill-at-boundary", "rewriting the points", HERMES, "delete", seed=2),
+    IDLING,
+    Round("forget", "power-cut", END, NEWER, survivors="nothing"),
     Round("jobs", "power-cut", "after a commit", NEWER, survivors="data"),
     Round("restore", "power-cut", END, NEWER, "delete", survivors="nothing"),
 ]
@@ -62,6 +69,7 @@ WITHOUT = {
     "no_second_look_before_deleting": (Round("jobs", "app-revives-sessions", "pruning", pause_s=PATIENCE_S), "rule 1"),
     "trusting_the_clock": (Round("jobs", "clock-jumps-ahead", "publishing"), "rule 1"),
     "waiting_for_readers": (Round("jobs", "reader-pins-wal", pause_s=PATIENCE_S), "rule 2"),
+    "rebuilding_every_week": (ROUTINE, "a routine run has changed the schema"),
     "renaming_over_the_database": (LATE_WRITES, "rule 3"),
     "checkpointing_on_close": (Round("check", "app-crashes"), "rule 4"),
     "never_closing": (Round("check", "app-crashes"), "rule 4"),
@@ -131,8 +139,16 @@ def test_a_missing_rule_is_caught(theatre, removal):
     require(FAULTS[round.fault].needs)
     # The application's real patience is 16 s, too long to wait out.
     patience = {"patience_s": 1} if removal == "waiting_for_readers" else {}
-    problems = Play(theatre, Round(**vars(round) | patience | {"removal": removal})).run().problems
+    problems = Play(theatre, replace(round, removal=removal, **patience)).run().problems
     assert any(words in problem for problem in problems), problems
+
+
+def test_a_statement_that_is_refused_in_a_routine_run_is_caught(theatre):
+    with Scene(theatre, NEWER, "wal") as scene:
+        if not scene.app("has_the_flaw").result():
+            pytest.skip("this SQLite refuses no statement after a change of schema")
+    problems = Play(theatre, replace(IDLING, removal="rebuilding_every_week")).run().problems
+    assert any("of the application's statements refused" in problem for problem in problems), problems
 
 
 def test_filling_the_disk_is_caught(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import time
 from datetime import UTC, datetime
 
 from tests.support import app
+from tests.torture.ledger import LEAK
 
 
 class Work:
@@ -11,6 +12,8 @@ class Work:
     """Once it has succeeded, a lost database comes back with all that was written before it began."""
     routine = False
     """It changes no schema, so the application has no excuse for a refused statement."""
+    maintained = False
+    """The store has had its first run. So no run of the round may change the schema, not even the one after."""
 
     def __init__(self, play):
         self.play, self.scene = play, play.scene
@@ -39,6 +42,17 @@ class Work:
 
 class Jobs(Work):
     copies = True
+
+
+class Week(Work):
+    """The daemon's weekly run on a store that has had its first: a small prune, and a merge."""
+
+    copies = routine = maintained = True
+
+    def __init__(self, play):
+        super().__init__(play)
+        if play.round.seed % 4 < 3:  # writers that optimize often leave nothing to merge
+            self.scene.optimize_every = 1000
 
 
 class Backup(Work):
@@ -96,6 +110,8 @@ class RestoreLost(Work):
 
 
 class Undelete(Work):
+    routine = True
+
     def prepare(self):
         self.play.options["source"] = self._capture()
         self._deleted = list(self.scene.ledgers)
@@ -111,12 +127,49 @@ class Undelete(Work):
         self.play.absent = []
 
 
+class Forget(Work):
+    """The conversation is in a backup, a raw copy and the points. Every other seed has it archived and pruned."""
+
+    def prepare(self):
+        archived = self.play.round.seed // 2 % 2
+        self._capture()
+        self.scene.app("confide", days_ago=100 * archived).result()
+        self._capture()
+        for work in ("backup", "restore", *(["jobs"] if archived else [])):
+            self.play.must(work)
+        self._new_writers()
+        self._capture()
+        self._others = self._other_messages()
+        self.play.expect(len(self.scene.traces()) >= 3, "the secret was not spread")
+        self._new_writers()
+
+    def _other_messages(self):
+        return {
+            name: ({id: row for id, row in messages.items() if row[0] != LEAK}, complaints)
+            for name, (messages, complaints) in self.scene.messages_of_each_copy().items()
+        }
+
+    def judge(self, done):
+        others = self._other_messages()
+        harmed = [name for name, before in self._others.items() if others.get(name) != before]
+        self.play.expect(not harmed, f"rule 1: forgetting has harmed other messages in {harmed}")
+        if done:
+            left = self.scene.traces()
+            self.play.expect(not left, f"it was reported forgotten, and is in {left}")
+
+    def finish(self):
+        self.play.must("forget")
+        self.judge(done=True)
+
+
 SPECIAL = {
     "jobs": Jobs,
+    "week": Week,
     "backup": Backup,
     "check": Check,
     "capture": Capture,
     "restore-at": RestoreAt,
     "restore-lost": RestoreLost,
     "undelete": Undelete,
+    "forget": Forget,
 }
