@@ -3,8 +3,10 @@
 The live database comes first, so that no new copy can take the text in. Every step can be run again.
 """
 
-from maintd import gate
-from maintd.backups import catalog, offsite
+from contextlib import suppress
+
+from maintd import files, gate
+from maintd.backups import catalog, offsite, raw_copies, timeline
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError, UsageError
 from maintd.forgetting import chains, copies, remote, survey
 from maintd.forgetting.task import Task
@@ -16,7 +18,7 @@ from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
 from maintd.restore.asking import confirm
-from maintd.sqlite import wal
+from maintd.sqlite import raw, wal
 from maintd.visit import Visit
 
 
@@ -54,6 +56,8 @@ def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) 
     remote.erase(task)
     with task.trying("the rows"):
         _require_gone(task)
+    with task.trying("the deleted files"):
+        _sync_removals(visit)
 
     figures |= {"rewritten": task.rewritten, "left": task.left}
     done = f"rewrote {len(task.rewritten):,} of its copies"
@@ -96,6 +100,7 @@ def _delete_rows(task: Task) -> None:
     for file in task.application.files_of(visit.target.path, task.sessions, others):
         with task.trying(str(file)):
             file.unlink(missing_ok=True)
+            files.sync(file.parent)
 
 
 def _scrub_live(task: Task) -> None:
@@ -121,6 +126,17 @@ def _require_gone(task: Task) -> None:
         doomed.read(reader)
         if doomed.count(reader):
             raise MaintdError("The application has stored some again. End the conversation there first.")
+
+
+def _sync_removals(visit: Visit) -> None:
+    """Or a power cut could bring back the text with a work file, an old copy, a journal or the WAL's old length."""
+    target = visit.target
+    visit.close()
+    stored = [catalog.folder(target, kind) for kind in offsite.KINDS]
+    stored += [raw_copies.folder(target), timeline.log_of(target).folder]
+    for path in (raw.sidecar(target.path, "-wal"), target.path.parent, target.state_dir, *stored):
+        with suppress(FileNotFoundError):
+            files.sync(path)  # SQLite keeps no lock on the WAL itself
 
 
 def _beyond_reach(task: Task, layout: Layout) -> list[str]:
