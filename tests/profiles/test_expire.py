@@ -83,7 +83,11 @@ def test_a_chain_stays_with_a_word_on_the_setting_until_that_unlinks_it(app, pru
     assert app.sql("SELECT id, previous FROM chat") == [(3, None), (4, 3)]
 
 
-@pytest.mark.parametrize(("count", "at", "words"), [(2, NEW - 978_307_200, "Apple"), (100, OLD, "all 100 dated rows")])
+@pytest.mark.parametrize(
+    ("count", "at", "words"),
+    [(2, NEW - 978_307_200, "Apple"), (100, OLD, "all 100 dated rows")],
+    ids=["apple-epoch", "all-old"],
+)
 def test_a_rule_that_would_empty_its_table_waits_to_be_confirmed(app, prune, count, at, words):
     app.script(f"""CREATE TABLE chat (id INTEGER PRIMARY KEY, at);
         WITH n (i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {count}) INSERT INTO chat SELECT i, {at} FROM n""")
