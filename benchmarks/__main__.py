@@ -1,15 +1,19 @@
-"""python -m benchmarks [PART...]: prints one Markdown row for each measure."""
+"""python -m benchmarks [PART...]: prints a Markdown row for each measure, and profiles on standard error."""
 
 import argparse
+import compileall
 import os
 import platform
 import shutil
 import statistics
 import subprocess
+import sys
 import time
+import traceback
 
 import apsw
 import psutil
+import structlog
 
 from benchmarks import bench
 from benchmarks.bench import baseline, compare, fresh, maintd, profile, row
@@ -91,11 +95,9 @@ def recovery():
         compare(f"Salvage of {name}", maintd(path, "repair", "--allow-loss", live=False).seconds, once, 1 / 1.2)
 
 
-def idle(probes=10_000):
+def idle():
     """The real daemon on a small store, probing as fast as it is allowed to. Each probe rewrites the record."""
-    path = fresh()
-    path.unlink()
-    stores.build(path)
+    probes, path = round(10_000 * bench.SIZE), stores.build(bench.empty_home() / "state.db")
     (config := path.with_name("config.toml")).write_text('[schedule]\nprobe = "100ms"\n')
     record = load(config, [path]).targets[0].state_dir / "record.json"
     with subprocess.Popen([*MAINTD, "daemon", "--config", config], stderr=subprocess.DEVNULL) as daemon:
@@ -109,10 +111,12 @@ def idle(probes=10_000):
                 time.sleep(0.02)
         finally:
             daemon.terminate()
-    early, late = ([min(column) for column in zip(*part, strict=True)] for part in (samples[900:1000], samples[-100:]))
+    tenth, hundredth = probes // 10, probes // 100
+    parts = samples[tenth - hundredth : tenth], samples[-hundredth:]
+    early, late = ([min(column) for column in zip(*part, strict=True)] for part in parts)
     flat = late[0] < min(60, early[0] + 1) and late[1] <= early[1]
     shown = f"{early[0]:.1f} and {late[0]:.1f} MB; {early[1]} and {late[1]} descriptors"
-    row(f"Daemon after 1,000 and {probes:,} probes", shown, "", "", "60 MB, flat", flat)
+    row(f"Daemon after {tenth:,} and {probes:,} probes", shown, "", "", "60 MB, flat", flat)
 
 
 def large(scale=20):
@@ -149,15 +153,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
     chosen = [parts[name] for name in parser.parse_args().parts or parts]
+    compileall.compile_dir(bench.FOLDER.parents[1] / "maintd", quiet=1)  # as an installed package is
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     theirs = app.value(":memory:", "SELECT sqlite_version()")
     print(
         f"{os.cpu_count()} cores, Python {platform.python_version()}, "
         f"SQLite {apsw.sqlite_lib_version()} beside {theirs}\n"
     )
     print("| Measure | maintd | Baseline | Better by | Target | |\n|---|---|---|---|---|---|")
+    failed = []
     for part in chosen:
-        part()
+        began = time.monotonic()
+        try:
+            part()
+        except Exception:  # noqa: BLE001  (the other parts are still worth their time)
+            traceback.print_exc()
+            failed.append(part.__name__)
+        print(f"{part.__name__} took {time.monotonic() - began:.0f} s\n", file=sys.stderr)
     shutil.rmtree(bench.FOLDER / "home", ignore_errors=True)
+    if failed:
+        sys.exit(f"Did not finish: {', '.join(failed)}.")
 
 
 main()

@@ -10,20 +10,23 @@ import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from maintd.sqlite import raw
 from tests.support import app, stores
-from tests.support.cli import MAINTD
 
-FOLDER = Path(__file__).parents[1] / ".cache" / "bench"
-SESSIONS, MESSAGES = 12_300, 111_000
+SIZE = float(os.environ.get("BENCH_SIZE", "1"))
+"""A small fraction shows quickly that every part runs. Its figures mean nothing."""
+FOLDER = Path(__file__).parents[1] / ".cache" / ("bench" if SIZE == 1 else f"bench-{SIZE:g}")
+SESSIONS, MESSAGES = round(12_300 * SIZE), round(111_000 * SIZE)
 
 
 @dataclass
 class Trial:
     seconds: float
     worst_write_s: float = 0
+    worst_write_at: float = 0
     lost: int = 0
     search_misses: int = 0
     peak_bytes: int = 0
@@ -91,6 +94,7 @@ def measure(path, work, live):
         time.sleep(2 if live else 0)  # what the work leaves to the application's next writes counts too
     if live:
         trial.worst_write_s, trial.search_misses = writer.report["worst_s"], writer.report["search_misses"]
+        trial.worst_write_at = writer.report["worst_at"]
         trial.lost = len(writer.report["failed_at"]) + len(writer.missing())
     return trial
 
@@ -107,20 +111,33 @@ def script():
 
 
 def maintd(path, *args, live=True):
-    """The whole command is timed, interpreter start included."""
+    """The whole command is timed, interpreter start included. Its steps go to standard error."""
+    noted, steps = FOLDER / "steps.json", []
+    command = [sys.executable, Path(__file__).with_name("steps.py"), noted, *args, "--db", path, "--json"]
 
     def work():
         began = time.perf_counter()
-        process = subprocess.Popen(
-            [*MAINTD, *args, "--db", path, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
+        steps.append(("starting", time.time(), 0))
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0, output
         jobs = {job["job"]: job for job in json.loads(output)["runs"][0]["jobs"]}
         return Trial(time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs)
 
-    return measure(path, work, live)
+    trial = measure(path, work, live)
+    _show_steps(args, [*steps, *json.loads(noted.read_text())], trial)
+    return trial
+
+
+def _show_steps(args, steps, trial):
+    """A step lasts until the next one begins. Short ones are left out, unless the worst write waited in them."""
+    print(f"maintd {' '.join(map(str, args))}: {trial.seconds:.2f} s", file=sys.stderr)
+    for (name, began, cpu_before), (_, ended, cpu_after) in pairwise(steps):
+        waited_s = min(ended, trial.worst_write_at + trial.worst_write_s) - max(began, trial.worst_write_at)
+        if waited_s > 0 or ended - began >= 0.05:
+            worst = f"; {waited_s:.3f} s of the worst write" if waited_s > 0 else ""
+            print(f"  {ended - began:7.2f} s {cpu_after - cpu_before:7.2f} s of CPU  {name}{worst}", file=sys.stderr)
 
 
 def profile(trial):

@@ -7,11 +7,11 @@ from benchmarks import bench
 from benchmarks.bench import compare, fresh, maintd, row
 from tests.support import app, stores
 
-_NOTES = """
+_NOTES = f"""
     PRAGMA journal_mode=WAL;
     CREATE TABLE notes (id INTEGER PRIMARY KEY, tag TEXT NOT NULL, body TEXT NOT NULL);
     CREATE INDEX notes_by_tag ON notes (tag);
-    WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 250000)
+    WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {250_000 * bench.SIZE})
     INSERT INTO notes SELECT i, printf('tag%06d', i), printf('note %06d', i) FROM n;
 """
 _NOTE_WRITER = """
@@ -51,7 +51,7 @@ def small_rows():
 def vacuum(scale=1.62, max_stall_s=5):
     """With the default settings, so a VACUUM that maintd expects to take longer is deferred."""
     path = fresh(scale)
-    app.script(path, "CREATE TABLE gone AS SELECT zeroblob(100000000); DROP TABLE gone")
+    app.script(path, f"CREATE TABLE gone AS SELECT zeroblob({round(100e6 * bench.SIZE)}); DROP TABLE gone")
     trial = maintd(path, "run-now", "vacuum")
     job = trial.jobs["vacuum"]
     live_bytes = 4096 * (app.value(path, "PRAGMA page_count") - app.value(path, "PRAGMA freelist_count"))
