@@ -81,22 +81,33 @@ def _stop(visit: Visit, command: Sequence[str]) -> None:
 
 
 def resume(visit: Visit) -> None:
-    if not visit.record.stopped_service:
+    if not (start := _way_to_start(visit)):
         return
-    scope, _, name = visit.record.stopped_service.partition(" ")
-    if scope != _BY_COMMAND:
-        command, next_step = _systemctl(scope, "start", name), shlex.join(["systemctl", scope, "start", name])
-    elif visit.target.start_command:
-        command, next_step = list(visit.target.start_command), "Run the database's `start_command` yourself."
-        name = command[0]
-    else:  # it is for a maintd with that configuration
-        return
+    name, command, next_step = start
     if _starts(visit, command):
         structlog.get_logger().info("service.started", unit=name)
         visit.record.stopped_service = None
         visit.save()
     else:
         structlog.get_logger().error("service.start_failed", unit=name, next_step=next_step)
+
+
+def still_stopped(visit: Visit) -> str:
+    """For people: that `resume` has failed, and what to do. Empty if it has not."""
+    start = _way_to_start(visit)
+    return f"maintd stopped the application, and could not start it again. {start[2]}" if start else ""
+
+
+def _way_to_start(visit: Visit) -> tuple[str, list[str], str] | None:
+    """Its name, the command, and the next step if that fails. None if there is nothing for us to start."""
+    if not visit.record.stopped_service:
+        return None
+    scope, _, name = visit.record.stopped_service.partition(" ")
+    if scope != _BY_COMMAND:
+        return name, _systemctl(scope, "start", name), shlex.join(["systemctl", scope, "start", name])
+    if command := list(visit.target.start_command or ()):  # else it is for a maintd with that configuration
+        return command[0], command, "Run the database's `start_command` yourself."
+    return None
 
 
 def _starts(visit: Visit, command: Sequence[str]) -> bool:

@@ -169,7 +169,7 @@ def _job(visit: Visit, name: str) -> JobResult:
 def _check(visit: Visit, quick: bool) -> JobResult:
     diagnosis = diagnose(visit, quick=quick)
     result = JobResult(summary=verdict(diagnosis), figures={"health": diagnosis.health, **diagnosis.figures})
-    result.figures["troubles"] = routine.troubles(visit.target, diagnosis)
+    result.figures["troubles"] = routine.troubles(visit.target, diagnosis) | {"start": app_service.still_stopped(visit)}
     if not diagnosis.healthy:
         result.status, result.exit_code = Status.FAILED, Exit.ATTENTION
     elif diagnosis.figures.get("write_probe") == "busy":
@@ -218,6 +218,11 @@ def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterato
         if not run.dry_run:
             app_service.resume(visit)
         yield visit
+        if run.command not in ("probe", "check") and not run.dry_run and (said := app_service.still_stopped(visit)):
+            left = JobResult(
+                status=Status.FAILED, summary=said, figures={"troubles": {"start": said}}, exit_code=Exit.FAILED
+            )
+            _finish(run, target, "start", left, 0)
         # Whatever ended the work has to be on record, or status and the alerts would not know of it.
         if run.exit_code is Exit.ATTENTION and visit.record.diagnosis is earlier and not run.dry_run:
             with suppress(SqliteError, MaintdError):

@@ -22,7 +22,7 @@ from maintd.sqlite.connection import (
     rows,
     value,
 )
-from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.relations import CHANGE, differences
 from maintd.sqlite.schema import Shape, name_list
@@ -80,19 +80,27 @@ class Inquiry:
                 with self._visit.db.long_read(live, "comparing an index"):
                     yield live
 
-    def about_index(self, name: str) -> Doubt | None:
-        """The rows of which the index has another version. With a backup, only those where it has that one too."""
+    def about_index(self, name: str, *, unsettled: bool = False) -> Doubt | None:
+        """The rows of which the index has another version. With a backup, only those where it has that one too.
+
+        Or else the `unsettled` ones: all but those that a backup has just as the table has them.
+        """
         with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED), self._reading() as live:
             table = value(live, "SELECT tbl_name FROM main.sqlite_master WHERE type = 'index' AND name = ?", name)
             keys = [key[2] for key in rows(live, f"PRAGMA main.index_info({quote(name)})")]
             rowid = Shape.of(live, table).rowid
-            if rowid and None not in keys:  # else SQLite would read the table for what the entries hold
-                fields = ", ".join(f"{field} COLLATE BINARY" for field in map(quote, (rowid, *keys)))
-                entries = f"SELECT {fields} FROM main.{quote(table)} INDEXED BY {quote(name)}"
-                query = f"{entries} EXCEPT SELECT {fields} FROM main.{quote(table)} NOT INDEXED"
-                if self.backup:
-                    query += f" INTERSECT SELECT {fields} FROM {BACKUP}.{quote(table)} NOT INDEXED"
-                return _doubt(name, table, column(live, query))
+            if not rowid or None in keys:  # SQLite would read the table for what the entries hold
+                return None
+            fields = ", ".join(f"{field} COLLATE BINARY" for field in map(quote, (rowid, *keys)))
+            now, then = (f"SELECT {fields} FROM {db}.{quote(table)} NOT INDEXED" for db in ("main", BACKUP))
+            differing = f"SELECT {fields} FROM main.{quote(table)} INDEXED BY {quote(name)} EXCEPT {now}"
+            if self.backup and not unsettled:
+                return _doubt(name, table, column(live, f"{differing} INTERSECT {then}"))
+            ids = set(column(live, differing))
+            if self.backup:
+                with catching_damage():  # it may be older than the table
+                    ids -= set(column(live, f"{now} WHERE {quote(rowid)} {among()} INTERSECT {then}", listed(ids)))
+            return _doubt(name, table, list(ids))
         return None
 
     def is_of_keyed_table(self, index: str) -> bool:
@@ -113,6 +121,19 @@ class Inquiry:
                 ids = ids if index.inline else _edited(live, index.source.table)
                 with closing(open_frozen(self.backup)) as old:
                     ids = [id for id in ids if _holds_the_old_version(live, old, index, id)]
+            return _doubt(index.name, index.source.table, ids)
+        return None
+
+    def unsettled_in_search(self, index: SearchIndex) -> Doubt | None:
+        """As for an ordinary index."""
+        if not self.backup:
+            return self.about_search(index)
+        if not (index.inline and index.derived and index.source and index.source.table):
+            return None
+        with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED), self._reading() as live:
+            ids = fts_quick.differing_text(live, index)
+            with catching_damage(), closing(open_frozen(self.backup)) as old:
+                ids = [id for id in ids if _texts(live, index.rows, index, id) != _texts(old, index.rows, index, id)]
             return _doubt(index.name, index.source.table, ids)
         return None
 

@@ -128,27 +128,28 @@ def _reindex(case: Case) -> None:
     for name in sorted(_hurt(case, Harm.INDEX)):
         if case.inquiry.is_of_keyed_table(name) and case.inquiry.backup:
             continue
-        doubt = case.inquiry.about_index(name)
-        if doubt and case.inquiry.backup:
+        if case.inquiry.backup and (doubt := case.inquiry.about_index(name)):
             case.remarks.append(f"The backup sided with the index {name} on these rows: {doubt}.")
             continue
+        doubt = case.inquiry.about_index(name, unsettled=True)
         with case.visit.db.slice() as writer:
             writer.execute(f"REINDEX main.{quote(name)}")
         _note_doubt(case, doubt)
 
 
-def _note_doubt(case: Case, doubt: Doubt | None, why: str = "no backup could be asked") -> None:
+def _note_doubt(case: Case, doubt: Doubt | None, why: str = "no backup says which is right") -> None:
     if doubt:
         case.figures.setdefault("rows_in_doubt", {})[doubt.index] = doubt.rowids[:1000]
         case.remarks.append(f"{doubt.index} had another version of these rows, and {why}: {doubt}.")
 
 
-def _search_doubts(case: Case) -> list[Doubt]:
+def _search_doubts(case: Case, *, unsettled: bool = False) -> list[Doubt]:
     """An index that has lost a trigger has missed the application's edits, so it is no witness."""
     if not _hurt(case, Harm.SEARCH) or (layout := case.visit.layout()).lost:
         return []
     indexes = [index for index in mending.fitting(layout, _hurt(case, Harm.SEARCH)) if index.reproducible]
-    return list(filter(None, map(case.inquiry.about_search, indexes)))
+    ask = case.inquiry.unsettled_in_search if unsettled else case.inquiry.about_search
+    return list(filter(None, map(ask, indexes)))
 
 
 def _restore_rows(case: Case) -> None:
@@ -178,7 +179,7 @@ def _restore_rows(case: Case) -> None:
 
 
 def _rebuild_search(case: Case) -> None:
-    doubts = [] if case.inquiry.backup else _search_doubts(case)
+    doubts = _search_doubts(case, unsettled=True)
     mending.mend(case.visit, _rebuildable(case))
     for doubt in doubts:
         _note_doubt(case, doubt)

@@ -6,7 +6,7 @@ from pathlib import Path
 import structlog
 
 from maintd import gate, units
-from maintd.errors import AttentionError, BadCopyError, Exit, NoSpaceError, UsageError
+from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, NoSpaceError, UsageError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status
@@ -31,6 +31,8 @@ def climb(visit: Visit, options: Options) -> JobResult:
     planning = options.check_only or visit.dry_run
     diagnosis = diagnose(visit, quick=False, agreement_check="always" if planning else "last")
     if diagnosis.health is not Health.DAMAGED:
+        if diagnosis.healthy and diagnosis.quick:
+            raise DeferredError(f"No damage was seen, and nothing was changed. {diagnosis.notes[-1]}")
         if diagnosis.healthy:
             return JobResult(
                 summary="Already healthy; nothing was changed.", figures={"rung": "already_healthy"} | row_counts(visit)

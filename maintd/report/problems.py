@@ -170,4 +170,6 @@ def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
                 yield Problem("bad_copy", title, text, command(target, words), check)
             continue
         title = f"the doctor's {check.replace('_', ' ')} check has found a problem"
+        if check == "start":
+            title = "the application is still stopped"
         yield Problem("surroundings", title, text, command(target, "doctor"), check)

@@ -14,7 +14,17 @@ BLOCK_BYTES = 4_000
 SMALL_ROWS_PER_STEP = 500
 FORMAT_VERSION = 4
 """Of an index from which nothing has been securely deleted; every SQLite with FTS5 reads it."""
-SETTINGS = ("automerge", "crisismerge", "deletemerge", "hashsize", "pgsz", "rank", "secure-delete", "usermerge")
+SETTINGS = (
+    "automerge",
+    "crisismerge",
+    "deletemerge",
+    "hashsize",
+    "insttoken",
+    "pgsz",
+    "rank",
+    "secure-delete",
+    "usermerge",
+)
 
 
 def shadow_table(index: SearchIndex, part: str, name: str) -> Definition:

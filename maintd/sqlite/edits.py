@@ -1,11 +1,12 @@
 """Adding and deleting rows so that every search index stays as the application's own SQLite would have it."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
-from maintd.sqlite import nul, sqltext
+from maintd.sqlite import fts, nul, sqltext
 from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
-from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.fts import SearchIndex, Source
 from maintd.sqlite.relations import Selection
 from maintd.sqlite.schema import name_list
 
@@ -18,16 +19,20 @@ class Editor:
         self._cuts_at_nul = cuts_at_nul
 
     def delete(self, writer: Connection, selection: Selection, *args: Any) -> int:
-        for index, key in self._fed_by(selection.table):
-            nul.before_delete(writer, index, column(writer, f"SELECT {key} FROM {selection.source('main')}", *args))
-        writer.execute(selection.delete(), args)
-        return writer.changes()
+        with ExitStack() as stack:
+            for index, key in self._fed_by(selection.table):
+                ids = column(writer, f"SELECT {key} FROM {selection.source('main')}", *args)
+                nul.before_delete(writer, stack.enter_context(nul.sparing_text(writer, index, ids)), ids)
+            writer.execute(selection.delete(), args)
+            return writer.changes()
 
     def insert(self, writer: Connection, table: str, statement: str, *args: Any) -> int:
         fed = self._fed_by(table)
         added = rows(writer, f"{statement} RETURNING {', '.join(key for _, key in fed) or 1}", *args)
         for at, (index, _) in enumerate(fed):
-            nul.after_insert(writer, index, [keys[at] for keys in added], self._cuts_at_nul)
+            ids = [keys[at] for keys in added]
+            with nul.sparing_text(writer, index, ids) as spared:
+                nul.after_insert(writer, spared, ids, self._cuts_at_nul)
         return len(added)
 
     def update(self, writer: Connection, selection: Selection, changes: str, *args: Any) -> bool:
@@ -63,7 +68,14 @@ class Editor:
     def _fed_by(self, table: str) -> list[tuple[SearchIndex, str]]:
         """Each with the table's column that is its rowid."""
         return [
-            (index, quote(index.option("content_rowid") or index.source.key))
+            (index, quote(_key(index, index.source)))
             for index in self._indexes
             if index.source and any(trigger.table.lower() == table.lower() for trigger in index.triggers)
         ]
+
+
+def _key(index: SearchIndex, source: Source) -> str:
+    """An index that is its own source knows of no table, but its trigger does."""
+    if source == index.own_copy() and (feed := fts.feed(index)):
+        return feed.source.key
+    return index.option("content_rowid") or source.key

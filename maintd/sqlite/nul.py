@@ -5,11 +5,12 @@ corrupt under the other, and deleting a row by the wrong rule does corrupt it. G
 cut at the NUL yields exactly the old tokens, so that is how we check, delete and rebuild such rows.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from maintd.sqlite.connection import LIBRARY_VERSION, Connection, among, column, listed, quote, rows
-from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.schema import name_list
+from maintd.sqlite.fts import SearchIndex, Source
+from maintd.sqlite.schema import OURS, name_list
 from maintd.sqlite.segments import varints
 
 FIRST_READING_ON = 3_048_000
@@ -86,6 +87,24 @@ def after_insert(connection: Connection, index: SearchIndex, ids: Iterable[int],
         _reindex(connection, index, new, cutting=True)
         if index.inline:
             _set_own_copy(connection, index, new, cutting=False)
+
+
+@contextmanager
+def sparing_text(connection: Connection, index: SearchIndex, ids: list[int]) -> Iterator[SearchIndex]:
+    """For `before_delete` and `after_insert`, which cut an index's own text and take it back from the source.
+
+    An index that is its own source is given a copy for one. A row that is still there afterwards is whole again.
+    """
+    if index.source != index.own_copy() or not (with_nul := rules_used(connection, index, ids)):
+        yield index
+        return
+    aside, content = f"temp.{quote(OURS + index.name)}", index.shadow("content")
+    connection.execute(f"CREATE TABLE IF NOT EXISTS {aside} (id INTEGER PRIMARY KEY, {', '.join(index.values)})")
+    connection.execute(f"INSERT INTO {aside} SELECT * FROM {index.rows} WHERE id {among()}", (listed(with_nul),))
+    yield index.with_source(Source(f"SELECT * FROM {aside}"))
+    is_cut = " AND ".join(f"own.{value} IS {cut(f'whole.{value}')}" for value in index.values)
+    both = f"{aside} AS whole JOIN {content} AS own USING (id)"
+    connection.execute(f"REPLACE INTO {content} SELECT whole.* FROM {both} WHERE {is_cut}; DELETE FROM {aside}")
 
 
 def _values(index: SearchIndex, cutting: bool) -> str:

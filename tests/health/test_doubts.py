@@ -87,3 +87,32 @@ def test_an_edit_by_the_application_is_not_taken_back(store, target):
     app.sql(store, "DELETE FROM messages_fts_docsize")
     assert managed.repair(target).figures["rungs"] == ["rebuild_fts"]
     assert [text for _, text in app.sql(store, TEXT)] == [FLIPPED]
+
+
+@pytest.mark.parametrize("older", ["", "CREATE TABLE other (x)"], ids=["row", "table"])
+def test_a_row_that_is_newer_than_the_backup_is_named_too(tmp_path, make_target, older):
+    path = tmp_path / "app.db"
+    app.script(path, older or wounds.notes())
+    managed.run(make_target(path), "backup")
+    app.script(path, f"{wounds.notes() if older else ''} INSERT INTO notes VALUES (900, 'late-x', 'new')")
+    wounds.alter_row(path, "notes", b"late-x", b"late-y")
+    assert managed.repair(make_target(path)).figures["rows_in_doubt"] == {"notes_by_tag": [900]}
+
+
+def test_a_row_that_the_backup_bears_out_is_not_in_doubt(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, wounds.notes())
+    managed.run(make_target(path), "backup")
+    wounds.alter_row(path, "notes_by_tag", b"tag77x", b"tag77y")
+    figures = managed.repair(make_target(path)).figures
+    assert (figures["rungs"], figures.get("rows_in_doubt")) == (["reindex"], None)
+
+
+def test_a_message_that_is_newer_than_the_backup_is_named_too(make_store, make_target):
+    store = make_store("0.19.0", sessions=16, messages=64)
+    managed.run(make_target(store), "backup")
+    with app.App(store) as hermes:
+        add_session(hermes, "bank", 1, texts=[TRUE])
+    ((row, _),) = app.sql(store, TEXT)
+    flip(store)
+    assert managed.repair(make_target(store)).figures["rows_in_doubt"]["messages_fts"] == [row]

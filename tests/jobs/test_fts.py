@@ -66,10 +66,11 @@ def test_it_rebuilds_from_the_source_and_keeps_the_indexes_settings(store, make_
     app.script(
         store,
         "DELETE FROM messages_fts WHERE rowid < 50;"
-        "INSERT INTO messages_fts (messages_fts, rank) VALUES ('automerge', 8)",
+        "INSERT INTO messages_fts (messages_fts, rank) VALUES ('automerge', 8);"
+        "INSERT INTO messages_fts_config VALUES ('insttoken', 1)",  # as a newer SQLite would
     )
     managed.run(make_target(store), "fts")
-    assert app.sql(store, "SELECT * FROM messages_fts_config") == [("automerge", 8), ("version", 4)]
+    assert app.sql(store, "SELECT * FROM messages_fts_config") == [("automerge", 8), ("insttoken", 1), ("version", 4)]
     stores.assert_sound(store)
 
 

@@ -7,6 +7,9 @@ import pytest
 
 from maintd import app_service, state
 from maintd.doctor import service
+from maintd.model import now
+from maintd.report import history
+from maintd.report.problems import find
 from maintd.restore import store as restoring
 from tests.support import app, managed
 from tests.support.app import App
@@ -100,6 +103,23 @@ def test_nothing_is_restored_if_the_stop_command_fails(notes, make_target, comma
     app.script(notes, more_notes(1))
     assert "exit code 7" in restore(make_target(notes, **commands("sys.exit(7)")), expect=1).summary
     assert (commands.trace(), app.value(notes, COUNT)) == (["stop", "start"], 501)
+
+
+def test_an_application_that_does_not_start_again_fails_the_run_and_stays_in_status(notes, make_target, tmp_path):
+    mended = tmp_path / "mended"
+    target = make_target(notes, stop_command=("true",), start_command=("test", "-e", str(mended)))
+
+    def problems():
+        return [problem.detail for problem in find(target, history.standing(target), now()) if problem.job == "start"]
+
+    managed.run(target, "backup")
+    assert restore(target, expect=1).status == "ok"
+    managed.check(target, quick=True)
+    (problem,) = problems()
+    assert "start_command" in problem
+    mended.touch()
+    managed.check(target, quick=True)
+    assert problems() == []
 
 
 def test_the_doctor_finds_a_missing_command_and_a_missing_systemd(notes, make_target, monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from freezegun import freeze_time
 
-from maintd import runner, state
+from maintd import files, runner, state
 from maintd.backups import catalog, raw_copies
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
@@ -22,6 +22,11 @@ def test_a_healthy_store_ends_at_once(store, make_target):
     assert managed.repair(make_target(store)).figures == {"rung": "already_healthy", "sessions": 150, "messages": 1200}
     assert store.read_bytes() == before
     assert raw_copies.copies(make_target(store)) == []
+
+
+def test_a_store_that_cannot_be_checked_in_full_is_not_called_healthy(store, make_target, monkeypatch):
+    monkeypatch.setattr(files, "RESERVE_BYTES", 2**60)
+    assert "The check is incomplete" in managed.repair(make_target(store), expect=75).summary
 
 
 @pytest.mark.parametrize(
