@@ -78,6 +78,11 @@ def _climb(case: Case) -> JobResult:
         return _failed(case, str(error), list(tried.values()), error.exit_code)
     if case.diagnosis.health is Health.DAMAGED:
         summary = f"{visit.target.path} is still damaged: {case.diagnosis.summary()}.{obstacle} Run `maintd restore`."
+        if case.diagnosis.quick and not obstacle:  # a restore would give up rows that may be sound by now
+            summary = (
+                f"{visit.target.path} counts as damaged, because the check after the repair could not finish. "
+                "Run `maintd check` with the application stopped, and with room on the disk for a copy."
+            )
         return _failed(case, summary, list(tried.values()), Exit.ATTENTION)
     if not case.diagnosis.healthy:
         return _failed(case, verdict(case.diagnosis), list(tried.values()), Exit.ATTENTION)

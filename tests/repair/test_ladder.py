@@ -268,3 +268,15 @@ def test_another_applications_indexes_heal(tmp_path, make_target):
     assert [app.sql(path, f"SELECT * FROM {t} WHERE {t} MATCH 'copy'") for t in ("own", "old")] == [
         [("the only copy",)]
     ] * 2
+
+
+def test_no_restore_is_advised_after_a_repair_that_could_only_not_be_checked(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, wounds.notes(3000))
+    wounds.zero_page(path, "notes_by_tag")
+    assert not managed.check(make_target(path)).healthy
+    with App(path) as holder:
+        holder.sql("PRAGMA schema_version")
+        summary = managed.repair(make_target(path, vacuum=VacuumSettings(1e-6)), expect=3).summary
+    assert "maintd check" in summary and "maintd restore" not in summary
+    assert managed.check(make_target(path)).healthy
