@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from maintd.errors import BadCopyError
-from maintd.points.build import varint
 from maintd.points.facts import Facts, Flat
 from maintd.points.frames import ROWID, Body, Edit
 from maintd.profiles.erasure import Erasure, Field, Key
 from maintd.sqlite.connection import Connection, open_memory, quote, rows
 from maintd.sqlite.pages import record
+from maintd.sqlite.pages.record import pack_varint
 from maintd.sqlite.schema import Schema, Shape
 
 _ROWID_ITSELF = -1
@@ -66,9 +66,11 @@ def _with_null(payload: bytes, place: int) -> bytes:
     sizes = [(serial - 12) // 2 if serial >= 12 else (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)[serial] for serial in serials]
     start = end + sum(sizes[:place])
     serials[place] = 0
-    header = b"".join(map(varint, serials))
-    size = next(size for size in range(len(header) + 1, len(header) + 10) if len(varint(size)) + len(header) == size)
-    return varint(size) + header + payload[end:start] + payload[start + sizes[place] :]
+    header = b"".join(map(pack_varint, serials))
+    size = next(
+        size for size in range(len(header) + 1, len(header) + 10) if len(pack_varint(size)) + len(header) == size
+    )
+    return pack_varint(size) + header + payload[end:start] + payload[start + sizes[place] :]
 
 
 class Sieve:

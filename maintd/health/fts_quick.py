@@ -26,10 +26,9 @@ def parts(index: SearchIndex, stored: Schema) -> str | None:
 
 def structure(connection: Connection, index: SearchIndex) -> str | None:
     """Finds rows of `_idx` that belong to no segment: they fail a later write, and no check of SQLite's sees them."""
-    block = f"SELECT block FROM {index.shadow('data')} WHERE id = ?"
     try:
-        segments = parse_structure(value(connection, block, STRUCTURE_ID))
-        averages = value(connection, block, AVERAGES_ID)
+        segments = parse_structure(index.block(connection, STRUCTURE_ID))
+        averages = index.block(connection, AVERAGES_ID)
         if not isinstance(averages, bytes):
             return "its totals are missing"
         totals = varints(averages) or [0] * (len(index.columns) + 1)
@@ -48,7 +47,7 @@ def structure(connection: Connection, index: SearchIndex) -> str | None:
     for segment in (segment for segment in segments if segment.leaf_ids):
         if segment.id not in in_idx:
             return f"segment {segment.id} is missing from {index.name}_idx"
-        if any(value(connection, block, leaf) is None for leaf in (segment.leaf_ids[0], segment.leaf_ids[-1])):
+        if any(index.block(connection, leaf) is None for leaf in (segment.leaf_ids[0], segment.leaf_ids[-1])):
             return f"segment {segment.id} has lost pages"
     if len(totals) != len(index.columns) + 1:
         return "its totals are garbled"
@@ -63,7 +62,7 @@ def structure(connection: Connection, index: SearchIndex) -> str | None:
 def opens(connection: Connection, index: SearchIndex) -> str | None:
     """All that DROP TABLE needs of it."""
     try:
-        parse_structure(value(connection, f"SELECT block FROM {index.shadow('data')} WHERE id = ?", STRUCTURE_ID))
+        parse_structure(index.block(connection, STRUCTURE_ID))
     except ValueError:
         return "its structure record is garbled"
     value(connection, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")

@@ -3,27 +3,30 @@
 import errno
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO
 
 from maintd import files
 from maintd.control import Control
 from maintd.errors import NoSpaceError
-from maintd.points.build import Builder, varint
 from maintd.points.chain import Point, replay
-from maintd.points.facts import MASTER, Facts
+from maintd.points.facts import MASTER, Facts, Header
 from maintd.points.frames import ROWID
 from maintd.sqlite import faults, raw
 from maintd.sqlite.connection import Connection, cap_growth, open_scratch, quote, rows, transaction, value
 from maintd.sqlite.pages import record
+from maintd.sqlite.pages.master import ENCODINGS
+from maintd.sqlite.pages.record import pack_varint
+from maintd.sqlite.pagewriter import LARGEST_ROOT, PageWriter, first_page
 from maintd.sqlite.schema import OURS, surgery
 
 _LENGTH_BYTES = 4
 _PROGRESS_ENTRIES = 1_000
 _PROGRESS_OPS = 10_000
 _SIX_BYTE_INTEGER = 5
+_INCREMENTAL = 2
 
 
 def materialise(point: Point, out: Path, control: Control, *, like: Path | None = None) -> Facts:
@@ -39,7 +42,7 @@ def materialise(point: Point, out: Path, control: Control, *, like: Path | None 
             control.step("reading the points")
             facts, trees = replay(point, spill.put, control)
             control.step("writing the rows", sum(facts.entries.values()))
-            unfilled = write_trees(Builder(file, out.parent, facts.header), facts, trees, spill)
+            unfilled = write_trees(file, out.parent, facts, trees, spill)
         control.step("indexing", len(unfilled))
         _fill_indexes(out, unfilled, control)
     except BaseException as error:
@@ -88,8 +91,10 @@ class Spill:
         return self._file.read(int.from_bytes(self._file.read(_LENGTH_BYTES)))
 
 
-def write_trees(builder: Builder, facts: Facts, trees: dict[str, bytearray], spill: Spill) -> list[str]:
-    """Returns the names of the indexes that it left empty."""
+def write_trees(file: BinaryIO, folder: Path, facts: Facts, trees: dict[str, bytearray], spill: Spill) -> list[str]:
+    """Into an empty file. Returns the names of the indexes that it left empty."""
+    file.write(_first_page(facts.header))
+    writer = PageWriter(file, folder)
     master, roots, omitted = [], {}, set(facts.omitted)
     for entry in spill.get(trees[MASTER]):
         if ROWID.unpack_from(entry)[0] in omitted:
@@ -99,14 +104,38 @@ def write_trees(builder: Builder, facts: Facts, trees: dict[str, bytearray], spi
         name, root = row.values[1], row.values[3]
         assert isinstance(name, bytes)
         if root:
-            root = roots[name.decode(facts.header.encoding)] = builder.new_root()
+            tree = name.decode(facts.header.encoding)
+            root = roots[tree] = writer.add_root(is_table=facts.trees.get(tree, False))
             entry = entry[: ROWID.size] + _master_record(row, root)
         master.append(entry)
-    builder.write_tree(1, True, master)
-    for table, number in roots.items():
-        builder.write_tree(number, facts.trees.get(table, False), spill.get(trees.get(table, bytearray())))
-    builder.finish()
+    writer.fill_table(1, _rows(master))
+    for tree, number in roots.items():
+        entries = spill.get(trees.get(tree, bytearray()))
+        if facts.trees.get(tree):
+            writer.fill_table(number, _rows(entries))
+        else:
+            writer.fill_index(number, entries)
+    writer.finish()
     return [name for name in roots if name not in facts.trees]
+
+
+def _rows(entries: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
+    return ((ROWID.unpack_from(entry)[0], memoryview(entry)[ROWID.size :]) for entry in entries)
+
+
+def _first_page(header: Header) -> bytes:
+    fields = {
+        24: 1,  # the change counter, which must equal that at 92 for the page count to hold
+        40: 1,  # the schema cookie
+        44: header.schema_format,
+        LARGEST_ROOT: bool(header.auto_vacuum),
+        56: ENCODINGS.index(header.encoding) + 1,
+        60: header.user_version,
+        64: header.auto_vacuum == _INCREMENTAL,
+        68: header.application_id,
+        92: 1,
+    }
+    return first_page(header.page_size, header.page_size - header.reserved_bytes, fields)
 
 
 def _master_record(row: record.Record, root: int) -> bytes:
@@ -114,14 +143,14 @@ def _master_record(row: record.Record, root: int) -> bytes:
     serials, body = b"", b""
     for field in (*row.values[:3], root, *row.values[4:]):
         if isinstance(field, bytes):
-            serials += varint(2 * len(field) + 13)
+            serials += pack_varint(2 * len(field) + 13)
             body += field
         elif field is None:
-            serials += varint(0)
+            serials += pack_varint(0)
         else:
-            serials += varint(_SIX_BYTE_INTEGER)
+            serials += pack_varint(_SIX_BYTE_INTEGER)
             body += root.to_bytes(6)
-    return varint(1 + len(serials)) + serials + body
+    return pack_varint(1 + len(serials)) + serials + body
 
 
 def _fill_indexes(path: Path, names: list[str], control: Control) -> None:

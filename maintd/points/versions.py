@@ -15,7 +15,6 @@ from xxhash import xxh3_64_intdigest
 from maintd import files
 from maintd.control import Control
 from maintd.errors import BadCopyError
-from maintd.points.build import Builder
 from maintd.points.chain import TOKEN_BYTES, Chain, Point, apply
 from maintd.points.facts import MASTER, Facts, Flat, unflatten
 from maintd.points.frames import ROWID, Edit, Frame
@@ -58,7 +57,7 @@ class Versions:
                 for facts, trees in self._fold(chain, first.number if chain == first.chain else 0, spill):
                     raw.remove(self._heap)
                     with files.create(self._heap) as file:
-                        write_trees(Builder(file, self._heap.parent, facts.header), facts, trees, spill)
+                        write_trees(file, self._heap.parent, facts, trees, spill)
                     yield facts
         raw.remove(self._heap)
 

@@ -3,11 +3,11 @@
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from maintd.sqlite import raw
+from maintd.sqlite import locks, raw
 from maintd.sqlite.pages.logs import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
 
 _HEADER = struct.Struct("=I4xIBxHI4xII8s8x")
@@ -73,23 +73,8 @@ def opened_wal(database: Path) -> Iterator[int]:
 
 
 def _read_shm(database: Path, amount: int, offset: int) -> bytes:
-    """Closing a descriptor of the `-shm` file would drop this process's locks on it.
-
-    So while SQLite has one we borrow that. While it has none there are no locks, unless another thread connects now.
-    """
-    shm = raw.sidecar(database, "-shm")
     try:
-        wanted = shm.stat()
-        for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
-            if _is_open_on(descriptor, wanted):
-                return os.pread(descriptor, amount, offset)
-        with shm.open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), amount, offset)
+        with locks.descriptor_on(raw.sidecar(database, "-shm")) as shm:
+            return os.pread(shm, amount, offset)
     except (FileNotFoundError, NotADirectoryError, PermissionError):  # SQLite will say what is wrong
         return b""
-
-
-def _is_open_on(descriptor: int, file: os.stat_result) -> bool:
-    with suppress(OSError):  # one of them was the listing's own
-        return os.path.samestat(os.fstat(descriptor), file)
-    return False

@@ -172,9 +172,10 @@ def _column_names(sql: str) -> list[str]:
     opening = sqltext.find(tokens, "(")
     items = [] if opening is None else sqltext.arguments(tokens, opening)
     constraints = ("CONSTRAINT", "PRIMARY", "UNIQUE", "CHECK", "FOREIGN")
-    return ["" if item[0].word in constraints else item[0].name.lower() for item in items[:-1]] + (
-        [items[-1][0].name.lower()] if items and len(items[-1]) > 1 and items[-1][0].word not in constraints else []
-    )
+    names = ["" if item[0].word in constraints else item[0].name.lower() for item in items]
+    if names and (len(items[-1]) == 1 or not names[-1]):  # a lone word at the end may be cut short
+        names.pop()
+    return names
 
 
 def _left_out(searches: list[SearchIndex], profile: Profile) -> set[str]:

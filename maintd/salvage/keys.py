@@ -98,11 +98,7 @@ def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
         loader.site.survey.control.check()
         if ABSENT not in record.kinds[: len(table.key)] and loader.identity(None, record) not in found:
             key = rank(record)
-            if (
-                key is not None
-                and _within(key, gaps)
-                and not _within(key, [span for span in found_again if None not in span])
-            ):
+            if key is not None and _within(key, gaps) and not _within(key, found_again):
                 yield record
 
 

@@ -187,16 +187,19 @@ def _merge(
     start = 0
     for entry in [*known, ()]:
         if entry is None or (entry and places.get(entry, -1) < start):
-            between += [] if entry is None and between[-1:] == [None] else [entry]
+            if entry is not None or between[-1:] != [None]:
+                between.append(entry)
             continue
         stop = places[entry] if entry else len(older)
         if not any(between):
             merged += [old for old in older[start:stop] if old in anywhere or (between and old in in_gaps)]
-        for other in between if any(between) else ():
-            if other:
-                merged.append(other)
-            elif between.count(None) == 1:
-                merged += [old for old in older[start:stop] if old in in_gaps]
-        merged += [entry] if entry else []
+        else:
+            for other in between:
+                if other:
+                    merged.append(other)
+                elif between.count(None) == 1:
+                    merged += [old for old in older[start:stop] if old in in_gaps]
+        if entry:
+            merged.append(entry)
         between, start = [], stop + 1
     return merged

@@ -108,7 +108,8 @@ class Orphanage:
             survey.claim(best[0], page, orphan=True)
             # It could as well be a stray copy, written over a page that mattered.
             self._left.unexplained += best[0].root > 0
-            best[0].pages.extend([page.number] if best[0].is_table else [])
+            if best[0].is_table:
+                best[0].pages.append(page.number)
             return True
         if loader is None or len(best) > 1 or (claims[best[0]][0] < LISTED and self._is_copy(page, homes)):
             return False
@@ -125,7 +126,8 @@ class Orphanage:
             self._site.store.execute("INSERT OR IGNORE INTO work.spans VALUES (?, ?, ?)", (tree.id, low, high))
         elif page.is_leaf:
             first, last = (survey.read(tree, page, page.cells[at])[0] for at in (0, -1))
-            loader.adopted += [(first, last)] if first and last and first.whole and last.whole else []
+            if first and last and first.whole and last.whole:
+                loader.adopted.append((first, last))
         loader.take(page, page.cells)
         return True
 

@@ -68,12 +68,18 @@ class SalvageReport(Struct):
 
 
 def _describe(name: str, table: TableReport) -> str:
-    parts = [f"loses {'at least ' if table.maybe_more_lost else ''}{table.lost:,}"] if table.lost else []
-    parts += ["may have lost some"] if table.maybe_more_lost and not table.lost else []
-    parts += [f"takes {table.from_backup:,} from the backup"] if table.from_backup else []
-    parts += [f"has {table.rebuilt:,} rebuilt from the search index"] if table.rebuilt else []
-    parts += [f"has {table.rejected:,} set aside"] if table.rejected else []
-    return f"{name} {_listed([f'keeps {table.kept:,} rows', *parts])}"
+    parts = [f"keeps {table.kept:,} rows"]
+    if table.lost:
+        parts.append(f"loses {'at least ' if table.maybe_more_lost else ''}{table.lost:,}")
+    elif table.maybe_more_lost:
+        parts.append("may have lost some")
+    if table.from_backup:
+        parts.append(f"takes {table.from_backup:,} from the backup")
+    if table.rebuilt:
+        parts.append(f"has {table.rebuilt:,} rebuilt from the search index")
+    if table.rejected:
+        parts.append(f"has {table.rejected:,} set aside")
+    return f"{name} {_listed(parts)}"
 
 
 def _listed(parts: list[str]) -> str:

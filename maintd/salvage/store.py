@@ -17,11 +17,12 @@ from maintd.sqlite.pages.btree import Cell
 from maintd.sqlite.pages.master import ENCODINGS
 from maintd.sqlite.pages.mount import SCHEMA_FORMAT
 from maintd.sqlite.pages.tree import Tree
+from maintd.sqlite.pagewriter import LARGEST_ROOT, first_page
 from maintd.sqlite.schema import OURS, surgery
 
 PROGRESS_OPS = 100_000
 USER_VERSION, INCREMENTAL_VACUUM, APPLICATION_ID = 60, 64, 68
-_FORMAT, _CACHE_SIZE, _LARGEST_ROOT, _ENCODING = 44, 48, 52, 56
+_FORMAT, _CACHE_SIZE, _ENCODING = 44, 48, 56
 _UNREADABLE = "disk image is malformed"
 _ANY = f"{OURS}any"
 """Under this name, any tree can be written to without regard to what its records mean."""
@@ -74,14 +75,17 @@ class Store:
         with files.create(self.path) as file:
             file.write(self._first_page)
         self._control.step("Copying pages", sum(len(tree.pages) for tree in wanted.values()))
-        with graft.writing(self.path, self._control) as writer:
+        with graft.writing(self.path) as writer:
             for definition in self._definitions(self._models):
                 is_table = definition.type == "table" and (
                     definition.name in _OWN_TABLES or plan.trees[definition.name][0].has_rowids
                 )
                 self.roots[definition.name] = writer.add_root(is_table=is_table)
             image = plan.survey.image
-            self.grafted = {name: writer.graft(image, tree.root, self.roots[name]) for name, tree in wanted.items()}
+            self.grafted = {
+                name: graft.copy_tree(writer, self.roots[name], image, tree.root, self._control)
+                for name, tree in wanted.items()
+            }
 
     def _examine(self) -> set[str]:
         self._control.step("Checking the copied tables")
@@ -161,16 +165,16 @@ class Store:
                 blanks = ((rowid, *_blank(size)) for _, (rowid, size, *_) in cells)
                 db.executemany(f"REPLACE INTO {_ANY} (rowid, a, b) VALUES (?, ?, zeroblob(?))", blanks)
             self._define(db, self._definitions(self._models))
-        with graft.writing(self.path, self._control) as writer:
+        with graft.writing(self.path) as writer:
             for name, payloads in replaced.items():
                 writer.fill_index(self.roots[name], payloads)
             for name, cells in long_rows.items():
                 for page, cell in cells:
-                    writer.overwrite(self.roots[name], self._plan.survey.image, page, cell)
+                    graft.copy_record(writer, self.roots[name], self._plan.survey.image, page, cell, self._control)
 
     def add_checksums(self) -> None:
-        with graft.writing(self.path, self._control) as writer:
-            writer.add_checksums()
+        with graft.writing(self.path) as writer:
+            graft.add_checksums(writer, self._control)
 
 
 def _is_unreadable(db: Connection, table: str) -> bool:
@@ -207,7 +211,6 @@ def _records_fit(plan: Plan, tree: Tree) -> bool:
 def _first_page(plan: Plan, backup: Backup) -> bytes:
     """Of an empty database with the damaged one's settings. Without a header, those come from the backup."""
     source, auto_vacuum = plan.survey.image, plan.survey.auto_vacuum
-    size = source.page_size
     if source.header:
         known = source.header.data
     else:
@@ -215,15 +218,10 @@ def _first_page(plan: Plan, backup: Backup) -> bytes:
     fields = {at: btree.u32(known, at) for at in (_FORMAT, _CACHE_SIZE, USER_VERSION, APPLICATION_ID)}
     if not 1 <= fields[_FORMAT] <= SCHEMA_FORMAT:
         fields[_FORMAT] = SCHEMA_FORMAT
-    is_full = btree.u32(known, _LARGEST_ROOT) and not btree.u32(known, INCREMENTAL_VACUUM)
+    is_full = btree.u32(known, LARGEST_ROOT) and not btree.u32(known, INCREMENTAL_VACUUM)
     fields |= {
-        _LARGEST_ROOT: auto_vacuum,
+        LARGEST_ROOT: auto_vacuum,
         INCREMENTAL_VACUUM: auto_vacuum and not is_full,
         _ENCODING: ENCODINGS.index(plan.master.encoding or ENCODINGS[0]) + 1,
     }
-    page = bytearray(size)
-    page[:24] = raw.MAGIC + (size % 65_535).to_bytes(2) + bytes([1, 1, size - source.usable, 64, 32, 32])
-    for at, field in fields.items():
-        page[at : at + 4] = int(field).to_bytes(4)
-    page[100:108] = bytes([btree.TABLE_LEAF, 0, 0, 0, 0, *(source.usable % 65_536).to_bytes(2), 0])
-    return bytes(page)
+    return first_page(source.page_size, source.usable, fields)

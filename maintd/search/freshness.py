@@ -41,8 +41,6 @@ def is_compact(connection: Connection, index: SearchIndex) -> bool:
 
 def _segments(connection: Connection, index: SearchIndex) -> list[Segment] | None:
     try:
-        return parse_structure(
-            value(connection, f"SELECT block FROM {index.shadow('data')} WHERE id = ?", STRUCTURE_ID)
-        )
+        return parse_structure(index.block(connection, STRUCTURE_ID))
     except ValueError:
         return None

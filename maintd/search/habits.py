@@ -32,7 +32,7 @@ def _holds_reals(connection: Connection, index: SearchIndex) -> bool:
 def _leaves_rows_out(connection: Connection, index: SearchIndex) -> bool:
     """Only if the index's own two counts agree, as they would not after damage."""
     try:
-        totals = varints(value(connection, f"SELECT block FROM {index.shadow('data')} WHERE id = ?", AVERAGES_ID))
+        totals = varints(index.block(connection, AVERAGES_ID))
     except (TypeError, ValueError):
         return False
     indexed = totals[0] if totals else 0

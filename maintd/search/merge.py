@@ -6,7 +6,7 @@ Every commit leaves a whole index. A merge that is cut off is taken up by the ap
 from collections.abc import Iterator
 
 from maintd.sqlite import segments
-from maintd.sqlite.connection import Connection, quote, value
+from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
@@ -49,7 +49,7 @@ def _spare_the_application(writer: Connection, index: SearchIndex, *, done: bool
     FTS5 holds no copy of the record after a merge command, and other connections read it anew in each transaction.
     """
     data = index.shadow("data")
-    record = value(writer, f"SELECT block FROM {data} WHERE id = ?", segments.STRUCTURE_ID)
+    record = index.block(writer, segments.STRUCTURE_ID)
     eased = segments.with_count_reset(record)
     if done:
         eased = segments.with_top_lowered(eased)

@@ -4,10 +4,11 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from maintd.model import Definition
 from maintd.sqlite import sqltext
-from maintd.sqlite.connection import literal, open_memory, quote
+from maintd.sqlite.connection import Connection, literal, open_memory, quote, value
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, is_virtual
 
@@ -146,6 +147,10 @@ class SearchIndex:
 
     def shadow(self, part: str) -> str:
         return quote(f"{self.name}_{part}")
+
+    def block(self, connection: Connection, id: int) -> Any:
+        """One record of an FTS5 index. After damage it may be None, or of any type."""
+        return value(connection, f"SELECT block FROM {self.shadow('data')} WHERE id = ?", id)
 
     def objects(self, schema: Schema) -> list[Definition]:
         """Everything that goes when the index is left out."""

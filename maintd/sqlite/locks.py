@@ -39,7 +39,7 @@ def _borrow(file: Path) -> int | None:
 
 
 @contextmanager
-def _descriptor(file: Path) -> Iterator[int]:
+def descriptor_on(file: Path) -> Iterator[int]:
     """Closing a descriptor drops this process's locks, so SQLite's is borrowed. While it has none there are none."""
     if (borrowed := _borrow(file)) is not None:
         yield borrowed
@@ -52,7 +52,7 @@ def held_by_another(file: Path, byte: int) -> Lock | None:
     """One of the locks that other processes have on that byte. Only Linux is asked."""
     if sys.platform != "linux":
         return None
-    with suppress(OSError), _descriptor(file) as descriptor:
+    with suppress(OSError), descriptor_on(file) as descriptor:
         answer = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
         kind, *_, pid = _FLOCK.unpack(answer)
         if kind != fcntl.F_UNLCK:
@@ -66,7 +66,7 @@ def without_backfill(shm: Path) -> Iterator[None]:
     with ExitStack() as stack:
         if sys.platform == "linux":
             with suppress(OSError):
-                descriptor = stack.enter_context(_descriptor(shm))
+                descriptor = stack.enter_context(descriptor_on(shm))
 
                 def set_lock(kind: int) -> None:
                     # It belongs to the descriptor, so it leaves the same lock of our own readers as it is.

@@ -9,7 +9,7 @@ import filecmp
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,6 +159,15 @@ class Header:
     def library_version(self) -> int:
         """Of the SQLite that last wrote the first page."""
         return self._number(96)
+
+
+def new_header(page_size: int, usable: int, fields: Mapping[int, int]) -> bytes:
+    """In rollback-journal mode. `fields` are its 32-bit numbers, by offset."""
+    header = bytearray(HEADER_BYTES)
+    header[:24] = MAGIC + (page_size % 65_535).to_bytes(2) + bytes([1, 1, page_size - usable, 64, 32, 32])
+    for offset, number in fields.items():
+        header[offset : offset + 4] = (number % 2**32).to_bytes(4)
+    return bytes(header)
 
 
 def _version(path: Path, parts: dict[str, Path]) -> tuple[object, ...]:

@@ -20,7 +20,7 @@ class Use(Enum):
     UNKNOWN = auto()
 
 
-def use_in(path: Path) -> Use:
+def _use_in(path: Path) -> Use:
     """Going by the first page."""
     header = raw.Header.of(path)
     if not (header.valid and header.reserved_bytes):
@@ -39,11 +39,16 @@ def has_right_checksum(page: bytes) -> bool:
 
 
 def checksum(page: bytes) -> bytes:
-    first = second = 0
-    for one, other in struct.iter_unpack("<II", page[:-CHECKSUM_BYTES]):
+    return struct.pack("<II", *running_sums("<", page[:-CHECKSUM_BYTES], (0, 0)))
+
+
+def running_sums(byte_order: str, data: bytes, start: tuple[int, int]) -> tuple[int, int]:
+    """The WAL's checksum, which the extension has taken over."""
+    first, second = start
+    for one, other in struct.iter_unpack(f"{byte_order}II", data):
         first = (first + one + second) & _WORD
         second = (second + other + first) & _WORD
-    return struct.pack("<II", first, second)
+    return first, second
 
 
 @functools.cache
@@ -61,11 +66,11 @@ def checksum_vfs() -> str | None:
 
 
 def vfs_for(path: Path) -> str | None:
-    return checksum_vfs() if use_in(path) is Use.CHECKSUMS else None
+    return checksum_vfs() if _use_in(path) is Use.CHECKSUMS else None
 
 
 def against_writing(path: Path) -> str | None:
-    use = use_in(path)
+    use = _use_in(path)
     if use is Use.UNKNOWN or (use is Use.CHECKSUMS and not checksum_vfs()):
         return "an extension that maintd lacks keeps data of its own at the end of every page"
     return None

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
+from maintd.sqlite.pages.record import pack_varint
+
 AVERAGES_ID, STRUCTURE_ID = 1, 10
 SEGMENT_SHIFT = 37
 """A row of `_data` has the id (segment << 37) + flags + page number."""
@@ -38,12 +40,7 @@ def varints(data: bytes) -> list[int]:
 
 
 def pack_varints(numbers: Iterable[int]) -> bytes:
-    """Of numbers below 2**56, which never need the ninth byte."""
-    packed = bytearray()
-    for number in numbers:
-        packed += bytes(number >> shift & 0x7F | 0x80 for shift in range((number.bit_length() - 1) // 7 * 7, 0, -7))
-        packed.append(number & 0x7F)
-    return bytes(packed)
+    return b"".join(map(pack_varint, numbers))
 
 
 def pack_structure(segments: list[Segment]) -> bytes:

@@ -3,8 +3,9 @@
 import pytest
 
 from maintd.control import Control
-from maintd.points import build, describe
+from maintd.points import describe
 from maintd.restore.origins import make_whole
+from maintd.sqlite import pagewriter
 from maintd.sqlite.schema import Schema
 from maintd.visit import visiting
 from tests.points.support import Scene, application, digest
@@ -67,7 +68,7 @@ def test_a_module_that_we_lack_and_objects_of_ours(blank):
 
 @pytest.mark.parametrize("auto_vacuum", [0, 1])
 def test_the_page_that_holds_the_locks_is_left_out(blank, monkeypatch, auto_vacuum):
-    monkeypatch.setattr(build, "LOCK_BYTE", 20 * 4096)
+    monkeypatch.setattr(pagewriter, "LOCK_BYTE", 20 * 4096)
     out = blank.materialise(blank.capture(f"PRAGMA auto_vacuum = {auto_vacuum}; CREATE TABLE t (a, b); {ROWS}").point)
     assert not any(out.read_bytes()[20 * 4096 : 21 * 4096])
     with application(out) as restored:

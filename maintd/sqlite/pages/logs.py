@@ -1,7 +1,6 @@
 """The WAL and the rollback journal, each read as the pages that it lays over the file."""
 
 import os
-import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +8,7 @@ from typing import BinaryIO
 from maintd.control import Control
 from maintd.sqlite.pages.btree import u32
 from maintd.sqlite.pages.geometry import PAGE_SIZES
+from maintd.sqlite.reserved import running_sums
 
 WAL_HEADER_BYTES = 32
 FRAME_HEADER_BYTES = 24
@@ -41,7 +41,7 @@ def read_wal(file: BinaryIO, control: Control, earlier: Log | None = None) -> Lo
     order, page_size = WAL_BYTE_ORDERS.get(u32(header, 0)), u32(header, 8)
     total = (u32(header, 24), u32(header, 28))
     readable = len(header) == WAL_HEADER_BYTES and page_size in PAGE_SIZES
-    if not (order and readable and total == _checksum(order, header[:24], (0, 0))):
+    if not (order and readable and total == running_sums(order, header[:24], (0, 0))):
         return Log(stranded=bool(file.read(1)))
 
     log = Log(page_size, is_wal=True)
@@ -56,7 +56,7 @@ def read_wal(file: BinaryIO, control: Control, earlier: Log | None = None) -> Lo
         control.check()
         number, commit, ours = u32(frame, 0), u32(frame, 4), frame[8:16] == header[16:24]
         if valid and ours and number:
-            total = _checksum(order, frame[:8] + frame[FRAME_HEADER_BYTES:], total)
+            total = running_sums(order, frame[:8] + frame[FRAME_HEADER_BYTES:], total)
         valid = valid and ours and number > 0 and total == (u32(frame, 16), u32(frame, 20))
         if not valid:
             # Frames of an earlier round have another salt, and those of a rollback have no commit mark.
@@ -68,14 +68,6 @@ def read_wal(file: BinaryIO, control: Control, earlier: Log | None = None) -> Lo
             log.page_count, log.end, log.seal = commit, file.tell(), header + frame[:FRAME_HEADER_BYTES]
             pending.clear()
     return log
-
-
-def _checksum(order: str, data: bytes, start: tuple[int, int]) -> tuple[int, int]:
-    first, second = start
-    for one, other in struct.iter_unpack(f"{order}II", data):
-        first = (first + one + second) & _WORD
-        second = (second + other + first) & _WORD
-    return first, second
 
 
 def read_journal(file: BinaryIO, control: Control) -> Log:

@@ -63,6 +63,16 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
     return number - (number >> 63 << 64), at + 9
 
 
+def pack_varint(number: int) -> bytes:
+    if 0 <= number < 0x80:
+        return bytes([number])
+    number %= 2**64
+    if number >> 56:
+        return bytes([*(number >> shift & 0x7F | 0x80 for shift in range(57, 7, -7)), number & 0xFF])
+    top = (number.bit_length() - 1) // 7 * 7
+    return bytes([*(number >> shift & 0x7F | 0x80 for shift in range(top, 0, -7)), number & 0x7F])
+
+
 def decode(payload: bytes, size: int) -> Record | None:
     """Read as much of a record of `size` bytes as `payload` holds. None unless its fields add up to that size."""
     try:
