@@ -165,6 +165,14 @@ class Inquiry:
         writer.execute(f"INSERT OR ABORT INTO main.{table} ({names}) SELECT {names} {chosen} {absent}", ids)
 
 
+def versions(live: Connection, doubt: Doubt) -> dict[int, tuple[object, ...]]:
+    """Those of its rows that exist, each in a form that shows any change."""
+    shape = Shape.of(live, doubt.table)
+    key, fields = quote(shape.key[0]), ", ".join(f"CAST({quote(name)} AS BLOB)" for name in shape.columns)
+    query = f"SELECT {key}, {fields} FROM main.{quote(doubt.table)} WHERE {key} {among()}"
+    return {row[0]: row for row in rows(live, query, listed(doubt.rowids))}
+
+
 def _doubt(index: str, table: str, rowids: list[int]) -> Doubt | None:
     return Doubt(index, table, sorted(set(rowids))) if rowids else None
 

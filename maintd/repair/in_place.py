@@ -1,13 +1,14 @@
 """The mild rungs, which mend the file where it lies and change none of the application's rows unasked."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from maintd import files, profiles
 from maintd.backups import raw_copies
 from maintd.errors import AttentionError
 from maintd.health import definitions, incident
-from maintd.health.doubts import BACKUP, Doubt
+from maintd.health.doubts import BACKUP, Doubt, versions
 from maintd.model import Definition, Harm
 from maintd.repair.case import Case, Rung
 from maintd.restore import undo
@@ -153,28 +154,39 @@ def _search_doubts(case: Case, *, unsettled: bool = False) -> list[Doubt]:
 
 
 def _restore_rows(case: Case) -> None:
-    backup = case.inquiry.backup
-    assert backup
-    for doubt in {str(doubt): doubt for doubt in _search_doubts(case)}.values():
+    doubts = {str(doubt): doubt for doubt in _search_doubts(case)}.values()
+    with case.visit.db.read() as reader:
+        seen = [versions(reader, doubt) for doubt in doubts]
+    for doubt in doubts:
         news = f"{doubt.index} and the backup agree with each other, and not with these rows: {doubt}."
         if not case.consents(f"{news} Take the backup's version of them?"):
             raise AttentionError(
                 f"{news} The rows themselves seem to be damaged. Nothing has been changed.",
                 "Run `maintd repair --allow-loss` to take the backup's version of them.",
             )
-        db = case.visit.db
-        with (
-            Catching(Fault.CONSTRAINT) as refused,
-            db.writer() as writer,
-            attached(writer, backup, BACKUP),
-            without_triggers(writer),
-            db.slice(),
-        ):
-            case.inquiry.put_back(writer, doubt)
-        if refused:
-            _note_doubt(case, doubt, "a constraint refuses the backup's")
-            continue
-        case.figures.setdefault("rows_from_backup", {})[doubt.table] = doubt.rowids[:1000]
+    for doubt, before in zip(doubts, seen, strict=True):
+        _put_back(case, doubt, before)
+
+
+def _put_back(case: Case, doubt: Doubt, before: dict[int, tuple[object, ...]]) -> None:
+    """A row that the application has changed or deleted since we looked is its own again."""
+    db, backup = case.visit.db, case.inquiry.backup
+    assert backup
+    with (
+        Catching(Fault.CONSTRAINT) as refused,
+        db.writer() as writer,
+        attached(writer, backup, BACKUP),
+        without_triggers(writer),
+        db.slice(),
+    ):
+        now = versions(writer, doubt)
+        doubt = replace(doubt, rowids=[id for id in doubt.rowids if now.get(id) == before.get(id)])
+        case.inquiry.put_back(writer, doubt)
+    if refused:
+        _note_doubt(case, doubt, "a constraint refuses the backup's")
+    elif doubt.rowids:
+        restored = case.figures.setdefault("rows_from_backup", {})
+        restored[doubt.table] = [*restored.get(doubt.table, []), *doubt.rowids][:1000]
         case.remarks.append(f"These rows have the backup's version again: {doubt}.")
 
 

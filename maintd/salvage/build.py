@@ -27,6 +27,8 @@ from maintd.sqlite.connection import Connection, transaction
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.pages import btree, foreign, image
 from maintd.sqlite.pages.image import Image
+from maintd.sqlite.pages.survey import Survey
+from maintd.sqlite.pages.tree import Tree
 from maintd.sqlite.schema import Schema
 
 __all__ = ["APPLICATION_ID", "INCREMENTAL_VACUUM", "PROGRESS_OPS", "USER_VERSION", "salvage"]
@@ -160,7 +162,7 @@ def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup)
     """Find the rows that the trees did not lead to. The number is that of the placeholders."""
     master, control = surveyed.master, site.survey.control
     control.step("Placing orphaned pages")
-    leftovers = Orphanage(site, loaders).place()
+    leftovers = Orphanage(site, loaders, _under_second_definitions(surveyed)).place()
     if leftovers.shapeless and (surveyed.catalog.borrowed or not master.intact):
         raise AttentionError(f"{leftovers.shapeless:,} pages hold rows that fit no definition that maintd has.", LEND)
     # A table that vanished along with its definition would have left two pages unexplained: its own and the schema's.
@@ -182,3 +184,13 @@ def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup)
         loader.note_disputes()
     gaps.fill(loaders, backup, leftovers)
     return leftovers, sum(gaps.add_placeholders(loader) for loader in loaders)
+
+
+def _under_second_definitions(surveyed: Plan) -> set[int]:
+    pages: set[int] = set()
+    for row in surveyed.master.rows:
+        first = surveyed.catalog.roots.get(row.definition.name.lower(), row.root_page)
+        if row.definition.type == "table" and row.root_page not in (0, first):
+            aside = Survey(surveyed.survey.image, surveyed.survey.control)
+            pages.update(aside.walk(Tree(row.root_page, is_table=None)).pages)
+    return pages

@@ -5,6 +5,7 @@ is adopted only where a table has a place for it and nothing speaks against it.
 """
 
 from array import array
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,10 @@ class Leftovers:
 
 
 class Orphanage:
-    def __init__(self, site: Site, loaders: list[Loader]) -> None:
+    def __init__(self, site: Site, loaders: list[Loader], defined: Container[int] = ()) -> None:
+        """`defined` are the pages to which a second definition of a table leads. No index speaks for those."""
         self._site = site
+        self._defined = defined
         self._survey = survey = site.survey
         self._loaders = {loader.tree: loader for loader in loaders}
         self._tables = {tree: table for table, tree in site.trees.values()}
@@ -199,7 +202,8 @@ class Orphanage:
             return not precious and (bool(homes) or self._survey.trees[0].intact)
         if homes and not precious:
             return True
-        return (bool(precious) and whole.issuperset(precious)) or self._is_copy(page, homes)
+        is_outvoted = bool(precious) and whole.issuperset(precious) and number not in self._defined
+        return is_outvoted or self._is_copy(page, homes)
 
     def _set_aside(self, page: Page, homes: list[Tree]) -> None:
         self._left.shapeless += page.is_table and not homes

@@ -2,6 +2,7 @@
 
 import pytest
 
+from maintd.control import Control
 from tests.support import app, managed, stores, wounds
 from tests.support.managed import add_session
 
@@ -116,3 +117,22 @@ def test_a_message_that_is_newer_than_the_backup_is_named_too(make_store, make_t
     ((row, _),) = app.sql(store, TEXT)
     flip(store)
     assert managed.repair(make_target(store)).figures["rows_in_doubt"]["messages_fts"] == [row]
+
+
+@pytest.mark.parametrize(
+    ("write", "left"), [("UPDATE messages SET content = '5 zorkmids'", ["5 zorkmids"]), ("DELETE FROM messages", [])]
+)
+def test_what_the_application_writes_while_a_person_is_asked_stands(make_store, make_target, write, left):
+    store = make_store("0.19.0", sessions=16, messages=64)
+    with app.App(store) as hermes:
+        add_session(hermes, "bank", 1, texts=[TRUE])
+    managed.run(make_target(store), "backup")
+    flip(store)
+
+    class Slow(Control):
+        def confirm(self, question):
+            app.sql(store, f"{write} WHERE session_id = 'bank'")
+            return True
+
+    managed.repair(make_target(store), control=Slow())
+    assert [text for _, text in app.sql(store, TEXT)] == left

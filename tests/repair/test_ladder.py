@@ -2,6 +2,7 @@ import shutil
 import time
 import zipfile
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from freezegun import freeze_time
@@ -280,3 +281,19 @@ def test_no_restore_is_advised_after_a_repair_that_could_only_not_be_checked(tmp
         summary = managed.repair(make_target(path, vacuum=VacuumSettings(1e-6)), expect=3).summary
     assert "maintd check" in summary and "maintd restore" not in summary
     assert managed.check(make_target(path)).healthy
+
+
+@pytest.mark.parametrize("index", ["", "CREATE INDEX by_body ON notes (body);"], ids=["bare", "indexed"])
+def test_rows_under_a_second_definition_of_a_table_are_not_dropped_unasked(tmp_path, make_target, index):
+    path = tmp_path / "app.db"
+    app.script(
+        path,
+        f"""CREATE TABLE notes (id INTEGER PRIMARY KEY, body); {index} INSERT INTO notes VALUES (1, 'first');
+        CREATE TABLE twin (id INTEGER PRIMARY KEY, body); INSERT INTO twin VALUES (2, 'only here');
+        PRAGMA writable_schema = ON;
+        UPDATE sqlite_master SET name = 'notes', tbl_name = 'notes', sql = replace(sql, 'twin', 'notes')
+        WHERE name = 'twin'""",
+    )
+    assert "--allow-loss" in managed.repair(make_target(path), expect=3).summary
+    rejected = managed.repair(make_target(path), allow_loss=True).figures["rejected_rows_file"]
+    assert "only here" in Path(rejected).read_text()
