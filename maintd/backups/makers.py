@@ -63,6 +63,7 @@ class Survey:
         local = [copy for kind in offsite.KINDS for copy in catalog.backups(target, kind) if copy.manifest]
         self._twins = {(c.path.name, c.size_bytes): provenance.maker(c.manifest) for c in local if c.manifest}
         self._known = {(socket.gethostname(), str(target.path)), *self._twins.values()}
+        self._began_here = min((copy.created_at for copy in local), default=None)
         self._tags = {provenance.tag(maker): maker for maker in self._known}
         self._unopened: set[str | None] = set()
         self._replaced_at: dict[Maker, datetime] = {}
@@ -132,7 +133,7 @@ class Survey:
                 return self._known | self._forerunners(found - own, own)
         if self.locked and not (wanted and found):
             raise self.locked
-        if len(found) > 1 or (self.series and not found):
+        if len(found) > 1 or (self.series and not found) or (not wanted and any(map(self._ran_beside, found))):
             raise self._question(found or self.series.keys())
         earlier = {one for one in self.series for later in found if self._goes_on_as(one, later)}
         return found | earlier | (set() if wanted else self._known)
@@ -145,6 +146,10 @@ class Survey:
 
     def _is_anothers(self, maker: Maker) -> bool:
         return maker not in self._known and provenance.is_anothers(self._target, maker[1])
+
+    def _ran_beside(self, maker: Maker) -> bool:
+        """By the local copies, for a machine that has sent none of its own yet."""
+        return self._began_here is not None and max(self.series[maker]).at >= self._began_here
 
     def _forerunners(self, others: set[Maker], own: set[Maker]) -> set[Maker]:
         """A machine that was replaced stopped before this one began. Two that ran side by side are not both ours."""

@@ -1,13 +1,15 @@
 import json
 import shutil
 import socket
+import subprocess
+from dataclasses import replace
 
 import pytest
 from freezegun import freeze_time
 
 from maintd.backups import catalog
 from maintd.config.settings import BackupSettings, PruneSettings
-from tests.support import app, managed, remotes, stores
+from tests.support import app, managed, remotes, stores, tools
 from tests.support.cli import maintd
 from tests.support.managed import DAY, At
 
@@ -165,3 +167,22 @@ def test_a_repair_uses_a_copy_that_only_the_remote_has(target):
     target.path.write_bytes(b"")
     assert managed.repair(target, allow_loss=True).figures["rung"] == "restore_backup"
     assert stores.contents(target.path)["messages"] == before
+
+
+def test_copies_from_before_and_after_a_key_was_set_both_restore(target, remote, tmp_path):
+    managed.run(target, "backup")
+    (plain,) = remote.names()
+    keys = (remotes.age_key(tmp_path / "first.txt"), remotes.age_key(tmp_path / "second.txt"))
+    result = managed.run(replace(target, backup=replace(target.backup, encrypt_to=keys)), "backup")["offsite"]
+    assert "still unencrypted there: 1 file" in result.summary
+    (sealed,) = (remote.folder / "hermes").glob("*.age")
+    opened = subprocess.check_output([tools.require("age"), "-d", "-i", tmp_path / "first.txt", sealed])
+    assert opened == catalog.newest_good(target).path.read_bytes()
+
+    before = stores.contents(target.path)
+    shutil.rmtree(target.path.parent)
+    assert "--identity" in maintd("restore", "--from", remote.address, expect=2).out  # and not the older one, unasked
+    maintd("restore", plain, "--from", remote.address, "--to", tmp_path / "older.db")
+    done = maintd("restore", "--from", remote.address, "--identity", tmp_path / "second.txt", "--json")
+    assert sealed.name.startswith(done.jobs["restore"]["figures"]["backup"])
+    assert stores.contents(target.path) == stores.contents(tmp_path / "older.db") == before
