@@ -158,11 +158,11 @@ def main():
     theirs = app.value(":memory:", "SELECT sqlite_version()")
     print(
         f"{os.cpu_count()} cores, Python {platform.python_version()}, "
-        f"SQLite {apsw.sqlite_lib_version()} beside {theirs}\n"
+        f"SQLite {apsw.sqlite_lib_version()} beside {theirs}"
     )
-    print("| Measure | maintd | Baseline | Better by | Target | |\n|---|---|---|---|---|---|")
     failed = []
     for part in chosen:
+        print(f"\n{part.__name__}\n\n| Measure | maintd | Baseline | Better by | Target | |\n{'|---' * 6}|", flush=True)
         began = time.monotonic()
         try:
             part()

@@ -57,9 +57,18 @@ def vacuum(scale=1.62, max_stall_s=5):
     live_bytes = 4096 * (app.value(path, "PRAGMA page_count") - app.value(path, "PRAGMA freelist_count"))
     row(
         f"Full VACUUM of {live_bytes / 1e6:.0f} MB of live data beside the writer",
-        f"{job['status']} in {trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} lost",
+        _outcome(trial),
         "",
         "",
         f"800 MB within {max_stall_s} s",
         job["status"] == "ok" and live_bytes >= 800e6 and trial.worst_write_s <= max_stall_s and not trial.lost,
     )
+    if job["status"] == "deferred":
+        (config := path.with_name("patient.toml")).write_text('[vacuum]\nmax_stall = "60s"\n')
+        trial = maintd(path, "run-now", "vacuum", "--config", config)
+        row("The same with `max_stall` at 60 s", _outcome(trial))
+
+
+def _outcome(trial):
+    status = trial.jobs["vacuum"]["status"]
+    return f"{status} in {trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} lost"

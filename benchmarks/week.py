@@ -24,6 +24,7 @@ def week():
     before = _schema_version(kept)
     same = baseline("script", kept)
     row("A routine week, seconds by job", profile(ours))
+    row("Indexes that it merged", ", ".join(ours.jobs["fts"]["figures"]["merged"]) or "none")
     compare("Its worst write, against the script's first run", ours.worst_write_s, first.worst_write_s, 100)
     compare("Its time, against the script's first run", ours.seconds, first.seconds, 5)
     row(
