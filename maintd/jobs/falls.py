@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import replace
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from maintd.backups import pins, sources
 from maintd.backups.catalog import Backup
 from maintd.backups.container import Manifest
 from maintd.backups.pins import Fall
-from maintd.config.settings import PruneSettings
+from maintd.config.settings import PruneSettings, Target
 from maintd.errors import MaintdError
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
+from maintd.report import history
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import SqliteError
@@ -24,6 +26,7 @@ from maintd.visit import Visit
 _MIN_ROWS = 1000
 _PASSING = re.compile(r"(?i)(?<![a-z])(cache|queue|outbox|spool|temp|tmp)s?(?![a-z])")
 """Words in the name of a table whose rows are not meant to stay."""
+_PUTTING_BACK = ("restore", "undelete", "undo")
 
 
 def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows: dict[str, int]) -> list[Fall]:
@@ -74,11 +77,23 @@ def _owner(schema: Schema, table: str) -> str:
 
 
 def _refills(visit: Visit, earlier: list[Backup], table: str) -> bool:
-    """Whether the backups show that it has emptied before, not by our hand, and filled up again."""
+    """Whether the backups show that it has emptied before and filled up again, neither by our hand."""
     if any(table in pins.expected(visit.target, backup) for backup in earlier if visit.target.expire):
         return False
-    counts = [backup.manifest.rows.get(table, 0) for backup in earlier if backup.manifest]
-    return any(2 * after < min(before, counts[0]) and 2 * before > counts[0] for after, before in pairwise(counts))
+    manifests = [backup.manifest for backup in earlier if backup.manifest]
+    latest = manifests[0].rows[table]
+    for newer, older in pairwise(manifests):
+        after, before = newer.rows.get(table, 0), older.rows.get(table, 0)
+        if 2 * after < min(before, latest) and 2 * before > latest:
+            return not _put_back_since(visit.target, newer.created_at)
+    return False
+
+
+def _put_back_since(target: Target, moment: datetime) -> bool:
+    with suppress(MaintdError, OSError):
+        runs = history.runs(target.state_home, [target], limit=history.RUNS_PER_DATABASE)
+        return any(run.command in _PUTTING_BACK and run.started_at > moment for run in runs)
+    return False
 
 
 def _follows(layout: Layout, table: str, pruned: Counter[str]) -> bool:

@@ -19,6 +19,7 @@ from maintd.restore.accepting import accept
 from maintd.restore.store import restore
 from maintd.state import Incident
 from tests.support import app, managed, remotes
+from tests.support.cli import maintd
 from tests.support.points import capture
 
 ONE = BackupSettings(keep_last=1, keep_weekly=0)
@@ -161,6 +162,15 @@ def test_a_deletion_that_comes_again_after_a_restore_is_news(notes):
     managed.attend(notes, lambda visit: restore(visit, None, None, yes=True))
     assert vanished(notes, "DELETE FROM notes") == {"notes": 2000}
     assert before.exists()
+
+
+def test_rows_that_we_put_back_do_not_make_it_a_table_that_empties_routinely(notes):
+    notes, since = replace(notes, backup=BackupSettings()), capture(notes)
+    assert vanished(notes, "DELETE FROM notes")
+    maintd("undelete", "--since", since, "--yes", "--db", notes.path)
+    managed.attend(notes, partial(accept, yes=True))
+    assert not vanished(notes)
+    assert vanished(notes, "DELETE FROM notes") == {"notes": 2000}
 
 
 def test_a_restore_to_a_point_after_the_deletion_does_not_account_for_it(notes):
