@@ -68,8 +68,3 @@ class NoSpaceError(MaintdError):
 
 class BadCopyError(MaintdError):
     """A backup or archive cannot be read, or is not what its manifest says."""
-
-
-def from_system(error: OSError, path: object) -> MaintdError:
-    """`path` is named where the error names no file."""
-    return MaintdError(f"{error.filename or path}: {error.strerror}.", "Run `maintd doctor`.")

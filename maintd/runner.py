@@ -15,7 +15,7 @@ from maintd import app_service, hints, jobtable, report, state
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.doctor import routine
-from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError, from_system
+from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.jobs import clock
@@ -148,7 +148,7 @@ def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
         with visiting(target, control, wait_s=WAIT_S, dry_run=True) as visit:
             return work(visit)
     except (SqliteError, AttentionError) as error:
-        failure = explain(error, target.path) if isinstance(error, SqliteError) else error
+        failure = explain(error, target.path)
     if failure.exit_code is Exit.ATTENTION:
         check(target, control, quick=False)
     hints.aim_error(failure, target)
@@ -252,11 +252,9 @@ def _finish(run: Run, target: Target, name: str, result: JobResult, duration_s: 
 
 
 def _failure(run: Run, error: Exception) -> JobResult:
-    if isinstance(error, SqliteError):
+    if isinstance(error, MaintdError | SqliteError) or (isinstance(error, OSError) and error.strerror):
         error = explain(error, Path(run.path))
-    elif isinstance(error, OSError) and error.strerror:
-        error = from_system(error, run.path)
-    elif not isinstance(error, MaintdError):
+    else:
         crash = crash_fields(error)
         structlog.get_logger().error("job.crashed", **crash)
         error = MaintdError(

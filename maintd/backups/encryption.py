@@ -10,10 +10,12 @@ from maintd.control import Control
 from maintd.errors import BadCopyError, UsageError
 
 SUFFIX = ".age"
-IDENTITY_VARIABLE = "MAINTD_IDENTITY"
+_IDENTITY_VARIABLE = "MAINTD_IDENTITY"
 _SECRET = "AGE-SECRET-KEY-1"
 _MAX_IDENTITY_BYTES = 1 << 20
-_HOW = f"Give the file with its secret key: to `restore` as --identity FILE, or to any command as ${IDENTITY_VARIABLE}."
+_HOW = (
+    f"Give the file with its secret key: to `restore` as --identity FILE, or to any command as ${_IDENTITY_VARIABLE}."
+)
 
 
 class LockedError(UsageError):
@@ -52,7 +54,7 @@ def read_identities(file: Path) -> tuple[str, ...]:
 
 
 def require_identities(control: Control, name: str) -> tuple[str, ...]:
-    if not control.identities and (file := os.environ.get(IDENTITY_VARIABLE)):
+    if not control.identities and (file := os.environ.get(_IDENTITY_VARIABLE)):
         control.identities = read_identities(Path(file))
     if not control.identities:
         raise LockedError(f"The off-site {name} is encrypted.", _HOW)

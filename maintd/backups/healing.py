@@ -6,7 +6,7 @@ None of it takes the run lock: a slow remote must not keep a probe or a repair w
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from maintd import files
@@ -16,9 +16,10 @@ from maintd.backups.offsite import RemoteCopy
 from maintd.backups.offsite_ledger import UNCHECKED, Ledger
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import BadCopyError, BusyError, MaintdError, UsageError, from_system
+from maintd.errors import BadCopyError, BusyError, MaintdError, UsageError
 from maintd.points import Chain, frames
 from maintd.points.chain import OPEN
+from maintd.sqlite.faults import explain
 from maintd.state import Record
 from maintd.visit import Visit
 
@@ -73,10 +74,8 @@ def run(target: Target, control: Control, *, read_offsite: bool, heal: bool) -> 
                     scrub.read_there()
             finally:
                 shutil.rmtree(_work_folder(target), ignore_errors=True)
-    except MaintdError as error:
-        scrub.report.failure = error
-    except OSError as error:
-        scrub.report.failure = from_system(error, target.backup_dir)
+    except (MaintdError, OSError) as error:
+        scrub.report.failure = explain(error, target.backup_dir)
     return scrub.report
 
 
@@ -138,13 +137,9 @@ class _Scrub:
 
     @contextmanager
     def _fetched(self, chain: Chain) -> Iterator[Chain]:
-        remote, folder = offsite_points.RemoteChains(self._target, self._control), self._visit.scratch("points")
+        folder = self._visit.scratch("points")
         try:
-            files.make_folder(folder, like=self._target.path)
-            if sizes := remote.segments(chain):
-                files.need_space(folder, sum(sizes.values()), "fetching the points")
-                remote.get(chain, folder)
-            yield replace(chain, path=folder)
+            yield offsite_points.fetch(self._visit, chain, folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

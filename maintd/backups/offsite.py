@@ -236,18 +236,9 @@ class _Shipment:
         return JobResult(summary=summary, figures=dict(self._figures))
 
     def _send_all(self, kind: Kind) -> None:
-        folder, local_folder, sizes = (
-            _folder(self._target, kind),
-            catalog.folder(self._target, kind),
-            self._ledger.sizes,
-        )
+        folder, sizes = _folder(self._target, kind), self._ledger.sizes
         here = {copy.path.name: copy for copy in catalog.backups(self._target, kind) if copy.ours}
-        # A database of the same name may share the folder, and so the ledger. What it keeps here it keeps there.
-        there = {
-            copy.name: copy
-            for copy in sorted(copies(self._target, self._control, kind), key=lambda copy: copy.place in sizes)
-            if (is_twin(here[copy.name], copy) if copy.name in here else not (local_folder / copy.name).exists())
-        }
+        there = self._there(kind, here)
         checked = {name: copy for name, copy in there.items() if sizes.get(copy.place) == copy.size_bytes}
         waiting = [
             copy
@@ -272,6 +263,18 @@ class _Shipment:
         self._figures["kept"] += len(checked)
         self._figures["inherited"] += sum(copy.place not in sizes for copy in there.values())
         self._unencrypted += sum(not copy.encrypted for copy in there.values())
+
+    def _there(self, kind: Kind, here: dict[str, Backup]) -> dict[str, RemoteCopy]:
+        """By name. Of a plain and an encrypted one, that which the ledger lists."""
+        found: dict[str, RemoteCopy] = {}
+        for copy in copies(self._target, self._control, kind):
+            if copy.name in here:
+                may_be_ours = is_twin(here[copy.name], copy)
+            else:  # a database of the same name may share the folder and the ledger: what it keeps here stays there
+                may_be_ours = not (catalog.folder(self._target, kind) / copy.name).exists()
+            if may_be_ours and (copy.place in self._ledger.sizes or copy.name not in found):
+                found[copy.name] = copy
+        return found
 
     def _unwanted(self, kind: Kind, ours: list[RemoteCopy], here: dict[str, Backup]) -> list[RemoteCopy]:
         if kind == "backup":

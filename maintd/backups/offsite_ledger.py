@@ -40,9 +40,11 @@ class Ledger:
         self._set_receipt(place, None)
 
     def _set_receipt(self, place: str, receipt: Receipt | None) -> None:
-        if self.receipts.pop(place, None) or receipt:
-            self.receipts |= {place: receipt} if receipt else {}
-            files.publish(self._receipts_file, msgspec.json.encode(self.receipts), like=self._like)
+        if receipt:
+            self.receipts[place] = receipt
+        elif not self.receipts.pop(place, None):
+            return
+        files.publish(self._receipts_file, msgspec.json.encode(self.receipts), like=self._like)
 
 
 def _read(file: Path, shape: type[dict[str, _T]]) -> dict[str, _T]:

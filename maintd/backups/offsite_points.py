@@ -8,10 +8,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import msgspec
@@ -122,15 +120,10 @@ def fetch(visit: Visit, chain: Chain, folder: Path | None = None) -> Chain:
     shutil.rmtree(folder, ignore_errors=True)
     files.need_space(folder, sum(stored.values()), "fetching the points")
     visit.control.step("fetching the points")
-    remote.get(chain, files.make_folder(folder))
+    files.make_folder(folder)
+    if stored:
+        remote.get(chain, folder)
     return replace(chain, path=folder)
-
-
-def fetched(visit: Visit, moment: datetime | None) -> Iterator[Chain]:
-    """This database's chains that began by `moment`, newest first. Each is downloaded as it is asked for."""
-    from maintd.backups import makers  # which rests on this module
-
-    return makers.chains(visit, moment)
 
 
 def send(target: Target, control: Control, *, thorough: bool = False) -> int:

@@ -1,4 +1,4 @@
-"""One consistent copy of a live database: page for page, or slim, without the search indexes."""
+"""One consistent copy of a database: page for page, slim without the search indexes, or only what is to be pruned."""
 
 import os
 from contextlib import closing
@@ -8,13 +8,16 @@ from maintd import files
 from maintd.errors import DeferredError
 from maintd.model import Definition
 from maintd.profiles.layout import Layout
+from maintd.profiles.retention import BACKUP, Retention
 from maintd.search import leftovers
+from maintd.sqlite import skeleton
 from maintd.sqlite.connection import (
     Connection,
     attached,
     cap_growth,
     column,
     literal,
+    open_frozen,
     open_scratch,
     quote,
     transaction,
@@ -93,6 +96,19 @@ def start_like(model: Connection, out: Path) -> Connection:
         copy.close(force=True)
         raise
     return copy
+
+
+def copy_planned(db: Database, retention: Retention, source: Path, out: Path) -> None:
+    """A plain archive of what `retention` has planned on `source`."""
+    with (
+        closing(open_frozen(source)) as model,
+        closing(start_like(model, out)) as archive,
+        attached(archive, source, BACKUP),
+        db.stalling(archive, "archiving", None),
+        transaction(archive),
+    ):
+        skeleton.create(archive, model, Schema.read(model), retention.keys(model))
+        retention.archive(archive)
 
 
 def _creation_rank(definition: Definition) -> int:

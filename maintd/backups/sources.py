@@ -27,7 +27,6 @@ Place = Literal["local", "application", "offsite"]
 Copy = Backup | offsite.RemoteCopy | Point | Path
 """A path is a file that the application made, or that a person named."""
 OURS: tuple[Place, ...] = ("local", "offsite")
-EVERYWHERE: tuple[Place, ...] = ("local", "application", "offsite")
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def list_backups(invocation: Invocation, local: bool) -> None:
 
     def render(console: Console) -> None:
         for target, copies, points in found:
-            places = f"{target.backup_dir}{' and off-site' * any(copy['offsite'] for copy in copies)}"
-            console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {places}")
+            also = " and off-site" if any(copy["offsite"] for copy in copies) else ""
+            console.print(f"{target.name}: {units.count(len(copies), 'backup')} in {target.backup_dir}{also}")
             if copies:
                 _print_copies(console, copies)
             else:
@@ -67,7 +67,7 @@ def _print_copies(console: Console, copies: list[dict[str, Any]]) -> None:
     lines = []
     for copy in copies:
         state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
-        where = ", ".join(["local"] * bool(copy["file"]) + ["off-site"] * copy["offsite"])
+        where = ", ".join(place for place, key in (("local", "file"), ("off-site", "offsite")) if copy[key])
         rows = ", ".join(f"{count:,} {noun}" for noun, count in (copy["counted"] or {}).items())
         about = (copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state)
         table.add_row(*about, where, copy["host"] or "", rows, copy["kept_as"])

@@ -12,7 +12,7 @@ from maintd.cli.recover import yes_option
 from maintd.restore import diff as comparing
 from maintd.restore import undelete as undeleting
 
-SESSIONS_SHOWN = 20
+_SESSIONS_SHOWN = 20
 
 
 @click.command()
@@ -26,13 +26,7 @@ def diff(invocation: Invocation, first: str, second: str | None) -> None:
     """
     work = partial(comparing.between, first=first, second=second)
     found = [runner.consult(target, invocation.control, work) for target in invocation.targets]
-
-    def render(console: Console) -> None:
-        for number, difference in enumerate(found):
-            console.line(min(number, 1))
-            _render(console, difference)
-
-    invocation.emit({"databases": found}, render)
+    invocation.emit({"databases": found}, output.each(found, _render))
 
 
 def _render(console: Console, difference: comparing.Difference) -> None:
@@ -51,11 +45,11 @@ def _render(console: Console, difference: comparing.Difference) -> None:
             ("shortened", changes.shortened),
             ("added", changes.added),
         ):
-            for session in sessions[-SESSIONS_SHOWN:]:
+            for session in sessions[-_SESSIONS_SHOWN:]:
                 messages = units.count(session.messages, "message")
                 rows.add_row(change, session.id, f"by {messages}" if change == "shortened" else messages, session.title)
-            if len(sessions) > SESSIONS_SHOWN:
-                rows.add_row(change, f"{len(sessions) - SESSIONS_SHOWN:,} older ones", "", "--json lists them all")
+            if len(sessions) > _SESSIONS_SHOWN:
+                rows.add_row(change, f"{len(sessions) - _SESSIONS_SHOWN:,} older ones", "", "--json lists them all")
         if rows.rows:
             console.line()
             console.print(rows)

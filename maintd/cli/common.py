@@ -93,9 +93,7 @@ class Invocation:
         """`notes` are about no one run."""
 
         def render(console: Console) -> None:
-            for number, run in enumerate(runs):
-                console.line(min(number, 1))
-                render_run(console, run)
+            output.each(runs, render_run)(console)
             for note in notes:
                 console.print(f"\n{note}")
 

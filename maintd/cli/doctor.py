@@ -56,13 +56,7 @@ def size(invocation: Invocation, top: int, prunable: bool) -> None:
     """Show the bytes by table, index and session source, the largest sessions, and what pruning would free."""
     work = partial(measure, top=top, prunable=prunable)
     sizes = [runner.consult(t, invocation.control, work) for t in invocation.targets]
-
-    def render(console: Console) -> None:
-        for number, measured in enumerate(sizes):
-            console.line(min(number, 1))
-            _render_size(console, measured)
-
-    invocation.emit({"databases": sizes}, render)
+    invocation.emit({"databases": sizes}, output.each(sizes, _render_size))
 
 
 def _render_size(console: Console, size: Size) -> None:
@@ -73,8 +67,8 @@ def _render_size(console: Console, size: Size) -> None:
     )
     total = sum(part.size_bytes for part in size.parts) + size.free_bytes
     shown = [(p.name, p.kind, p.size_bytes) for p in size.parts if p.size_bytes >= SHOWN_SHARE * total]
-    rest = size.parts[len(shown) :]
-    shown += [(f"{len(rest)} smaller", "", sum(part.size_bytes for part in rest))] if rest else []
+    if rest := size.parts[len(shown) :]:
+        shown.append((f"{len(rest)} smaller", "", sum(part.size_bytes for part in rest)))
     tables = [output.table("Part", "Kind", "Size", "Share", indent=2)]
     for name, kind, size_bytes in [*shown, ("free pages", "", size.free_bytes)]:
         tables[-1].add_row(name, kind, units.size(size_bytes), f"{size_bytes / total:.0%}")

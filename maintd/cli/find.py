@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from maintd import runner, units
+from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.errors import Exit, UsageError, worst_exit
 from maintd.restore import finding
@@ -33,14 +34,8 @@ def find(invocation: Invocation, words: tuple[str, ...], limit: int, offsite: bo
         results.append(runner.consult(target, invocation.control, work))
         if results[-1].exit_code is Exit.ATTENTION and target.path.exists():  # status must know of it
             runner.check(target, invocation.control, quick=False)
-
-    def render(console: Console) -> None:
-        for number, found in enumerate(results):
-            console.line(min(number, 1))
-            _render(console, found)
-
     code = worst_exit([found.exit_code for found in results])
-    invocation.emit({"databases": results, "exit_code": code}, render)
+    invocation.emit({"databases": results, "exit_code": code}, output.each(results, _render))
     invocation.exit(code)
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -24,6 +24,7 @@ STYLES = {Status.OK: "green", Status.SKIPPED: "dim", Status.DEFERRED: "yellow", 
 PIPE_WIDTH = 1000
 """A pipe has no edge, and whoever reads it wants each message on one line."""
 
+_T = TypeVar("_T")
 _printed_document = False
 
 
@@ -61,6 +62,18 @@ def print_for_people(render: Callable[[Console], None]) -> None:
     click.echo(text.encode(console.encoding, "replace"), nl=False)
 
 
+def each(items: Iterable[_T], render_one: Callable[[Console, _T], None]) -> Callable[[Console], None]:
+    """Draws them with an empty line between."""
+
+    def render(console: Console) -> None:
+        for number, item in enumerate(items):
+            if number:
+                console.line()
+            render_one(console, item)
+
+    return render
+
+
 def fail(error: MaintdError, *, as_json: bool) -> Exit:
     if sys.stderr.isatty():
         click.echo(f"{click.style('error:', 'red', bold=True)} {log.printable(error.cause)}", err=True)
@@ -94,7 +107,9 @@ def moment(at: datetime) -> str:
 
 def render_run(console: Console, run: Run) -> None:
     heading = Text.assemble((run.database, "bold"), f"  {run.path}")
-    console.print(heading.append("  (dry run: nothing was changed)" * run.dry_run, "yellow"), soft_wrap=True)
+    if run.dry_run:
+        heading.append("  (dry run: nothing was changed)", "yellow")
+    console.print(heading, soft_wrap=True)
     rows = table("", "", "", "", indent=2)
     for result in run.jobs:
         took = units.span(result.duration_s) if result.duration_s else ""
@@ -103,7 +118,9 @@ def render_run(console: Console, run: Run) -> None:
     if run.diagnosis and (run.diagnosis.findings or run.diagnosis.notes):
         rows = table("", "", indent=2)
         for finding in run.diagnosis.findings:
-            rows.add_row(Text("found", "red"), f"{finding}{' (affects your rows)' * finding.rows_affected}")
+            rows.add_row(
+                Text("found", "red"), f"{finding} (affects your rows)" if finding.rows_affected else str(finding)
+            )
         for note in run.diagnosis.notes:
             rows.add_row(Text("note", "dim"), note)
         console.print(rows)

@@ -170,9 +170,9 @@ class Reader:
 
 
 def _advice(name: str, known: list[str]) -> str:
-    homes = [f"under [{section}]" for section, keys in SECTIONS.items() if name in keys]
-    homes += ["at the top of the file, above every section"] * (name in TOP)
-    homes += ["under [[database]]"] * (name in DATABASE)
-    if homes:
-        return f"It belongs {homes[0]}."
+    homes = {f"under [{section}]": keys for section, keys in SECTIONS.items()}
+    homes |= {"at the top of the file, above every section": TOP, "under [[database]]": DATABASE}
+    for home, keys in homes.items():
+        if name in keys:
+            return f"It belongs {home}."
     return values.suggestion(name, known) or f"The settings here are {', '.join(known)}."

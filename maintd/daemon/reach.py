@@ -15,7 +15,7 @@ _SUDDEN_SHARE = 0.5
 _FEW_ROWS = 100
 
 
-class Drop(Struct, frozen=True):
+class _Drop(Struct, frozen=True):
     at: datetime
     before: int
     after: int
@@ -32,7 +32,7 @@ class Reach(Struct, kw_only=True):
     offsite_points: list[tuple[datetime, datetime]] = []
     rows: list[tuple[datetime, int]] = []
     """As each backup has them."""
-    drops: list[Drop] = []
+    drops: list[_Drop] = []
     """Where over half of the rows went between two backups, whoever deleted them."""
     sizes: list[tuple[datetime, int]] = []
     verified_at: datetime | None = None
@@ -67,4 +67,4 @@ def _add_backups(target: Target, reach: Reach) -> None:
             reach.rows.append((manifest.created_at, sum(manifest.rows.get(table, 0) for table in tables)))
     for (_, before), (at, after) in pairwise(reach.rows):
         if before >= _FEW_ROWS and after < before * _SUDDEN_SHARE:
-            reach.drops.append(Drop(at, before, after))
+            reach.drops.append(_Drop(at, before, after))

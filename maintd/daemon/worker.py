@@ -17,17 +17,18 @@ from maintd.backups import lag, offsite_points, rclone, timeline
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
-from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError, from_system
+from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError
 from maintd.jobs.capture import Recorder
 from maintd.model import now
 from maintd.report import log as logs
 from maintd.sqlite import holders
+from maintd.sqlite.faults import explain
 from maintd.units import HOUR, MINUTE
 
-WATCH_S = 0.25
-IDLE_WATCH_S = 2.5
-SEND_S = 50.0
-LAST_CAPTURE_S = 1.5
+_WATCH_S = 0.25
+_IDLE_WATCH_S = 2.5
+_SEND_S = 50.0
+_LAST_CAPTURE_S = 1.5
 """How long a stop waits for what has come since the last point."""
 _REST_PER_COST = 10
 """Captures get about a tenth of a core, and in rollback-journal mode a tenth of the application's time."""
@@ -44,7 +45,7 @@ def rest_after(interval_s: float, costs_s: tuple[float, float]) -> float:
     return max(interval_s, _REST_PER_COST * min(costs_s))
 
 
-class Follower:
+class _Follower:
     """Keeps one database's points up with it."""
 
     def __init__(self, target: Target) -> None:
@@ -57,7 +58,7 @@ class Follower:
         self._recorder: Recorder | None = None
         self._costs_s = (0.0, 0.0)
         self._expire_at = 0.0
-        self._watch_s = WATCH_S
+        self._watch_s = _WATCH_S
         self._failing: dict[lag.Place, type] = {}
         self.thread = threading.Thread(target=self._follow, name=f"capture {target.name}", daemon=True)
         self.thread.start()
@@ -75,7 +76,7 @@ class Follower:
         due_at = 0.0
         while not self._leaving.wait(min(self._watch_s, max(due_at - time.monotonic(), 0))):
             if (began := time.monotonic()) >= due_at:
-                due_at = max(began + self._attempt(), time.monotonic() + min(WATCH_S, self._interval_s))
+                due_at = max(began + self._attempt(), time.monotonic() + min(_WATCH_S, self._interval_s))
             elif self._recorder:
                 self._recorder.watch()
         if self._recorder and "local" not in self._failing and not self._control.stop.is_set():
@@ -95,9 +96,9 @@ class Follower:
     def _catch_up(self) -> float:
         at = now()
         recorder = self._recorder = self._recorder or Recorder(self.target, self._control)
-        self._watch_s = IDLE_WATCH_S
+        self._watch_s = _IDLE_WATCH_S
         if recorder.due():
-            self._watch_s = WATCH_S
+            self._watch_s = _WATCH_S
             with _capturing:
                 at, spent_s = now(), time.thread_time()
                 captured = recorder.capture()
@@ -116,7 +117,7 @@ class Follower:
 
     def _ship(self) -> None:
         thorough = True
-        while not self._unsent.wait(SEND_S) and not self._leaving.is_set():
+        while not self._unsent.wait(_SEND_S) and not self._leaving.is_set():
             pass
         while not self._leaving.is_set():
             began, local = time.monotonic(), lag.read(self.target, "local")
@@ -133,7 +134,7 @@ class Follower:
                         self._fell_behind("offsite", error)
             elif local and local.current_at:
                 lag.caught_up(self.target, "offsite", local.current_at)
-            self._leaving.wait(min(SEND_S, 10 * self._interval_s) - (time.monotonic() - began))
+            self._leaving.wait(min(_SEND_S, 10 * self._interval_s) - (time.monotonic() - began))
 
     def _fell_behind(self, place: lag.Place, error: Exception) -> None:
         if isinstance(error, StoppedError):
@@ -141,7 +142,7 @@ class Follower:
         is_news = self._failing.get(place) is not type(error)
         self._failing[place] = type(error)
         if isinstance(error, OSError) and error.strerror:
-            error = from_system(error, self.target.path)
+            error = explain(error, self.target.path)
         elif not isinstance(error, MaintdError):
             crash = logs.crash_fields(error)
             if is_news:
@@ -162,11 +163,11 @@ def main() -> None:
     holders.declare_ours()
     logs.setup(as_json=True)
     sys.excepthook = lambda _type, error, _trace: log.error("thread.crashed", exc_info=error)
-    followers: dict[str, Follower] = {}
+    followers: dict[str, _Follower] = {}
 
     def end() -> None:
-        leaving, deadline = list(followers.values()), time.monotonic() + LAST_CAPTURE_S
-        for tell, grace_s in ((Follower.leave, 0.0), (Follower.stop, 0.5)):
+        leaving, deadline = list(followers.values()), time.monotonic() + _LAST_CAPTURE_S
+        for tell, grace_s in ((_Follower.leave, 0.0), (_Follower.stop, 0.5)):
             for follower in leaving:
                 tell(follower)
             for follower in leaving:
@@ -181,5 +182,5 @@ def main() -> None:
             wanted: dict[str, Target] = {target.key: target for target in pickle.load(sys.stdin.buffer)}
             for key in [key for key, follower in followers.items() if follower.target != wanted.get(key)]:
                 followers.pop(key).stop()
-            followers |= {key: Follower(target) for key, target in wanted.items() if key not in followers}
+            followers |= {key: _Follower(target) for key, target in wanted.items() if key not in followers}
     end()

@@ -65,7 +65,7 @@ def _probe(visit: Visit) -> Iterator[Advice]:
         diagnosis = diagnose(visit, quick=True)
     except (SqliteError, MaintdError) as error:
         visit.control.check()
-        failure = explain(error, visit.target.path) if isinstance(error, SqliteError) else error
+        failure = explain(error, visit.target.path)
         if failure.exit_code is Exit.USAGE:
             raise
         yield Advice(

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from maintd import files, profiles
-from maintd.backups import catalog, elsewhere, offsite, offsite_points, raw_copies, sources, timeline
+from maintd.backups import catalog, elsewhere, offsite, raw_copies, sources, timeline
 from maintd.config.settings import Target
 from maintd.forgetting import remote
 from maintd.forgetting.task import Task
@@ -33,7 +33,7 @@ def survey(task: Task, session: str) -> Survey:
     visit, conversation, found = task.visit, task.application.conversation(session), Survey()
 
     def look(name: str, copy: Connection) -> None:
-        held, has_sessions = conversation.held_by(copy), profiles.conversations_of(Schema.read(copy))
+        held, has_sessions = conversation.held_by(copy), profiles.sessions_of(Schema.read(copy))
         if (held or (has_sessions and task.application.holds_messages(copy, session))) and name not in found.holders:
             found.holders.append(name)
 
@@ -55,9 +55,7 @@ def survey(task: Task, session: str) -> Survey:
     look_through(_local(visit.target), reversed(timeline.log_of(visit.target).chains()))
     with task.trying(remote.NAME):
         copies = [copy for kind in offsite.KINDS for copy in sources.find(visit, kind, places=["offsite"])]
-        names = elsewhere.chain_names(visit)
-        fetched = offsite_points.fetched(visit, None) if names else ()
-        look_through(copies, (chain for chain in fetched if chain.path.name in names), "off-site ")
+        look_through(copies, elsewhere.chains(visit), "off-site ")
     earlier = _noted(visit.target).get(session, [])
     if found.holders or earlier:
         found.sessions = list(dict.fromkeys([*earlier, *conversation.members()]))

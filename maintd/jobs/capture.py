@@ -65,7 +65,7 @@ class Recorder:
         # Both are read before the database is, so that neither can know of a later state than we see.
         if (era := timeline.era(self._target)) != self._capturer.era:
             self._begin(era)
-        record = require_fit(self._target, self._control)
+        record = _require_fit(self._target, self._control)
         try:
             return self._capturer.capture(partial(self._judge, record), cuts_at_nul=record.cuts_at_nul)
         except UnwrittenChangeError as error:
@@ -111,7 +111,7 @@ def _replaced(reader: Connection, last: Facts, marks: Marks) -> str | None:
     return None
 
 
-def require_fit(target: Target, control: Control) -> Record:
+def _require_fit(target: Target, control: Control) -> Record:
     """All that can be told without opening the database. Returns its record."""
     visit = Visit(target, control, state.load(target), dry_run=True)
     refuse_on(preflight.look(visit))
@@ -133,7 +133,7 @@ def run(visit: Visit) -> JobResult:
     """One point, and the upkeep that the daemon does between its own."""
     target, control, began = visit.target, visit.control, now()
     if visit.dry_run:
-        require_fit(target, control)
+        _require_fit(target, control)
         return JobResult(summary=f"Would store a point in {timeline.log_of(target).folder}.")
     try:
         captured = Recorder(target, control).capture()

@@ -14,9 +14,7 @@ from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import BACKUP, Retention
 from maintd.search import notes
-from maintd.sqlite import skeleton
-from maintd.sqlite.connection import Connection, attached, open_frozen, quote, transaction, value
-from maintd.sqlite.schema import Schema
+from maintd.sqlite.connection import Connection, attached, open_frozen, quote, value
 from maintd.visit import Visit
 
 _LARGE_SHARE = 0.35
@@ -114,15 +112,7 @@ def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
     visit.control.step("archiving")
     target, plain = visit.target, visit.scratch("archive.db")
     catalog.prepare(target, "archive")
-    with (
-        closing(open_frozen(backup)) as model,
-        closing(snapshot.start_like(model, plain)) as archive,
-        attached(archive, backup, BACKUP),
-        visit.db.stalling(archive, "archiving", None),
-        transaction(archive),
-    ):
-        skeleton.create(archive, model, Schema.read(model), retention.keys(model))
-        retention.archive(archive)
+    snapshot.copy_planned(visit.db, retention, backup, plain)
     expected = retention.planned + retention.preserved
     findings, rows = verify.inspect(plain, visit.control)
     if findings or any(rows.get(table, 0) < count for table, count in expected.items() if table in rows):
@@ -134,9 +124,10 @@ def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
 
 
 def _expire_archives(visit: Visit) -> int:
-    limit = visit.target.prune.keep_archives_s
-    archives = catalog.backups(visit.target, "archive") if limit is not None else []
-    expired = [a for a in archives if a.ours and limit is not None and (now() - a.created_at).total_seconds() > limit]
+    if (limit_s := visit.target.prune.keep_archives_s) is None:
+        return 0
+    ours = (archive for archive in catalog.backups(visit.target, "archive") if archive.ours)
+    expired = [archive for archive in ours if (now() - archive.created_at).total_seconds() > limit_s]
     for archive in expired:
         archive.remove()
     return len(expired)

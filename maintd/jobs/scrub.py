@@ -7,7 +7,7 @@ from maintd import units
 from maintd.backups import catalog, healing, proof, sources
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import Exit, MaintdError, from_system
+from maintd.errors import Exit, MaintdError
 from maintd.model import JobResult, Status
 from maintd.restore import origins
 from maintd.sqlite import raw
@@ -57,13 +57,10 @@ def _verify(visit: Visit) -> JobResult:
 
 def _unless_busy(visit: Visit, error: MaintdError | OSError | SqliteError) -> MaintdError:
     """Being kept waiting, or asked to stop, says nothing about the copies."""
-    if isinstance(error, OSError):
-        error = from_system(error, visit.target.backup_dir)
-    elif isinstance(error, SqliteError):
-        error = explain(error, visit.scratch("verify.db"))
-    if error.exit_code is Exit.BUSY:
-        raise error
-    return error
+    failure = explain(error, visit.scratch("verify.db") if isinstance(error, SqliteError) else visit.target.backup_dir)
+    if failure.exit_code is Exit.BUSY:
+        raise failure
+    return failure
 
 
 def _take_in(result: JobResult, report: healing.Report, offsite: bool, heal: bool) -> str:

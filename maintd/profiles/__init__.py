@@ -5,21 +5,21 @@ from pathlib import Path
 from maintd.config import discovery
 from maintd.model import Definition
 from maintd.profiles.base import Profile
-from maintd.profiles.conversations import Conversations
-from maintd.profiles.hermes.conversations import HermesConversations
 from maintd.profiles.hermes.profile import HermesProfile
+from maintd.profiles.sessions import Sessions
 from maintd.sqlite.schema import Schema
 
-__all__ = ["Profile", "conversations_of", "detect", "every_own_backup", "of_file"]
+__all__ = ["Profile", "detect", "every_own_backup", "of_file", "sessions_of"]
 
 
 def detect(schema: Schema) -> Profile:
     return HermesProfile() if HermesProfile.recognises(schema) else Profile()
 
 
-def conversations_of(schema: Schema) -> Conversations | None:
-    is_whole = all(table in schema for table in HermesProfile.counted)
-    return HermesConversations() if is_whole and HermesProfile.recognises(schema) else None
+def sessions_of(schema: Schema) -> Sessions | None:
+    """None also where a table is gone that they lie in."""
+    profile = detect(schema)
+    return profile.sessions if all(table in schema for table in profile.counted) else None
 
 
 def of_file(path: Path, known: list[Definition]) -> Profile:

@@ -185,5 +185,6 @@ def post_order(starts: Iterable[Row], after: Callable[[Row], Iterable[Row]], see
             stack.append((unseen, iter(after(unseen))))
         else:
             stack.pop()
-            ordered += [row] if row else []
+            if row:
+                ordered.append(row)
     return ordered

@@ -65,7 +65,8 @@ class Layout:
                 if index.shadows[0] in self.stored or any(map(self.stored.counterpart, index.triggers)):
                     lost += [index.definition, *filter(None, [view]), *index.triggers]
             elif self.stored.get(index.name) == index.definition:
-                lost += [view] if view else []
+                if view:
+                    lost.append(view)
                 events = {
                     sqltext.trigger_event(t.sql)
                     for i in fts.describe(self.stored)

@@ -1,9 +1,11 @@
 """What a profile offers if its application keeps history in sessions that can be brought back one by one."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from maintd.profiles.erasure import Erasure
 from maintd.profiles.retention import Circumstances
@@ -23,7 +25,20 @@ class Outcome:
     """So many stored messages must make way that the application would be kept waiting."""
 
 
-class Reinstating(Protocol):
+class Session(Struct, frozen=True):
+    id: str
+    title: str
+    messages: int
+    """How many were added or removed."""
+
+
+class SessionChanges(Struct):
+    added: list[Session]
+    removed: list[Session]
+    shortened: list[Session]
+
+
+class _Reinstating(Protocol):
     outcome: Outcome
 
     def plan(self) -> None:
@@ -69,9 +84,21 @@ class Sessions(Protocol):
 
     def export(self, gathered: Connection) -> Iterator[dict[str, Any]]: ...
 
-    def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> Reinstating: ...
+    def reinstatement(self, db: Database, given: Circumstances, gathered: Path, session: str) -> _Reinstating: ...
 
     def unsaved(self, db: Database, given: Circumstances) -> Iterator[Unsaved]: ...
+
+    def changes(self, connection: Connection, before: str, after: str) -> SessionChanges:
+        """Between two attached databases."""
+
+    def tables(self, connection: Connection) -> list[str]:
+        """Those whose rows come back with a session."""
+
+    def deleted(self, lost: Connection, live: str, left_at: Mapping[str, Mapping[int, int]]) -> dict[str, int]:
+        """The sessions of which `lost` has rows, parents first, each with the number of its messages there.
+
+        Afterwards `lost` holds each of them whole, for `gather`. `left_at` orders the deletions.
+        """
 
     def erasure(self, sessions: list[str]) -> Erasure: ...
 

@@ -34,7 +34,7 @@ BACKUP_GRACE = timedelta(hours=6)
 LONGEST_DEFERRAL = timedelta(days=13)
 """Reached at the third weekly run in a row."""
 LONGEST_BLIND = timedelta(hours=1)
-LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
+_LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
 SPARE_BYTES = 256_000_000
 _UNPROVEN = {
     "verify": ("the copies could not be verified", "backups verify"),
@@ -115,7 +115,7 @@ def _points(target: Target, standing: Standing, at: datetime) -> Iterator[Proble
         never_could = seen.kind == "refused" and seen.current_at is None
         if not (seen.trouble and seen.since) or never_could or (place == "local" and (hold or said)):
             continue
-        if at - seen.since >= LONGEST_BEHIND[place]:
+        if at - seen.since >= _LONGEST_BEHIND[place]:
             behind = units.span((at - (seen.current_at or seen.since)).total_seconds())
             title = f"the {'off-site ' if place == 'offsite' else ''}points are {behind} behind"
             yield Problem("points_behind", title, seen.trouble, command(target, "run-now capture"), place)

@@ -9,9 +9,11 @@ from pathlib import Path
 from maintd import gate
 from maintd.backups import sources
 from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, NotHeldError
+from maintd.errors import AttentionError, BusyError, NotHeldError
 from maintd.profiles.layout import Layout
+from maintd.profiles.sessions import Outcome
 from maintd.restore import undo
+from maintd.sqlite import holders
 from maintd.visit import Visit
 
 
@@ -21,6 +23,11 @@ def named_copy(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
         yield opened
         return
     raise NotHeldError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
+
+
+def refuse_if_too_large(visit: Visit, session: str, outcome: Outcome) -> None:
+    if outcome.too_large_to_add_live and holders.find(visit.target.path):
+        raise BusyError(f"{session} is too large to put in order beside Hermes.", "Stop Hermes and try again.")
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class Search:
             with visit.db.long_read(lost, "looking for deleted rows"):
                 self._leave_reused()
                 found.rows.update({table: count for table in self._shapes if (count := self._count(table))})
-                if known := profiles.conversations_of(self._layout.stored):
+                if known := profiles.sessions_of(self._layout.stored):
                     found.sessions = known.deleted(lost, _LIVE, self._versions.left_at)
         if self._gone_tables:
             found.notes.append(f"Tables that are gone are not made again: {', '.join(sorted(self._gone_tables))}.")

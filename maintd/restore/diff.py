@@ -14,19 +14,19 @@ from maintd.errors import UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import now
-from maintd.profiles.conversations import SessionChanges
+from maintd.profiles.sessions import SessionChanges
 from maintd.restore.counts import changes_in
 from maintd.sqlite.connection import Connection, attached, open_frozen, transaction
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
-class Side(Struct):
+class _Side(Struct):
     name: str
     at: datetime
 
 
-class TableChanges(Struct):
+class _TableChanges(Struct):
     name: str
     added: int
     changed: int
@@ -36,9 +36,9 @@ class TableChanges(Struct):
 class Difference(Struct, kw_only=True):
     database: str
     path: str
-    before: Side
-    after: Side
-    tables: list[TableChanges]
+    before: _Side
+    after: _Side
+    tables: list[_TableChanges]
     """Only those that differ."""
     definitions: dict[str, list[str]]
     """The names of the tables, indexes, views and triggers that were added, changed and removed."""
@@ -58,12 +58,12 @@ def between(visit: Visit, first: str, second: str | None) -> Difference:
         stack.enter_context(visit.db.stalling(both, "", None) if after else visit.db.long_read(both, "comparing"))
         stack.enter_context(transaction(both))
         old, new = before.schema, after.schema if after else Schema.read(both, "later")
-        known = profiles.conversations_of(old) and profiles.conversations_of(new)
+        known = profiles.sessions_of(old) and profiles.sessions_of(new)
         return Difference(
             database=visit.target.name,
             path=str(visit.target.path),
-            before=Side(before.title, before.created_at),
-            after=Side(after.title, after.created_at) if after else Side("the database now", now()),
+            before=_Side(before.title, before.created_at),
+            after=_Side(after.title, after.created_at) if after else _Side("the database now", now()),
             tables=_tables(both, old, new),
             definitions=_definitions(old, new),
             sessions=known.changes(both, "main", "later") if known else None,
@@ -80,7 +80,7 @@ def _opened(visit: Visit, text: str, plain: Path) -> Origin:
     return sources.open_copy(visit, copy, plain)
 
 
-def _tables(both: Connection, old: Schema, new: Schema) -> list[TableChanges]:
+def _tables(both: Connection, old: Schema, new: Schema) -> list[_TableChanges]:
     """An index's own tables say nothing to a person, but for the text of one that holds the only copy."""
     hidden = {
         shadow
@@ -92,7 +92,7 @@ def _tables(both: Connection, old: Schema, new: Schema) -> list[TableChanges]:
     found = []
     for name in sorted({table.name.lower(): table.name for table in (*old.tables, *new.tables)}.values()):
         if name not in hidden and (counts := +changes_in(both, name, "main", "later")):
-            found.append(TableChanges(name, counts["added"], counts["changed"], counts["removed"]))
+            found.append(_TableChanges(name, counts["added"], counts["changed"], counts["removed"]))
     return found
 
 

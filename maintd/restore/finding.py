@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from maintd import hints, profiles
-from maintd.backups import catalog, elsewhere, offsite, offsite_points, timeline
+from maintd.backups import catalog, elsewhere, offsite, timeline
 from maintd.backups.shelf import Shelf
 from maintd.errors import BadCopyError, Exit, MaintdError
 from maintd.health import preflight
@@ -31,7 +31,7 @@ class Place(Struct, frozen=True):
     offsite: bool = False
 
 
-class Match(Struct, kw_only=True):
+class _Match(Struct, kw_only=True):
     kind: str
     """ "session" or "table"."""
     id: str
@@ -50,7 +50,7 @@ class Match(Struct, kw_only=True):
 class Found(Struct, kw_only=True):
     database: str
     path: str
-    matches: list[Match] = []
+    matches: list[_Match] = []
     """What the live database lacks comes first, and then the newest."""
     total: int = 0
     unreadable: list[str] = []
@@ -70,8 +70,7 @@ def find(visit: Visit, text: str, limit: int, *, remote: bool) -> Found:
     search.stored(remote=False)
     if remote:
         search.stored(remote=True)
-        if names := elsewhere.chain_names(visit):
-            search.points((c for c in offsite_points.fetched(visit, None) if c.path.name in names), remote=True)
+        search.points(elsewhere.chains(visit), remote=True)
     else:
         search.found.remote = elsewhere.unsearched(visit)
 
@@ -92,7 +91,7 @@ class _Search:
         self._text = text
         self._live_sessions: dict[str, str] = {}
         self.found = Found(database=visit.target.name, path=str(visit.target.path))
-        self.matches: dict[tuple[str, str | None], Match] = {}
+        self.matches: dict[tuple[str, str | None], _Match] = {}
 
     def live(self) -> None:
         """The day on which it cannot be read is the day to search the copies."""
@@ -110,7 +109,7 @@ class _Search:
                 self._search(reader, Place(LIVE))
         except (MaintdError, SqliteError) as error:
             visit.control.check()
-            failure = explain(error, visit.target.path) if isinstance(error, SqliteError) else error
+            failure = explain(error, visit.target.path)
             if failure.exit_code is Exit.USAGE:
                 raise failure from None
             self.found.unreadable.append(failure.cause)
@@ -143,7 +142,7 @@ class _Search:
 
     def _note(self, hit: Hit, place: Place) -> None:
         row = None if hit.kind == "session" else hit.row
-        match = self.matches.setdefault((hit.id, row), Match(kind=hit.kind, id=hit.id, row=row, excerpt=hit.excerpt))
+        match = self.matches.setdefault((hit.id, row), _Match(kind=hit.kind, id=hit.id, row=row, excerpt=hit.excerpt))
         match.title = self._live_sessions.get(hit.id) or match.title or hit.title
         if place not in match.copies:
             match.copies.append(place)
@@ -155,7 +154,7 @@ class _Search:
             match.lost = False
 
 
-def _ways_back(match: Match) -> list[list[str]]:
+def _ways_back(match: _Match) -> list[list[str]]:
     newest = {place.kind: place.name for place in reversed(match.copies)}
     if not match.lost:
         return []

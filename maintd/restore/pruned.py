@@ -10,11 +10,9 @@ from maintd.backups import catalog, snapshot, sources
 from maintd.model import Run
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
-from maintd.profiles.retention import BACKUP
 from maintd.report import history
-from maintd.sqlite import raw, skeleton
-from maintd.sqlite.connection import attached, open_frozen, transaction
-from maintd.sqlite.schema import Schema
+from maintd.sqlite import raw
+from maintd.sqlite.connection import open_frozen
 from maintd.visit import Visit
 
 
@@ -47,11 +45,5 @@ def _plan_again(visit: Visit, run: Run, moment: datetime, out: Path) -> bool:
         if retention is None:
             return False
         retention.plan(model)
-        with (
-            closing(snapshot.start_like(model, out)) as archive,
-            attached(archive, before, BACKUP),
-            transaction(archive),
-        ):
-            skeleton.create(archive, model, Schema.read(model), retention.keys(model))
-            retention.archive(archive)
+    snapshot.copy_planned(visit.db, retention, before, out)
     return True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from maintd import profiles, units
 from maintd.backups.shelf import Opened
-from maintd.errors import BusyError, Exit, UsageError
+from maintd.errors import Exit, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
@@ -13,7 +13,7 @@ from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
 from maintd.profiles.sessions import Outcome, Sessions
-from maintd.restore.adding import adding
+from maintd.restore.adding import adding, refuse_if_too_large
 from maintd.restore.gathering import Gathering
 from maintd.restore.rows import restore_rows
 from maintd.sqlite import holders
@@ -67,8 +67,7 @@ def _reinstate(visit: Visit, session: str, gathered: Path) -> Outcome:
     work.plan()
     if visit.dry_run:
         return work.outcome
-    if work.outcome.too_large_to_add_live and holders.find(visit.target.path):
-        raise BusyError(f"{session} is too large to put in order beside Hermes.", "Stop Hermes and try again.")
+    refuse_if_too_large(visit, session, work.outcome)
     with adding(visit, layout, layout.profile.counted, [session]):
         visit.control.step("restoring the session", work.outcome.messages)
         work.carry_out()

@@ -8,17 +8,17 @@ from graphlib import CycleError, TopologicalSorter
 from maintd import profiles, units
 from maintd.backups import sources
 from maintd.config import moments
-from maintd.errors import BusyError, Exit, UsageError
+from maintd.errors import Exit, UsageError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import Figures, JobResult, Status, now
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.retention import Circumstances
-from maintd.restore.adding import adding
+from maintd.restore.adding import adding, refuse_if_too_large
+from maintd.restore.asking import confirm
 from maintd.restore.deleted import OLD_ROWID, Deleted, Search, key_of, same
-from maintd.restore.store import confirm
-from maintd.sqlite import holders, raw
+from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, rows
 from maintd.sqlite.constraints import all_or_nothing, without_checks
 from maintd.sqlite.relations import references
@@ -85,7 +85,7 @@ def _choose(
     shadows = {shadow for index in layout.indexes for shadow in index.shadows}
     with visit.db.read() as reader:
         shadows |= {row[1] for row in rows(reader, "PRAGMA main.table_list") if row[2] == "shadow"}
-        known = profiles.conversations_of(layout.stored)
+        known = profiles.sessions_of(layout.stored)
         family = known.tables(reader) if known else []
     plain = {table.name.lower(): table.name for table in layout.stored.tables if table.name not in shadows}
     for name in named:
@@ -155,8 +155,7 @@ def _put_sessions_back(visit: Visit, layout: Layout, given: Circumstances, found
         layout.profile.sessions.gather(gathered, found.file, session)
         work = layout.profile.sessions.reinstatement(visit.db, given, gathered, session)
         work.plan()
-        if work.outcome.too_large_to_add_live and holders.find(visit.target.path):
-            raise BusyError(f"{session} is too large to put in order beside Hermes.", "Stop Hermes and try again.")
+        refuse_if_too_large(visit, session, work.outcome)
         work.carry_out()
         found.sessions[session] = work.outcome.messages
         notes += [f"{session}: {note}" for note in work.outcome.notes]

@@ -99,7 +99,11 @@ def describe(error: BaseException) -> str:
     return re.split(r"""\s*(?:- )?(?:near |unrecognized token: )["']""", text)[0].rstrip(": ")[:160] or "syntax error"
 
 
-def explain(error: apsw.Error, path: Path) -> MaintdError:
+def explain(error: apsw.Error | OSError | MaintdError, path: Path) -> MaintdError:
+    if isinstance(error, MaintdError):
+        return error
+    if isinstance(error, OSError):
+        return MaintdError(f"{error.filename or path}: {error.strerror}.", "Run `maintd doctor`.")
     said = describe(error)
     match classify(error):
         case Fault.DAMAGE:

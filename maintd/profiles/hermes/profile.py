@@ -12,7 +12,7 @@ from maintd.errors import UsageError
 from maintd.model import Definition, Figures
 from maintd.profiles.base import Profile, Work
 from maintd.profiles.expire import Both
-from maintd.profiles.hermes import advice, archived, erasing, importing, locks, preserving, search, settings
+from maintd.profiles.hermes import advice, archived, changes, erasing, importing, locks, preserving, search, settings
 from maintd.profiles.hermes.archived import HermesContents
 from maintd.profiles.hermes.conversation import Conversation, titles
 from maintd.profiles.hermes.home import home_of
@@ -36,6 +36,9 @@ class _Sessions:
     titles = staticmethod(titles)
     gather = staticmethod(archived.gather)
     export = staticmethod(archived.export)
+    tables = staticmethod(changes.tables)
+    deleted = staticmethod(changes.deleted)
+    changes = staticmethod(changes.between)
     erasure = staticmethod(erasing.erasure)
     erase = staticmethod(erasing.erase)
     files_of = staticmethod(erasing.files_of)

@@ -78,7 +78,8 @@ def lost_definitions(schema: Schema, keys: set[str]) -> list[Definition]:
         table = schema.get(name) or _table(name, schema)
         for index in fts.describe(Schema([table, *schema.of_type("trigger")])):
             covered = {(sqltext.trigger_event(trigger.sql) or "").lower() for trigger in index.triggers}
-            lost += [table] if name not in schema else []
+            if name not in schema:
+                lost.append(table)
             lost += [_trigger(index, event, schema) for event in EVENTS if event not in covered]
     return lost
 
@@ -91,7 +92,8 @@ def _table(name: str, schema: Schema) -> Definition:
     else:
         arguments = [column for column in TEXT_COLUMNS if not view or sqltext.mentions(view.sql, column)]
         arguments += [f"content='{view.name if view else 'messages'}'", "content_rowid='id'"]
-    arguments += ["tokenize='trigram'"] if name.endswith("_trigram") else []
+    if name.endswith("_trigram"):
+        arguments.append("tokenize='trigram'")
     return Definition("table", name, name, f"CREATE VIRTUAL TABLE {name} USING fts5({', '.join(arguments)})")
 
 
