@@ -179,6 +179,7 @@ def next_copy(
                 source=str(target.path),
                 host=socket.gethostname(),
                 maintd_version=__version__,
+                settings_file=bytes(target.settings_file).decode(errors="replace") if target.settings_file else None,
                 **details,
             )
         created_at -= timedelta(seconds=1)  # the name is another database's; a higher serial would pass for its sequel

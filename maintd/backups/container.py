@@ -60,6 +60,7 @@ class Manifest(Struct, kw_only=True):
     cuts_at_nul: bool | None = None
     marks: Marks | None = None
     search_settings: SearchSettings = {}
+    settings_file: str | None = None
 
 
 class _Versioned(Struct):

@@ -109,7 +109,7 @@ class Config:
         sections["prune"] = replace(sections["prune"], sources=self.prune.sources | sections["prune"].sources)
         expire = tuple(entry.get("expire", ()))
         application: Entry = {key: entry.get(key) for key in ("service", "stop_command", "start_command")}
-        return Target(path, name, self.state_home, expire=expire, **application, **sections)
+        return Target(path, name, self.state_home, expire=expire, settings_file=self.file, **application, **sections)
 
 
 def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:

@@ -104,6 +104,8 @@ class Target:
     """One that a command must be given, since it would not find it."""
     needs_naming: bool = field(default=False, compare=False)
     """A command without `--db` might act on another database, or on more."""
+    settings_file: Path | None = field(default=None, compare=False)
+    """The configuration that was read, named or not."""
 
     @property
     def key(self) -> str:

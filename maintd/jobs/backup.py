@@ -4,6 +4,7 @@ import dataclasses
 import os
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -212,7 +213,14 @@ def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: da
 def rotation_of(target: Target) -> Rotation[catalog.Backup]:
     """What becomes of the local backups as they are now."""
     ours = [backup for backup in catalog.backups(target) if backup.ours]
-    return rotate(ours, _beside_points(target), lambda backup: pins.reason(target, backup.path.name))
+    return rotate(ours, _beside_points(target), partial(_why_it_must_stay, target))
+
+
+def _why_it_must_stay(target: Target, backup: catalog.Backup) -> str | None:
+    """A run under sudo, or without its --config, has only the defaults, and would remove a year of monthly backups."""
+    theirs = backup.manifest.settings_file if backup.manifest else None
+    unread = target.settings_file is None and theirs and os.path.lexists(theirs)
+    return pins.reason(target, backup.path.name) or ("configured" if unread else None)
 
 
 def _beside_points(target: Target) -> BackupSettings:

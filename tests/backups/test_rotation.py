@@ -1,10 +1,11 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from freezegun import freeze_time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maintd import config
 from maintd.backups import catalog
 from maintd.backups.rotation import rotate
 from maintd.config.settings import BackupSettings
@@ -72,3 +73,21 @@ def test_a_pinned_backup_outlasts_the_count_and_the_size_limit():
     copies = [Copy(START - timedelta(days=day)) for day in range(6)]
     rotation = rotate(copies, BackupSettings(keep_last=2, max_size_bytes=5), {copies[4]: "pinned"}.get)
     assert rotation.keep == [(copies[0], "newest"), (copies[4], "pinned")]
+
+
+def test_a_run_that_has_not_read_the_configuration_removes_nothing_that_was_taken_under_it(tmp_path):
+    app.script(path := tmp_path / "app.db", "CREATE TABLE notes (x)")
+    (file := tmp_path / "elsewhere.toml").write_text("backup.keep_last = 2\nbackup.keep_weekly = 0")
+    configured = config.load(file, [path]).targets[0]
+    stray = replace(config.load(None, [path]).targets[0], backup=BackupSettings(keep_last=1, keep_weekly=0))
+
+    def serials_after(*targets):
+        for target in targets:
+            managed.run(target, "backup")
+        return [backup.serial for backup in catalog.backups(stray)]
+
+    assert serials_after(configured, configured, stray, stray) == [4, 2, 1]
+    assert serials_after(configured) == [5, 4]
+    assert f'"settings_file":"{file}"'.encode() in catalog.newest_good(stray).path.read_bytes()
+    file.unlink()
+    assert serials_after(stray) == [6]
