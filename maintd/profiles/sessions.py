@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from maintd.profiles.contents import Scan
 from maintd.profiles.erasure import Erasure
 from maintd.profiles.retention import Circumstances
-from maintd.sqlite.connection import Connection
+from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.database import Database
 
 
@@ -71,7 +72,13 @@ class Conversation(Protocol):
 
 
 class Sessions(Protocol):
-    def titles(self, copy: Connection) -> dict[str, str]: ...
+    listing_tables: tuple[str, ...]
+    """All that `titles` and `newest_rows` read."""
+
+    def titles(self, copy: Connection, scan: Scan = quote) -> dict[str, str]: ...
+
+    def newest_rows(self, copy: Connection, scan: Scan = quote) -> dict[str, tuple[str, int]]:
+        """The table and rowid of each session's newest message."""
 
     def conversation(self, session: str) -> Conversation: ...
 

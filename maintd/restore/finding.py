@@ -78,7 +78,9 @@ def find(visit: Visit, text: str, limit: int, *, remote: bool) -> Found:
     ordered = sorted(search.matches.values(), key=lambda m: (not m.lost, -m.time.timestamp() if m.time else 0))
     found.matches, found.total = ordered[:limit], len(ordered)
     for match in found.matches:
-        match.commands = [hints.command(visit.target, shlex.join(words)) for words in _ways_back(match)]
+        ways = _ways_back(match, wholly_gone=match.row is None and match.id not in search.live_sessions)
+        match.commands = [hints.command(visit.target, shlex.join(words)) for words in ways]
+    found.remote = found.remote and hints.aimed(found.remote, visit.target)
     found.unreadable = [hints.aimed(cause, visit.target) for cause in found.unreadable]
     if found.unreadable and found.exit_code is Exit.OK:
         found.exit_code = Exit.FAILED
@@ -89,7 +91,7 @@ class _Search:
     def __init__(self, visit: Visit, text: str) -> None:
         self._visit = visit
         self._text = text
-        self._live_sessions: dict[str, str] = {}
+        self.live_sessions: dict[str, str] = {}
         self.found = Found(database=visit.target.name, path=str(visit.target.path))
         self.matches: dict[tuple[str, str | None], _Match] = {}
 
@@ -105,7 +107,7 @@ class _Search:
             refuse_on(preflight.look(visit))
             with visit.db.read() as reader, visit.db.long_read(reader, "searching the database"):
                 if sessions := profiles.detect(Schema.read(reader)).sessions:
-                    self._live_sessions = sessions.titles(reader)
+                    self.live_sessions = sessions.titles(reader)
                 self._search(reader, Place(LIVE))
         except (MaintdError, SqliteError) as error:
             visit.control.check()
@@ -143,22 +145,23 @@ class _Search:
     def _note(self, hit: Hit, place: Place) -> None:
         row = None if hit.kind == "session" else hit.row
         match = self.matches.setdefault((hit.id, row), _Match(kind=hit.kind, id=hit.id, row=row, excerpt=hit.excerpt))
-        match.title = self._live_sessions.get(hit.id) or match.title or hit.title
+        match.title = self.live_sessions.get(hit.id) or match.title or hit.title
         if place not in match.copies:
             match.copies.append(place)
         if hit.time_s is not None:
             time = datetime.fromtimestamp(hit.time_s, UTC)
             match.time = max(match.time or time, time)
-        renamed = hit.row == "title" and hit.id in self._live_sessions
+        renamed = hit.row == "title" and hit.id in self.live_sessions
         if place.kind == LIVE or renamed:
             match.lost = False
 
 
-def _ways_back(match: _Match) -> list[list[str]]:
+def _ways_back(match: _Match, *, wholly_gone: bool) -> list[list[str]]:
     newest = {place.kind: place.name for place in reversed(match.copies)}
     if not match.lost:
         return []
-    if "archive" in newest:
+    in_local_points = any(place.kind == "points" and not place.offsite for place in match.copies)
+    if "archive" in newest or (wholly_gone and in_local_points):
         return [["restore", "--session", match.id if match.row is None else f"{match.id}:{match.row}"]]
     ways = []
     if "points" in newest:

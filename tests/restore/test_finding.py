@@ -12,7 +12,7 @@ from maintd.control import Control
 from maintd.restore import finding
 from tests.support import managed, points, remotes
 from tests.support.app import App, script, sql
-from tests.support.cli import maintd
+from tests.support.cli import in_terminal, maintd
 from tests.support.managed import add_session
 
 
@@ -41,22 +41,27 @@ def test_the_wrong_conversation_is_deleted_found_by_a_word_and_resumed(home, tmp
             hermes.set_session_title('c4f1', 'Heating')
             hermes.append_message('c4f1', 'user', 'the boiler is a Kestrel')
             hermes.append_message('c4f1', 'assistant', 'noted')
+            hermes.create_session('task', 'cli', parent_session_id='c4f1', model_config={'_delegate_from': 'c4f1'})
+            hermes.append_message('task', 'user', 'find its manual')
         """)
         maintd("run-now", job, "--config", config)
         app.python("hermes.delete_session('c4f1')")
+        assert app.sql("SELECT id FROM sessions") == [("other",)]
         maintd("run-now", job, "--config", config)
 
-        found = maintd("find", "a", "KESTREL", "--config", config)
-        assert all(word in found.out for word in ("c4f1", "Heating", "the boiler is a Kestrel", "Only in"))
-        assert found.err == ""
-        paste(found.out.partition("To get it back: ")[2].splitlines()[0])
+        seen = in_terminal("find", "a", "KESTREL", "--config", config)
+        assert all(word in seen for word in ("c4f1", "Heating", "the boiler is a Kestrel", "Only in"))
+        in_terminal(*shlex.split(seen.partition("To get it back: ")[2].splitlines()[0])[1:])
+        assert app.python("result = [m['content'] for m in hermes.get_messages('task')]") == ["find its manual"]
+        assert "c4f1" in app.python("result = [session['id'] for session in hermes.list_sessions_rich()]")
         resumed = app.python("""
             hermes.append_message('c4f1', 'user', 'and the pump?')
             result = [message['content'] for message in hermes.get_messages_as_conversation('c4f1')]
         """)
         assert resumed == ["the boiler is a Kestrel", "noted", "and the pump?"]
         assert app.python("result = hermes.search_messages('kestrel')[0]['session_id']") == "c4f1"
-    assert "To get it back" not in maintd("find", "kestrel", "--config", config).out
+    again = maintd("find", "kestrel", "--config", config)
+    assert "To get it back" not in again.out and again.err == ""
     assert not [file for file in (home / ".local").rglob("*") if file.is_file() and b"Kestrel" in file.read_bytes()]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from maintd.backups import catalog
 from maintd.restore import sessions
-from tests.support import app, managed, stores
+from tests.support import app, managed, points, stores
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
 from tests.support.managed import add_message, add_session, session_ids
@@ -97,7 +97,7 @@ def test_a_backup_serves_when_no_archive_does(hermes, target):
         hermes.script("DELETE FROM messages; DELETE FROM sessions")
         maintd("restore", *named, "--session", "old")
         assert hermes.sql(MESSAGES) == before
-    assert "No archive or backup" in restore(target, "unknown", expect=2).summary
+    assert "No point, archive or backup" in restore(target, "unknown", expect=2).summary
 
 
 def test_files_are_never_overwritten_or_placed_by_a_stored_name(hermes, target, tmp_path):
@@ -237,6 +237,47 @@ def test_turns_that_were_cut_off_return_in_order_and_are_counted(make_store, mak
         if layout == stores.NEWER:
             assert hermes.sql("SELECT id FROM messages WHERE display_order != id") == []
     stores.assert_sound(target.path)
+
+
+@pytest.mark.parametrize("noticed", [False, True])
+def test_the_turns_since_the_last_backup_come_from_the_points(hermes, target, noticed):
+    add_session(hermes, "old", 1, texts="ab")
+    managed.run(target, "backup")
+    for text in "cd":
+        add_message(hermes, "old", text)
+        points.capture(target)
+    hermes.sql("ALTER TABLE sessions ADD COLUMN later")
+    add_session(hermes, "new", 1, title="Only today", texts="x")
+    add_message(hermes, "old", "e")
+    points.capture(target)
+    for id in ("old", "new"):
+        hermes.script(f"DELETE FROM messages WHERE session_id = '{id}'; DELETE FROM sessions WHERE id = '{id}'")
+        if noticed:
+            add_session(hermes, f"after-{id}", 1)
+            points.capture(target)
+    restore(target)
+    assert texts(hermes) == [*"abcde"]
+    assert restore(target, "only t").figures["sessions"] == ["new"]
+
+
+def test_the_newest_point_does_not_hide_turns_that_a_backup_has(hermes, target):
+    add_session(hermes, "old", 1, texts="abcd")
+    managed.run(target, "backup")
+    rewrite(hermes, 2)
+    points.capture(target)
+    restore(target)
+    assert texts(hermes) == [*"abcd"]
+
+
+def test_a_pruned_session_that_a_point_has_gets_its_files_from_the_archive(hermes, target):
+    add_session(hermes, "old", 100, texts="ab")
+    (dump := target.path.parent / "sessions" / "session_old.json").parent.mkdir()
+    dump.write_text("{}")
+    points.capture(target)
+    managed.run(target, "prune")
+    assert not dump.exists()
+    restore(target)  # the last point still has it
+    assert (texts(hermes), dump.read_text()) == (["a", "b"], "{}")
 
 
 def test_a_backup_of_the_cleared_session_is_passed_over(hermes, target):

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from maintd.profiles.contents import Scan
 from maintd.profiles.hermes.rules import MAY_CONTINUE, reachable
-from maintd.sqlite.connection import Connection, rows
+from maintd.sqlite.connection import Connection, quote, rows
 from maintd.sqlite.schema import Schema, Shape
 
 _QUERY = f"""
@@ -60,8 +61,17 @@ def has_sessions(copy: Connection) -> bool:
     return "messages" in Schema.read(copy) and "parent_session_id" in Shape.of(copy, "sessions").columns
 
 
-def titles(copy: Connection) -> dict[str, str]:
+def titles(copy: Connection, scan: Scan = quote) -> dict[str, str]:
     """Of every session, by id."""
     title = "ifnull(CAST(title AS BLOB), x'')" if "title" in Shape.of(copy, "sessions").columns else "x''"
-    found = rows(copy, f"SELECT id, {title} FROM sessions WHERE typeof(id) = 'text'") if has_sessions(copy) else []
+    if not has_sessions(copy):
+        return {}
+    found = rows(copy, f"SELECT id, {title} FROM {scan('sessions')} WHERE typeof(id) = 'text'")
     return {id: title.decode(errors="replace") for id, title in found}
+
+
+def newest_rows(copy: Connection, scan: Scan = quote) -> dict[str, tuple[str, int]]:
+    if not has_sessions(copy):
+        return {}
+    found = rows(copy, f"SELECT session_id, max(id) FROM {scan('messages')} GROUP BY 1")
+    return {session: ("messages", id) for session, id in found}

@@ -14,7 +14,7 @@ from maintd.profiles.base import Profile, Work
 from maintd.profiles.expire import Both
 from maintd.profiles.hermes import advice, archived, changes, erasing, importing, locks, preserving, search, settings
 from maintd.profiles.hermes.archived import HermesContents
-from maintd.profiles.hermes.conversation import Conversation, titles
+from maintd.profiles.hermes.conversation import Conversation, newest_rows, titles
 from maintd.profiles.hermes.home import home_of
 from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.profiles.hermes.recovery import HermesRecovery
@@ -31,6 +31,8 @@ NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_gener
 
 
 class _Sessions:
+    listing_tables: tuple[str, ...] = ("sessions", "messages")
+    newest_rows = staticmethod(newest_rows)
     holds = staticmethod(archived.holds)
     holds_messages = staticmethod(archived.holds_messages)
     titles = staticmethod(titles)
