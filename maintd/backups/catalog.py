@@ -123,10 +123,7 @@ def prepare(target: Target, kind: Kind) -> Path:
     require_disk(target)
     try:
         files.make_folder(place, like=target.path)
-        for partial in place.glob(f".*{SUFFIX}{files.PARTIAL}"):
-            name = NAME.fullmatch(partial.name[1:].removesuffix(files.PARTIAL))
-            if name and name["database"] == target.name:
-                partial.unlink(missing_ok=True)
+        clear_partials(target, kind)
         if not os.access(place, os.W_OK):
             raise PermissionError(0, "it is read-only")
     except OSError as error:
@@ -137,6 +134,14 @@ def prepare(target: Target, kind: Kind) -> Path:
     files.need_space(place, 0, f"the {kind}")
     _note_disk(target)
     return place
+
+
+def clear_partials(target: Target, kind: Kind) -> None:
+    """Under the run lock."""
+    for partial in folder(target, kind).glob(f".*{SUFFIX}{files.PARTIAL}"):
+        name = NAME.fullmatch(partial.name[1:].removesuffix(files.PARTIAL))
+        if name and name["database"] == target.name:
+            partial.unlink(missing_ok=True)
 
 
 def require_disk(target: Target) -> None:

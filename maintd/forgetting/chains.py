@@ -12,6 +12,7 @@ from itertools import groupby
 
 from maintd import files
 from maintd.backups import timeline
+from maintd.config.settings import Target
 from maintd.errors import MaintdError
 from maintd.forgetting import plain
 from maintd.forgetting.records import Sieve
@@ -27,8 +28,8 @@ from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
-def erase_local(task: Task) -> None:
-    log = timeline.log_of(task.visit.target)
+def erase_local(task: Task, target: Target) -> None:
+    log = timeline.log_of(target)
     if not log.folder.exists():
         return
     with task.trying(str(log.folder)), log.locked(task.visit.control):
@@ -63,6 +64,8 @@ def rewrite(task: Task, chain: Chain) -> bool:
     draft = replace(new, path=files.partial_of(new.path))
     try:
         files.make_folder(draft.path, like=task.visit.target.path)
+        if chain.fetched_mark.exists():
+            files.publish(draft.fetched_mark, b"", like=task.visit.target.path)
         _write(task.visit, chain, draft, doomed)
         _prove(task, chain, draft, doomed)
         draft.path.rename(new.path)
@@ -70,6 +73,10 @@ def rewrite(task: Task, chain: Chain) -> bool:
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
     return True
+
+
+def holds(task: Task, chain: Chain) -> bool:
+    return bool(_count(task.visit, chain, task.erasure()))
 
 
 def _times(chain: Chain) -> list[object]:

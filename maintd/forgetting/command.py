@@ -8,7 +8,7 @@ from contextlib import suppress
 from maintd import files, gate
 from maintd.backups import catalog, offsite, raw_copies, timeline
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError, UsageError
-from maintd.forgetting import chains, copies, remote, survey
+from maintd.forgetting import chains, copies, places, remote, survey
 from maintd.forgetting.task import Task
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
@@ -17,6 +17,7 @@ from maintd.model import Figures, JobResult, Status
 from maintd.profiles import circumstances
 from maintd.profiles.layout import Layout
 from maintd.profiles.permits import Operation, Permits
+from maintd.report.problems import UNERASED
 from maintd.restore.asking import confirm
 from maintd.sqlite import raw, wal
 from maintd.visit import Visit
@@ -45,21 +46,26 @@ def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) 
     figures: Figures = {"sessions": task.sessions, "held_by": found.holders, "not_ours": beyond}
     if visit.dry_run:
         return JobResult(summary=f"Would erase {plan} There is no undo.{unread}{caveat}", figures=figures)
-    confirm(visit, f"This erases {plan} There is no undo.{unread}", yes)
+    titles = "".join(f"{id} is {title!r}.\n" for id, title in found.titles.items())
+    confirm(visit, f"This erases {plan} There is no undo.{unread}", yes, private=titles)
 
     survey.note(visit.target, session, task.sessions)
     _delete_rows(task)
     _scrub_live(task)
     visit.reopen()  # the copies can take long, and need no connection
-    copies.erase_local(task)
-    chains.erase_local(task)
+    for target in places.of(visit.target):
+        copies.erase_local(task, target)
+        chains.erase_local(task, target)
     remote.erase(task)
     with task.trying("the rows"):
         _require_gone(task)
     with task.trying("the deleted files"):
         _sync_removals(visit)
 
-    figures |= {"rewritten": task.rewritten, "left": task.left}
+    troubles = {UNERASED + id: "" for id in task.sessions}
+    if task.left:
+        troubles[UNERASED + session] = f"These may still hold the text of {session}: {', '.join(task.left)}."
+    figures |= {"rewritten": task.rewritten, "left": task.left, "troubles": troubles}
     done = f"rewrote {len(task.rewritten):,} of its copies"
     if not task.left:
         return JobResult(summary=f"Erased {what} from the database, and {done}.{caveat}", figures=figures)
@@ -132,8 +138,10 @@ def _sync_removals(visit: Visit) -> None:
     """Or a power cut could bring back the text with a work file, an old copy, a journal or the WAL's old length."""
     target = visit.target
     visit.close()
-    stored = [catalog.folder(target, kind) for kind in offsite.KINDS]
-    stored += [raw_copies.folder(target), timeline.log_of(target).folder]
+    stored = []
+    for place in places.of(target):
+        stored += [catalog.folder(place, kind) for kind in offsite.KINDS]
+        stored += [raw_copies.folder(place), timeline.log_of(place).folder]
     for path in (raw.sidecar(target.path, "-wal"), target.path.parent, target.state_dir, *stored):
         with suppress(FileNotFoundError):
             files.sync(path)  # SQLite keeps no lock on the WAL itself
@@ -142,6 +150,6 @@ def _sync_removals(visit: Visit) -> None:
 def _beyond_reach(task: Task, layout: Layout) -> list[str]:
     path = task.visit.target.path
     debris = [file for pattern in layout.profile.debris for file in path.parent.glob(f"*.{pattern}")]
-    places = [*task.application.other_places(path), *layout.profile.own_backups(path), *sorted(debris)]
+    theirs = [*task.application.other_places(path), *layout.profile.own_backups(path), *sorted(debris)]
     was_sent = not task.visit.target.backup.offsite and offsite.sent(task.visit.target)
-    return [*map(str, places), *(["the remote that backup.offsite used to name"] if was_sent else [])]
+    return [*map(str, theirs), *(["the remote that backup.offsite used to name"] if was_sent else [])]

@@ -10,11 +10,12 @@ import msgspec
 from maintd import files
 from maintd.backups import catalog, container, offsite, raw_copies, sources
 from maintd.backups.rclone import sha256_of
+from maintd.config.settings import Target
 from maintd.errors import MaintdError
-from maintd.forgetting import plain
+from maintd.forgetting import places, plain
 from maintd.forgetting.task import Task
 from maintd.sqlite import raw
-from maintd.sqlite.connection import open_scratch, open_writer, rows, value
+from maintd.sqlite.connection import open_frozen, open_scratch, open_writer, rows, value
 
 
 def rewrite_packed(task: Task, copy: catalog.Backup | Path) -> bool:
@@ -33,18 +34,25 @@ def rewrite_packed(task: Task, copy: catalog.Backup | Path) -> bool:
     return True
 
 
-def erase_local(task: Task) -> None:
-    target = task.visit.target
+def holds(task: Task, packed: Path) -> bool:
+    """Whether it has rows that go."""
+    origin, doomed = sources.open_copy(task.visit, packed, task.visit.scratch("copy.db")), task.erasure()
+    with closing(open_frozen(origin.plain)) as copy:
+        doomed.read(copy)
+        return bool(doomed.count(copy))
+
+
+def erase_local(task: Task, target: Target) -> None:
     for kind in offsite.KINDS:
         if catalog.folder(target, kind).exists():
             with task.trying(str(catalog.folder(target, kind))):
-                catalog.prepare(target, kind)  # which clears half-written copies
+                catalog.clear_partials(target, kind)
         for copy in catalog.backups(target, kind):
             with task.trying(str(copy.path)):
                 if rewrite_packed(task, copy):
                     task.rewritten.append(str(copy.path))
     shutil.rmtree(raw_copies.folder(target) / f".{target.key}{files.PARTIAL}", ignore_errors=True)
-    for folder in raw_copies.copies(target):
+    for folder in places.raw_folders(target):
         file = folder / target.path.name
         ours = {files.partial_of(file), *(raw.sidecar(file, suffix) for suffix in ("", *raw.SIDECARS))}
         with task.trying(str(folder)):

@@ -4,14 +4,15 @@ A copy whose local twin was left is left too: each can still heal the other, and
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from shutil import rmtree
 
 from maintd import files
-from maintd.backups import catalog, container, encryption, healing, offsite, provenance, timeline
+from maintd.backups import catalog, container, encryption, healing, makers, offsite, provenance, timeline
 from maintd.backups.catalog import Backup, Kind
 from maintd.backups.offsite import RemoteCopy
 from maintd.backups.offsite_ledger import Ledger, Receipt
@@ -24,6 +25,9 @@ from maintd.points import Chain, describe
 
 NAME = "the remote"
 _PATIENCE_S = 60.0
+_FETCHED = "fetched.db.zst"
+"""Not its own name, under which the survey of makers deletes what it has fetched."""
+_FURTHER = "It has points that its twin on this machine lacks. Delete that twin, and it will be rewritten by itself."
 
 
 def erase(task: Task) -> None:
@@ -57,8 +61,21 @@ class _Remote:
         self._target, self._control = task.visit.target, task.visit.control
         self._remote = RemoteChains(self._target, self._control)
 
-    def _is_ours(self, maker: provenance.Maker) -> bool:
-        return not provenance.is_anothers(self._target, maker[1])
+    @cached_property
+    def _makers(self) -> tuple[makers.Survey, set[provenance.Maker]]:
+        survey = makers.Survey(self._visit)
+        return survey, survey.ours()
+
+    def _is_ours(self, maker: provenance.Maker, holds: Callable[[], bool]) -> bool:
+        """Another machine's copy is never written to. It is named if it has the conversation, as a clone's would."""
+        if provenance.is_anothers(self._target, maker[1]):
+            return False
+        survey, ours = self._makers
+        if survey.includes(ours, maker):
+            return True
+        if holds():
+            raise MaintdError(f"It is a copy of {':'.join(maker)}.", "Erase the conversation on that machine too.")
+        return False
 
     def _require_done(self, local: Path) -> None:
         if {str(local), str(local.parent)} & self._task.left.keys():
@@ -78,7 +95,8 @@ class _Remote:
                 if self._send_twin(copy, twin) if twin else self._rewrite(copy):
                     self._task.rewritten.append(name)
                 done.add(copy.place)
-            self._visit.scratch(copy.name).unlink(missing_ok=True)
+            for work in (copy.name, _FETCHED):
+                self._visit.scratch(work).unlink(missing_ok=True)
         for name in self._remote.sizes(folder):
             if catalog.SUFFIX in name and name.endswith(files.PARTIAL):  # of a killed upload
                 place = f"{folder}/{name}"
@@ -115,8 +133,8 @@ class _Remote:
 
     def _rewrite(self, copy: RemoteCopy) -> bool:
         """One that only the remote has. It stays encrypted or plain, as it was. False if it needs no change."""
-        file = offsite.fetch(self._visit, copy)
-        if not self._is_ours(provenance.maker(container.read_manifest(file))):
+        file = offsite.fetch(self._visit, copy, self._visit.scratch(_FETCHED))
+        if not self._is_ours(provenance.maker(container.read_manifest(file)), lambda: copies.holds(self._task, file)):
             return False
         size_bytes, changed = copy.size_bytes, copies.rewrite_packed(self._task, file)
         if changed:
@@ -146,6 +164,8 @@ class _Remote:
             with self._task.trying(name):
                 if same := here.get(chain.path.name):  # which had nothing to erase
                     self._require_done(same.path)
+                    if self._goes_further(chain, same) and chains.holds(self._task, self._fetch(chain)):
+                        raise MaintdError(_FURTHER)
                 elif self._put_successor(chain, here.get(chains.successor(chain).path.name)):
                     self._remote.remove(chain.path.name)
                     self._task.rewritten.append(name)
@@ -156,8 +176,8 @@ class _Remote:
         encrypted = any(name.endswith(encryption.SUFFIX) for name in stored)
         if twin:
             self._require_done(twin.path)
-            if not self._remote.segments(chain).keys() <= {file.name for file in twin.sealed_files()}:
-                raise MaintdError("It has points that its twin on this machine lacks.")
+            if self._goes_further(chain, twin):
+                raise MaintdError(_FURTHER)
         elif not stored:
             return False
         elif self._is_superseded(chain):
@@ -165,12 +185,16 @@ class _Remote:
         else:
             fetched = self._fetch(chain)
             facts = describe(next(fetched.points()))
-            if not (self._is_ours((facts.host, facts.source)) and chains.rewrite(self._task, fetched)):
+            ours = self._is_ours((facts.host, facts.source), lambda: chains.holds(self._task, fetched))
+            if not (ours and chains.rewrite(self._task, fetched)):
                 return False
             twin = chains.successor(fetched)
         self._require_keys(encrypted)
         self._remote.put(twin, twin.sealed_files())
         return True
+
+    def _goes_further(self, chain: Chain, twin: Chain) -> bool:
+        return not self._remote.segments(chain).keys() <= {file.name for file in twin.sealed_files()}
 
     def _is_superseded(self, chain: Chain) -> bool:
         """A run that was killed as it removed this chain has left any part of it, beside its whole successor."""

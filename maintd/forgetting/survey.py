@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 
 from maintd import files, profiles
-from maintd.backups import catalog, elsewhere, offsite, raw_copies, sources, timeline
+from maintd.backups import catalog, elsewhere, offsite, sources, timeline
 from maintd.config.settings import Target
-from maintd.forgetting import remote
+from maintd.forgetting import places, remote
 from maintd.forgetting.task import Task
 from maintd.points import Chain
+from maintd.profiles.contents import Scan
 from maintd.restore.heaps import heaps
-from maintd.sqlite.connection import Connection, open_frozen
+from maintd.sqlite.connection import Connection, open_frozen, quote
 from maintd.sqlite.schema import Schema
 
 _NOTE = "forgotten.json"
@@ -25,6 +26,8 @@ class Survey:
     sessions: list[str] = field(default_factory=list)
     """Empty if nothing knows of the session."""
     holders: list[str] = field(default_factory=list)
+    titles: dict[str, str] = field(default_factory=dict)
+    """The newest that each had. They are for the question alone."""
     unread: dict[str, str] = field(default_factory=dict)
 
 
@@ -32,8 +35,10 @@ def survey(task: Task, session: str) -> Survey:
     """Only reads. `task` is used up."""
     visit, conversation, found = task.visit, task.application.conversation(session), Survey()
 
-    def look(name: str, copy: Connection) -> None:
+    def look(name: str, copy: Connection, reading: Scan = quote) -> None:
         held, has_sessions = conversation.held_by(copy), profiles.sessions_of(Schema.read(copy))
+        titles = task.application.titles(copy, reading)
+        found.titles = {id: titles[id] for id in held if titles.get(id)} | found.titles
         if (held or (has_sessions and task.application.holds_messages(copy, session))) and name not in found.holders:
             found.holders.append(name)
 
@@ -46,13 +51,14 @@ def survey(task: Task, session: str) -> Survey:
                     look(name, opened)
         for chain in chains:
             with task.trying(prefix + chain.path.name):
-                for heap, _ in heaps(visit, chain):
-                    look(prefix + chain.path.name, heap)
+                for heap, reading in heaps(visit, chain):
+                    look(prefix + chain.path.name, heap, reading)
 
     with visit.db.read() as reader:
         look(str(visit.target.path), reader)
     visit.reopen()  # the copies can take long, and need no connection
-    look_through(_local(visit.target), reversed(timeline.log_of(visit.target).chains()))
+    for target in places.of(visit.target):
+        look_through(_local(target), reversed(timeline.log_of(target).chains()))
     with task.trying(remote.NAME):
         copies = [copy for kind in offsite.KINDS for copy in sources.find(visit, kind, places=["offsite"])]
         look_through(copies, elsewhere.chains(visit), "off-site ")
@@ -66,7 +72,7 @@ def survey(task: Task, session: str) -> Survey:
 def _local(target: Target) -> Iterator[sources.Copy]:
     for kind in offsite.KINDS:
         yield from catalog.backups(target, kind)
-    for folder in reversed(raw_copies.copies(target)):
+    for folder in reversed(places.raw_folders(target)):
         if files.size_of(folder / target.path.name):
             yield folder / target.path.name
 

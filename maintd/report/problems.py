@@ -36,6 +36,8 @@ LONGEST_DEFERRAL = timedelta(days=13)
 LONGEST_BLIND = timedelta(hours=1)
 _LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
 SPARE_BYTES = 256_000_000
+UNERASED = "forget:"
+"""With a session's id, the name of the trouble that `forget` leaves until a run of it has reached everything."""
 _UNPROVEN = {
     "verify": ("the copies could not be verified", "backups verify"),
     "verify_offsite": ("the off-site copies failed verification", "backups verify --offsite --heal"),
@@ -168,6 +170,10 @@ def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
             title, words = _UNPROVEN[check]
             if target.backup.offsite or check != "verify_offsite":
                 yield Problem("bad_copy", title, text, command(target, words), check)
+            continue
+        if check.startswith(UNERASED):
+            again = command(target, shlex.join(["forget", "--session", check.removeprefix(UNERASED)]))
+            yield Problem("job_failed", "a conversation is not wholly erased", text, again, check)
             continue
         title = f"the doctor's {check.replace('_', ' ')} check has found a problem"
         if check == "start":

@@ -121,12 +121,14 @@ def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
         app.python(f"hermes.append_message('leak', 'user', '{SECRET}, once more')")
         said = now()
         wait_for(lambda: log.newest().time > said)
+        assert "In the database, the points" in in_terminal("find", SECRET)
         seen = in_terminal("forget", "--session", " leak ", typed="y\n")
         erased = now()
         wait_for(lambda: log.newest().time > erased)
     hermes.assert_undisturbed()
     assert traces(tmp_path) == []
-    assert "There is no undo. Go ahead?" in seen and "logs." in seen
+    assert all(words in seen for words in (f"leak is 'About {SECRET}'", "There is no undo. Go ahead?", "logs."))
+    assert "Nothing holds that text." in in_terminal("find", SECRET, "--offsite")
     for root, had in zip(roots, before, strict=True):
         assert everything(target, tmp_path / "plain.db", root, said).items() >= had.items()
     stores.assert_sound(store)
@@ -259,6 +261,66 @@ def test_what_it_cannot_reach_is_named_and_left_as_it_was(hermes, target, tmp_pa
     shutil.rmtree(kept.parent)
     forget(target)
     assert traces(tmp_path) == []
+
+
+def test_copies_from_before_a_move_and_a_new_backup_folder_are_reached(target, tmp_path):
+    with App(target.path) as app:
+        add_session(app, "leak", 1, texts=[SECRET])
+        add_session(app, "keep", 1)
+    points.capture(target)
+    managed.run(target, "backup")
+    runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "replaced"))
+    timeline.log_of(target).chains()[0].fetched_mark.touch()
+    before = everything(target, tmp_path / "plain.db")
+    moved = replace(target, path=target.path.parent.rename(tmp_path / "moved") / target.path.name)
+    forget(replace(moved, backup=BackupSettings(dir=tmp_path / "disk")))
+    assert (traces(tmp_path), everything(moved, tmp_path / "plain.db")) == ([], before)
+    assert timeline.log_of(moved).chains()[0].fetched_mark.exists()
+
+
+def test_another_machines_copies_on_the_remote_are_not_written_to(hermes, target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    remote = tmp_path / "remote"
+    target = replace(target, backup=BackupSettings(offsite=str(remote)))
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    managed.run(target, "backup")
+    (ours,) = catalog.backups(target)
+    manifest = container.unpack(ours.path, plain := tmp_path / "plain.db", Control())
+    theirs = remote / "hermes" / "hermes-20990101T000000Z-1.db.zst"
+    container.pack(plain, theirs, msgspec.structs.replace(manifest, host="clone"), Control(), like=plain)
+    plain.unlink()
+    before = theirs.read_bytes()
+    assert "clone:" in forget(target, expect=1).figures["left"][f"off-site hermes/{theirs.name}"]
+    assert (traces(tmp_path), theirs.read_bytes()) == ([theirs], before)
+
+
+def test_points_that_go_further_on_the_remote_are_not_taken_for_clean(target, tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
+    with App(target.path) as app:
+        for id, text in (("keep", "hello"), ("leak", SECRET)):
+            add_session(app, id, 1, texts=[text])
+            points.capture(target)
+    (chain,) = timeline.log_of(target).chains()
+    chain.segment(1).unlink()
+    assert list(forget(target, expect=1).figures["left"]) == [f"off-site {chain.path.name}"]
+    shutil.rmtree(chain.path)
+    forget(target)
+    assert traces(tmp_path) == []
+
+
+def test_status_knows_what_was_left_until_it_is_gone(hermes, target):
+    add_session(hermes, "leak", 1, texts=[SECRET])
+    managed.run(target, "backup")
+    (backup,) = catalog.backups(target)
+    backup.path.write_bytes(b"rotten")
+    forget(target, expect=1)
+    backup.remove()
+    managed.run(target, "backup")
+    maintd("forget", "--session", "mistyped", expect=2)
+    assert "may still hold" in " ".join(maintd("status", expect=None).out.split())
+    forget(target)
+    assert "may still hold" not in " ".join(maintd("status", expect=None).out.split())
 
 
 def test_a_replacement_that_lacks_another_row_is_refused(hermes, target, monkeypatch):

@@ -28,7 +28,11 @@ _NOTES = Field("state_meta", "key")
 _NOTE_KINDS = ("goal", "loop", "heartbeat")
 _PROMPT = Field("system_prompts", "hash")
 _PARENT = Field("sessions", "parent_session_id")
-_OTHER_FOLDERS = ("logs", "memories", "pending_messages", "checkpoints")
+_OTHER_FILES = (".hermes_history", "interrupt_debug.log", "response_store.db", "memory_store.db")
+_OTHER_FOLDERS = (
+    *("logs", "memories", "pending_messages", "checkpoints", "pastes"),
+    *("session-exports", "sessions/saved", "cron/output", "spawn-trees", "moa-traces"),
+)
 
 
 def erasure(sessions: list[str]) -> Erasure:
@@ -92,4 +96,6 @@ def files_of(database: Path, sessions: Collection[str], others: Collection[str])
 
 def other_places(database: Path) -> list[Path]:
     """Where Hermes may have repeated what was said."""
-    return [folder for name in _OTHER_FOLDERS if any((folder := home_of(database) / name).glob("*"))]
+    home = home_of(database)
+    files = [home / name for name in _OTHER_FILES if (home / name).exists()]
+    return files + [home / name for name in _OTHER_FOLDERS if any((home / name).glob("*"))]
