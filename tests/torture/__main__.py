@@ -21,6 +21,7 @@ from tests.torture.removals import REMOVALS
 from tests.torture.scene import Theatre
 
 SHAPES = [("0.19.0", "wal"), (NEWER, "delete"), ("0.19.0", "delete"), (NEWER, "wal")]
+EVERY_WORK = [*WORKS, *COMMANDS, "check"]
 KILLS = {"kill-at-boundary": 0.7, "kill-at-random": 0.3}
 CUTS_A_ROUND = 10
 SCHEMAS = 50
@@ -35,7 +36,7 @@ def parse():
     parser.add_argument("--schemas", type=int, help=f"generated ones (default: {SCHEMAS}, or 0 if anything is picked)")
     parser.add_argument("--rounds", type=int, default=8, help="of each other fault (default: %(default)s)")
     parser.add_argument("--scenario", action="append", choices=FAULTS, metavar="FAULT", help=", ".join(FAULTS))
-    parser.add_argument("--work", action="append", choices=[*WORKS, *COMMANDS, "check"])
+    parser.add_argument("--work", action="append", choices=EVERY_WORK)
     parser.add_argument("--parallel", type=int, default=2 * (os.cpu_count() or 1), help="rounds at a time")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="begin no round after this long")
     parser.add_argument("--remove", choices=REMOVALS, metavar="RULE", help=", ".join(REMOVALS))
@@ -92,11 +93,11 @@ class Campaign:
         for lap in itertools.count():
             if name == "kill-at-boundary":  # each lap passes every boundary, in another shape of store
                 places = [(work, at + 1) for work in self._works(name) for at in range(self._boundaries[work])]
-                rng.shuffle(places)
             else:
                 places = [(w, 0 if fault.at_start else rng.randint(1, self._boundaries[w])) for w in self._works(name)]
-            for number, (work, at) in enumerate(places):
-                shape = shapes[(lap + (at if name == "kill-at-boundary" else number)) % len(shapes)]
+            rng.shuffle(places)
+            for work, at in places:
+                shape = shapes[(self._options.seed + lap + at + EVERY_WORK.index(work)) % len(shapes)]
                 delay_s = round(rng.uniform(0, self._seconds[work]), 3) if name == "kill-at-random" else 0
                 yield Round(work, name, at, *shape, rng.randrange(10**6), delay_s, cuts=CUTS_A_ROUND)
 
