@@ -255,7 +255,9 @@ class Database:
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
         """Begin a transaction that holds every lock its commit will need."""
         # In WAL mode a commit that a power cut takes back is harmless, and the checkpoint syncs outside the lock.
-        synchronous = "OFF" if self.private else "NORMAL" if self.wal else "FULL"
+        # With a journal, only EXTRA syncs its deletion. SQLite shrinks the file after that, and a journal that
+        # came back would lack the pages that were cut off.
+        synchronous = "OFF" if self.private else "NORMAL" if self.wal else "EXTRA"
         # Wiping freed pages would send each of them through the journal. The vacuum job cuts them off instead.
         settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; PRAGMA secure_delete=OFF"
         deadline = time.monotonic() + patience_s

@@ -39,9 +39,11 @@ def overwriting(path: Path, new: Path, control: Control, *, wal: bool) -> Iterat
             if not header.valid:
                 covered = _lend_header(path, new, wal)
             with closing(open_writer(path, like=new)) as destination:
-                destination.set_busy_timeout(LOCK_TRY_MS)
                 destination.execute("PRAGMA checksum_verification=OFF").fetchall()  # of the pages that it replaces
                 destination.execute("PRAGMA writable_schema=ON")  # or a file that was cut short is refused
+                with suppress(apsw.CorruptError, apsw.NotADBError, apsw.SQLError):
+                    destination.execute("PRAGMA synchronous=EXTRA")  # see `Database.lock`
+                destination.set_busy_timeout(LOCK_TRY_MS)
                 with suppress(apsw.Error):
                     value(destination, "PRAGMA schema_version")  # opens the WAL
                 backup = destination.backup("main", source, "main")

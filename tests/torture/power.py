@@ -7,6 +7,7 @@ from tests.torture.forks import HarnessError
 
 END = "the end"
 """For a round's `at`: just after maintd has said that it is done."""
+SHRUNK = "the file shrank"
 
 
 @fault((*WORKS, *COMMANDS), needs="strace", at_start=True)
@@ -16,7 +17,10 @@ def power_cut(play):
     disk, ledgers, calls, outcome = _record(play)
     steps = {moment: call.data.decode() for moment, call in enumerate(calls) if call.path.suffix == ".steps"}
     first, end = min(steps), next(moment for moment, call in enumerate(calls) if call.path.suffix == ".result")
-    steps[end] = END
+    shrinking = [
+        at for at in range(first, end) if (calls[at].kind, calls[at].path) == ("truncate", play.scene.store.path)
+    ]
+    steps |= {at + 1: SHRUNK for at in shrinking} | {end: END}
     # Most calls are writes, but most that can go wrong lies beside the others.
     turns = [moment for moment in range(first, end) if calls[moment].kind != "write"]
     for number in range(play.round.cuts):

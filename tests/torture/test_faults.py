@@ -12,7 +12,7 @@ from tests.torture import machine
 from tests.torture.faults import FAULTS
 from tests.torture.forks import PATIENCE_S, ROOT
 from tests.torture.play import Play, Round
-from tests.torture.power import END
+from tests.torture.power import END, SHRUNK
 from tests.torture.removals import REMOVALS
 from tests.torture.scene import Scene, Theatre
 
@@ -61,6 +61,10 @@ ROUNDS = [
     IDLING,
     Round("forget", "power-cut", END, NEWER, survivors="nothing"),
     Round("jobs", "power-cut", "after a commit", NEWER, survivors="data"),
+    # A journal whose deletion was not synced comes back, and lacks the pages that were cut off after it.
+    Round("week", "power-cut", SHRUNK, NEWER, "delete", survivors="data"),
+    Round("restore", "power-cut", SHRUNK, NEWER, "delete", survivors="data"),
+    Round("undelete", "power-cut", END, NEWER, "delete", survivors="nothing"),
     Round("restore", "power-cut", END, NEWER, "delete", survivors="nothing"),
 ]
 # Each of these rounds passes as it stands, and must fail with the given words once the rule is removed.
