@@ -154,9 +154,11 @@ def _search_doubts(case: Case, *, unsettled: bool = False) -> list[Doubt]:
 
 
 def _restore_rows(case: Case) -> None:
-    doubts = {str(doubt): doubt for doubt in _search_doubts(case)}.values()
+    suspects = _search_doubts(case)
     with case.visit.db.read() as reader:
-        seen = [versions(reader, doubt) for doubt in doubts]
+        seen = {doubt.index: versions(reader, doubt) for doubt in suspects}
+    # The application may have written to a row behind the first scan. The second one shows that, and `seen` all later.
+    doubts = {str(doubt): doubt for doubt in _search_doubts(case) if doubt.index in seen}.values()
     for doubt in doubts:
         news = f"{doubt.index} and the backup agree with each other, and not with these rows: {doubt}."
         if not case.consents(f"{news} Take the backup's version of them?"):
@@ -164,8 +166,8 @@ def _restore_rows(case: Case) -> None:
                 f"{news} The rows themselves seem to be damaged. Nothing has been changed.",
                 "Run `maintd repair --allow-loss` to take the backup's version of them.",
             )
-    for doubt, before in zip(doubts, seen, strict=True):
-        _put_back(case, doubt, before)
+    for doubt in doubts:
+        _put_back(case, doubt, seen[doubt.index])
 
 
 def _put_back(case: Case, doubt: Doubt, before: dict[int, tuple[object, ...]]) -> None:

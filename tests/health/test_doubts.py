@@ -3,6 +3,8 @@
 import pytest
 
 from maintd.control import Control
+from maintd.health import doubts
+from maintd.repair import in_place
 from tests.support import app, managed, stores, wounds
 from tests.support.managed import add_session
 
@@ -135,4 +137,26 @@ def test_what_the_application_writes_while_a_person_is_asked_stands(make_store, 
             return True
 
     managed.repair(make_target(store), control=Slow())
+    assert [text for _, text in app.sql(store, TEXT)] == left
+
+
+@pytest.mark.parametrize(
+    ("write", "left"), [("UPDATE messages SET content = '5 zorkmids'", ["5 zorkmids"]), ("DELETE FROM messages", [])]
+)
+def test_what_the_application_writes_behind_the_scan_stands(make_store, make_target, monkeypatch, write, left):
+    store = make_store("0.19.0", sessions=16, messages=64)
+    with app.App(store) as hermes:
+        add_session(hermes, "bank", 1, texts=[TRUE])
+    managed.run(make_target(store), "backup")
+    flip(store)
+    due = [f"{write} WHERE session_id = 'bank'"]
+
+    def versions_after_a_write(live, doubt):
+        if due:
+            app.sql(store, due.pop())
+        return doubts.versions(live, doubt)
+
+    monkeypatch.setattr(in_place, "versions", versions_after_a_write)
+    managed.repair(make_target(store), allow_loss=True)
+    assert not due
     assert [text for _, text in app.sql(store, TEXT)] == left
