@@ -4,6 +4,9 @@ HERMES := $(foreach release,0.13.0 0.16.0 0.19.0,.cache/hermes/$(release)/hermes
 APPLICATIONS := $(foreach name,sqlite-utils django anki sqlite-vec,.cache/applications/$(name)/installed)
 MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,.cache/applications/$(name)/installed)
 
+# The tests start thousands of interpreters, and without cached bytecode each compiles maintd and Hermes again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format docs bench torture schemas applications clean
 
 demo: .venv/installed

@@ -1,5 +1,6 @@
 """Power cuts: record one run and the writers beside it, then put the files back as a cut could have left them."""
 
+from tests.support import app
 from tests.torture import recording
 from tests.torture.disk import SURVIVORS, Disk
 from tests.torture.faults import COMMANDS, WORKS, fault
@@ -14,6 +15,8 @@ SHRUNK = "the file shrank"
 def power_cut(play):
     """Each cut is judged as it left the files. The round goes on from the last."""
     rng = play.scene.rng
+    if (play.round.work, play.round.at) == ("restore", SHRUNK):  # the backup may be as large as the store
+        app.script(play.scene.store.path, "CREATE TABLE padding AS SELECT zeroblob(500000); DROP TABLE padding")
     disk, ledgers, calls, outcome = _record(play)
     steps = {moment: call.data.decode() for moment, call in enumerate(calls) if call.path.suffix == ".steps"}
     first, end = min(steps), next(moment for moment, call in enumerate(calls) if call.path.suffix == ".result")

@@ -43,6 +43,11 @@ class Work:
 class Jobs(Work):
     copies = True
 
+    def __init__(self, play):
+        super().__init__(play)
+        if play.round.seed % 4 > 1:  # writers that optimize often leave the newer layout nothing to rebuild
+            self.scene.optimize_every = 1000
+
 
 class Week(Work):
     """The daemon's weekly run on a store that has had its first: a small prune, and a merge."""
