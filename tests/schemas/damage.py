@@ -20,6 +20,12 @@ class Wound:
         return f"{self.how} page {self.page} of {self.kind} {self.name}"
 
 
+def leave_no_row_before(wounds):
+    """Whether each begins at its tree's first entry, or where another ends."""
+    ends = {(wound.name, wound.rows.stop) for wound in wounds}
+    return all(wound.rows.start == 0 or (wound.name, wound.rows.start) in ends for wound in wounds)
+
+
 def pages(data, size, number, first=0):
     """Each page of a b-tree with the places of its entries, the root last."""
     page = data[(number - 1) * size : number * size]

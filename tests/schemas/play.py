@@ -167,7 +167,7 @@ class _Play:
                 judge.require_same(self.app, self.sound, found)
             except WrongError as wrong:
                 raise WrongError(f"said lossless, but {wrong.cause}", wrong.detail) from None
-        elif "backup" in job.figures and all(wound.rows.start == 0 for wound in self.wounds):
+        elif "backup" in job.figures and damage.leave_no_row_before(self.wounds):
             self.require(self.original, found)  # no row survived, so it returned to the backup
         else:
             judge.require_salvaged(self.app, self.sound, self.original, found, self.wounds, self.witnesses)
