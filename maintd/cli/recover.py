@@ -169,7 +169,10 @@ def undo(invocation: Invocation, yes: bool, dry_run: bool, whole_store: bool = F
 @dry_run_option
 @common_options
 def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
-    """Say that a reset of the database was intended, so that backups resume."""
+    """Say that a loss of rows or history was intended.
+
+    After a reset of the database, backups resume. After a mass deletion, the backup from before it may rotate away.
+    """
     _attend(invocation, invocation.targets, "accept", partial(restoring.accept, yes=yes), dry_run=dry_run)
 
 
