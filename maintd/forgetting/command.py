@@ -135,9 +135,10 @@ def _require_gone(task: Task) -> None:
 
 
 def _sync_removals(visit: Visit) -> None:
-    """Or a power cut could bring back the text with a work file, an old copy, a journal or the WAL's old length."""
+    """Or a power cut could bring back the text with a work file, an old copy, a journal, or a file's old length."""
     target = visit.target
     visit.close()
+    raw.sync(target.path)
     stored = []
     for place in places.of(target):
         stored += [catalog.folder(place, kind) for kind in offsite.KINDS]

@@ -59,6 +59,12 @@ def opened(path: Path, *, write: bool = False) -> Iterator[RawFile]:
         file.xClose()
 
 
+def sync(path: Path) -> None:
+    """In rollback-journal mode SQLite shrinks the file after a commit's last sync."""
+    with opened(path) as file:
+        file.xSync(apsw.SQLITE_SYNC_FULL)
+
+
 def chunks(path: Path) -> Iterator[bytes]:
     with opened(path) as file:
         offset = 0

@@ -60,6 +60,8 @@ ROUNDS = [
     Round("forget", "kill-at-boundary", "rewriting the points", HERMES, "delete", seed=2),
     IDLING,
     Round("forget", "power-cut", END, NEWER, survivors="nothing"),
+    # With no writer, nothing else syncs the file after its VACUUM has cut the old pages off.
+    Round("forget", "power-cut", END, HERMES, "delete", survivors="names"),
     Round("jobs", "power-cut", "after a commit", NEWER, survivors="data"),
     # A journal whose deletion was not synced comes back, and lacks the pages that were cut off after it.
     Round("week", "power-cut", SHRUNK, NEWER, "delete", survivors="data"),
