@@ -23,6 +23,7 @@ BAD_MARK = ".bad"
 PIN_MARK = ".pin"
 GONE_MARK = ".gone"
 _REWRITTEN_MARK = ".rewritten"
+_MARKS = (BAD_MARK, PIN_MARK, GONE_MARK, _REWRITTEN_MARK)
 NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)" + re.escape(SUFFIX))
 STAMP = "%Y%m%dT%H%M%SZ"
 _DISK_NOTE = "backup-disk"
@@ -69,7 +70,7 @@ class Backup:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
-        for suffix in (BAD_MARK, PIN_MARK, GONE_MARK, _REWRITTEN_MARK):
+        for suffix in _MARKS:
             self.path.with_name(self.path.name + suffix).unlink(missing_ok=True)
 
 
@@ -137,11 +138,12 @@ def prepare(target: Target, kind: Kind) -> Path:
 
 
 def clear_partials(target: Target, kind: Kind) -> None:
-    """Under the run lock."""
-    for partial in folder(target, kind).glob(f".*{SUFFIX}{files.PARTIAL}"):
-        name = NAME.fullmatch(partial.name[1:].removesuffix(files.PARTIAL))
-        if name and name["database"] == target.name:
-            partial.unlink(missing_ok=True)
+    """Those of copies and of their marks. Under the run lock."""
+    for mark in ("", *_MARKS):
+        for partial in folder(target, kind).glob(f".*{SUFFIX}{mark}{files.PARTIAL}"):
+            name = NAME.fullmatch(partial.name[1:].removesuffix(mark + files.PARTIAL))
+            if name and name["database"] == target.name:
+                partial.unlink(missing_ok=True)
 
 
 def require_disk(target: Target) -> None:

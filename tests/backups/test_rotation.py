@@ -33,6 +33,19 @@ def test_a_year_of_daily_backups(tmp_path, make_target):
     assert [f"{backup.created_at:%m-%d}" for backup in catalog.backups(target)] == last_eight + sundays
 
 
+def test_what_a_killed_run_left_of_a_copy_or_a_mark_is_cleared(tmp_path, make_target):
+    path = tmp_path / "app.db"
+    app.script(path, "CREATE TABLE t (x)")
+    target = make_target(path)
+    target.backup_dir.mkdir(parents=True)
+    anothers = ".other-20260101T000000Z-1.db.zst.gone.partial"
+    marks = ("", ".bad", ".pin", ".gone", ".rewritten")
+    for name in (anothers, *(f".hermes-20260101T000000Z-1.db.zst{mark}.partial" for mark in marks)):
+        (target.backup_dir / name).touch()
+    managed.run(target, "backup")
+    assert [left.name for left in target.backup_dir.glob("*.partial")] == [anothers]
+
+
 def test_max_size_drops_the_oldest_first():
     copies = [Copy(START - timedelta(days=day)) for day in range(6)]
     assert rotate(copies, BackupSettings(max_size_bytes=35)).remove == copies[3:]
