@@ -15,12 +15,12 @@ import psutil
 
 from benchmarks import bench
 from benchmarks.bench import compare, fresh, maintd, row
-from maintd import files
-from maintd.backups import lag, timeline
+from maintd.base import files
 from maintd.config import load
 from maintd.control import Control
 from maintd.points import frames
 from maintd.points.chain import replay
+from maintd.repository import lag, timeline
 from maintd.sqlite import raw
 from tests.support import app, stores
 from tests.support.cli import MAINTD

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from maintd.apps import base
+from maintd.apps.permits import WHOLE, Operation, Permits
 from maintd.errors import AttentionError, DeferredError
 from maintd.health import continuity, incident, pages, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.model import Harm
-from maintd.profiles import base
-from maintd.profiles.permits import WHOLE, Operation, Permits
-from maintd.search import leftovers
-from maintd.sqlite import admission, holders, reserved
+from maintd.sqlite import admission, holders, leftovers, reserved
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.visit import Visit
 
@@ -100,7 +99,7 @@ def writing(visit: Visit, work: str, objects: Iterable[str] = (WHOLE,)) -> Itera
         Permits(visit.layout()).require(needs.permit, objects)
     with ExitStack() as stack:
         if needs.lock:
-            stack.enter_context(preflight.profile_of(visit).locking(path, needs.lock, visit.control))
+            stack.enter_context(preflight.app_of(visit).locking(path, needs.lock, visit.control))
         if needs.raw_copy or (needs.mends_search and visit.record.incident):
             incident.keep_raw_copy(visit)
         stack.enter_context(admission.admitted(path))

@@ -28,7 +28,7 @@ TABLE = {
         Row("checkpoint", "maintd.jobs.checkpoint:run"),
         Row("vacuum", "maintd.jobs.vacuum:run"),
         Row("truncate", "maintd.jobs.checkpoint:truncate"),
-        Row("offsite", "maintd.backups.offsite:run", weekly=False, follows="backup", persistent=True),
+        Row("offsite", "maintd.repository.offsite:run", weekly=False, follows="backup", persistent=True),
     )
 }
 WEEKLY = tuple(name for name, row in TABLE.items() if row.weekly)

@@ -1,12 +1,13 @@
 """The records that every layer shares. Their fields are the JSON output and the stored formats: only add."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct, field
 
 from maintd import jobtable
+from maintd.base.clock import now
 from maintd.errors import Exit, worst_exit
 
 JOBS = jobtable.WEEKLY
@@ -15,13 +16,6 @@ Figures = dict[str, Any]
 """What a job measured, as JSON values. Units go in the names."""
 SearchSettings = dict[str, dict[str, int | float | str]]
 """By FTS5 index, what the application has stored in it, such as its ranking."""
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-def now() -> datetime:
-    """A plain datetime even under a frozen clock, whose subclass msgspec would refuse to encode."""
-    return _EPOCH + (datetime.now(UTC) - _EPOCH)
 
 
 class Definition(Struct, frozen=True):
@@ -33,7 +27,7 @@ class Definition(Struct, frozen=True):
     sql: str
 
 
-class Marks(Struct, frozen=True):
+class Counters(Struct, frozen=True):
     """What only moves forward in a database that keeps its history."""
 
     sequences: dict[str, int] = {}

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import structlog
 
-from maintd import app_service, hints, jobtable, report, state
+from maintd import app_service, jobtable, report, state
+from maintd.config import hints
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.doctor import routine
@@ -78,7 +79,7 @@ def _run_locally(
 
 
 def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
-    return attend(target, control, "probe" if quick else "check", lambda visit: _check(visit, quick), wait_s=wait_s)
+    return run(target, control, "probe" if quick else "check", lambda visit: _check(visit, quick), wait_s=wait_s)
 
 
 def is_at_work(target: Target) -> bool:
@@ -108,12 +109,13 @@ def repair_is_due(target: Target, diagnosis: Diagnosis) -> bool:
 
 def auto_repair(target: Target, control: Control) -> Run:
     from maintd.repair import ladder
+    from maintd.repair.case import Options
 
-    options = ladder.Options(allow_loss=target.repair.auto == "all", unattended=True)
-    return attend(target, control, "repair", lambda visit: ladder.climb(visit, options))
+    options = Options(allow_loss=target.repair.auto == "all", unattended=True)
+    return run(target, control, "repair", lambda visit: ladder.climb(visit, options))
 
 
-def attend(
+def run(
     target: Target,
     control: Control,
     command: str,

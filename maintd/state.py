@@ -7,10 +7,10 @@ import msgspec
 import structlog
 from msgspec import Struct
 
-from maintd import files
+from maintd.base import files
 from maintd.config.settings import Target
 from maintd.errors import UsageError
-from maintd.model import Definition, Diagnosis, Finding, Marks, SearchSettings
+from maintd.model import Counters, Definition, Diagnosis, Finding, SearchSettings
 
 FORMAT = 1
 MAX_BYTES = 64_000_000
@@ -62,7 +62,7 @@ class Record(Struct):
     format: int = FORMAT
     schema: list[Definition] = []
     """The last known good one."""
-    marks: Marks | None = None
+    marks: Counters | None = None
     history_missing: str | None = None
     """Stays set until a restore, undo or accept, even if the sequences catch up."""
     wal: bool | None = None
@@ -85,7 +85,7 @@ class Record(Struct):
     """By name, from before a prune's first deletion until it has tidied up."""
     archived_sessions: dict[str, ArchivedSession] = {}
     """Those that are in an archive and still in the database, until the application deletes them."""
-    foreign: dict[str, str] = {}
+    unreproducible: dict[str, str] = msgspec.field(name="foreign", default_factory=dict)
     """The tables and search indexes that our SQLite cannot reproduce, and why, as the last check of pages found."""
     breaches: list[str] = []
     """The tables in which that check found rows that break a constraint."""

@@ -10,12 +10,13 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from maintd import files, state, workfiles
+from maintd import state
+from maintd.apps.layout import Layout
+from maintd.base import files, workfiles
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
 from maintd.model import Definition, Finding, Harm
-from maintd.profiles.layout import Layout
 from maintd.sqlite import access, holders, raw, wal
 from maintd.sqlite.database import Database
 from maintd.state import Record
@@ -49,7 +50,7 @@ class Visit:
 
     def layout(self) -> Layout:
         with self.db.read() as reader:
-            return Layout(reader, self.record.schema, foreign=self.record.foreign)
+            return Layout(reader, self.record.schema, unreproducible=self.record.unreproducible)
 
     def reopen(self) -> None:
         """Forget every connection, and all that was learned through them."""
@@ -97,7 +98,7 @@ class Visit:
         record = Record(
             schema=known.schema,
             cuts_at_nul=known.cuts_at_nul,
-            foreign=known.foreign,
+            unreproducible=known.unreproducible,
             search_settings=known.search_settings,
         )
         inner = Visit(replace(self.target, path=path), self.control, record)

@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
-from maintd import files, gate, runner
+from maintd import gate, runner
+from maintd.apps.permits import Operation, Permits
+from maintd.base import files
 from maintd.control import Control
-from maintd.profiles.permits import Operation, Permits
 from maintd.restore import sessions
 from maintd.sqlite import overwrite, wal
 from maintd.visit import visiting
@@ -37,7 +38,7 @@ WRITES = [in_a_slice, on_the_writer, overwriting, lambda v: v.db.vacuum(), lambd
 @pytest.mark.parametrize("write", WRITES, ids=range(len(WRITES)))
 def test_a_write_around_the_gate_fails_a_test(target, write):
     with visiting(target, Control(), wait_s=0) as visit:
-        with pytest.raises(RuntimeWarning, match="around the gate"):
+        with pytest.raises(RuntimeError, match="around the gate"):
             write(visit)
         assert app.value(target.path, "SELECT count(*) FROM messages") == 1200
         with gate.writing(visit, "shrink"):
@@ -51,7 +52,7 @@ def test_a_released_program_is_only_warned(target):
 
 
 def test_vacuum_waits_for_the_applications_own_upkeep(target, monkeypatch):
-    monkeypatch.setattr("maintd.profiles.hermes.locks.PATIENCE_S", 0.1)
+    monkeypatch.setattr("maintd.apps.hermes.locks.PATIENCE_S", 0.1)
     app.script(target.path, "CREATE TABLE filler AS SELECT zeroblob(800000); DROP TABLE filler")
     with os.fdopen(files.try_lock(target.path.with_name("state.db.auto-maintenance.lock"))):
         assert "upkeep of its own" in managed.run(target, "vacuum")["vacuum"].summary

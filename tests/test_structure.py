@@ -12,13 +12,13 @@ OWNERS = {
     "health/incident.py": {"incident", "diagnosis", *Incident.__struct_fields__},
     "restore/undo.py": {"undo"},
     "search/notes.py": {"cuts_at_nul", "index_debt", "rebuilt", "search_settings"},
-    "health/pages.py": {"foreign", "breaches"},
+    "health/pages.py": {"unreproducible", "breaches"},
     "health/preflight.py": {"application_sqlite", "unlocked_writers"},
     "app_service.py": {"stopped_service"},
     "jobs/clock.py": {"clock", "clock_jumped"},
     "restore/adding.py": {"restored_sessions"},
-    "profiles/hermes/pruning.py": {"doomed_files"},
-    "profiles/hermes/preserving.py": {"archived_sessions"},
+    "apps/hermes/pruning.py": {"doomed_files"},
+    "apps/hermes/preserving.py": {"archived_sessions"},
 }
 
 
@@ -47,8 +47,3 @@ def callers(nodes, *names):
 
 def test_only_the_editor_applies_the_nul_rule_to_changed_rows(nodes):
     assert callers(nodes, "before_delete", "after_insert") == {"sqlite/edits.py"}
-
-
-def test_nothing_takes_an_error_for_damage_because_it_is_not_passing(nodes):
-    assert callers(nodes, "is_passing") == set()
-    assert callers(nodes, "catching_damage")

@@ -1,7 +1,7 @@
 import os
 import time
 
-from maintd import workfiles
+from maintd.base import workfiles
 
 
 def test_discarding_shrinks_a_file_in_steps_but_never_one_that_has_another_name(tmp_path, monkeypatch):

@@ -10,12 +10,13 @@ import click
 import msgspec
 from rich.console import Console
 
-from maintd import runner, units
-from maintd.backups.archives import Archives
+from maintd import runner
+from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.errors import BadCopyError, UsageError
 from maintd.model import JobResult
+from maintd.past.archives import Archives
 from maintd.restore import sessions
 from maintd.visit import Visit
 
@@ -129,6 +130,4 @@ def import_transcripts(invocation: Invocation, missing_sessions: bool, dry_run: 
         return sessions.import_transcripts(visit, missing_sessions=missing_sessions, one_of_many=several)
 
     control = invocation.control
-    invocation.finish(
-        [runner.attend(t, control, "import-transcripts", work, dry_run=dry_run) for t in invocation.targets]
-    )
+    invocation.finish([runner.run(t, control, "import-transcripts", work, dry_run=dry_run) for t in invocation.targets])

@@ -6,17 +6,18 @@ from typing import Any
 import click
 from rich.console import Console
 
-from maintd import hints, profiles, runner, units
-from maintd.backups import catalog, offsite, offsite_points, pins, timeline
-from maintd.backups.container import Manifest
+from maintd import apps, runner
+from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
-from maintd.config import moments
+from maintd.config import hints, moments
 from maintd.config.settings import Target
 from maintd.errors import MaintdError, UsageError
-from maintd.jobs import scrub
+from maintd.jobs import verify
 from maintd.jobs.backup import rotation_of
 from maintd.points import Chain
+from maintd.repository import catalog, offsite, offsite_points, pins, timeline
+from maintd.repository.container import Manifest
 from maintd.sqlite.schema import Schema
 
 _TABLE_WIDTH = 160
@@ -108,7 +109,7 @@ def _describe(target: Target, remote: list[offsite.RemoteCopy]) -> list[dict[str
 
 def _counted(manifest: Manifest) -> dict[str, int]:
     """The tables that people care about, where those are known."""
-    tables = profiles.detect(Schema(manifest.schema)).counted
+    tables = apps.detect(Schema(manifest.schema)).counted
     return {table: manifest.rows.get(table, 0) for table in tables} or {"rows": sum(manifest.rows.values())}
 
 
@@ -136,6 +137,6 @@ def verify_backups(invocation: Invocation, remote: bool, heal: bool, drill: bool
         raise UsageError("There is no remote to read.", "Set backup.offsite, or leave out --offsite.")
     runs = []
     for target in invocation.targets:
-        rest = scrub.begin(target, invocation.control, offsite=remote, heal=heal, drill=drill)
-        runs.append(runner.attend(target, invocation.control, "verify", rest, must_exist=False))
+        rest = verify.begin(target, invocation.control, offsite=remote, heal=heal, drill=drill)
+        runs.append(runner.run(target, invocation.control, "verify", rest, must_exist=False))
     invocation.finish(runs)

@@ -5,11 +5,12 @@ from functools import partial
 import click
 from rich.console import Console
 
-from maintd import runner, units
+from maintd import runner
+from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.cli.recover import yes_option
-from maintd.restore import diff as comparing
+from maintd.past import diff as comparing
 from maintd.restore import undelete as undeleting
 
 _SESSIONS_SHOWN = 20
@@ -70,4 +71,4 @@ def undelete(
     It says first what it would do. It overwrites nothing, and leaves what maintd pruned in the archives.
     """
     work = partial(undeleting.undelete, since=since, tables=tables, session=session, yes=yes)
-    invocation.finish([runner.attend(invocation.one_target(), invocation.control, "undelete", work, dry_run=dry_run)])
+    invocation.finish([runner.run(invocation.one_target(), invocation.control, "undelete", work, dry_run=dry_run)])

@@ -9,10 +9,9 @@ import click
 import structlog
 from rich.console import Console
 
-from maintd import hints
 from maintd.cli import output
 from maintd.cli.terminal import TerminalControl
-from maintd.config import Config, discovery, load
+from maintd.config import Config, discovery, hints, load
 from maintd.config.settings import Target
 from maintd.daemon import signals
 from maintd.errors import Exit, MaintdError, StoppedError, UsageError, worst_exit

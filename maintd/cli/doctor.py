@@ -6,13 +6,15 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from maintd import runner, units
+from maintd import runner
+from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.doctor.examine import examine
 from maintd.doctor.size import Size, measure
 from maintd.model import Run
 from maintd.repair import ladder
+from maintd.repair.case import Options
 
 STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 SHOWN_SHARE = 0.005
@@ -28,10 +30,8 @@ def doctor(invocation: Invocation, fix: bool, dry_run: bool) -> None:
     for target in invocation.targets:
         control = invocation.control
         if fix:
-            runs.append(
-                runner.attend(target, control, "repair", lambda v: ladder.climb(v, ladder.Options()), dry_run=dry_run)
-            )
-        runs.append(runner.attend(target, control, "doctor", examine, dry_run=dry_run))
+            runs.append(runner.run(target, control, "repair", lambda v: ladder.climb(v, Options()), dry_run=dry_run))
+        runs.append(runner.run(target, control, "doctor", examine, dry_run=dry_run))
     invocation.finish(runs, _render_advice)
 
 

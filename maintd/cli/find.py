@@ -7,11 +7,12 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from maintd import runner, units
+from maintd import runner
+from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
 from maintd.errors import Exit, UsageError, worst_exit
-from maintd.restore import finding
+from maintd.past import finding
 
 
 @click.command()

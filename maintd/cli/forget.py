@@ -8,7 +8,7 @@ from maintd import runner
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.cli.recover import yes_option
 from maintd.errors import UsageError
-from maintd.forgetting import command
+from maintd.forget import command
 from maintd.model import Status
 
 
@@ -24,7 +24,7 @@ def forget(invocation: Invocation, session: str, yes: bool, dry_run: bool) -> No
     If it is cut off, run it again.
     """
     work = partial(command.forget, session=session, yes=yes, one_of_many=len(invocation.targets) > 1)
-    runs = [runner.attend(target, invocation.control, "forget", work, dry_run=dry_run) for target in invocation.targets]
+    runs = [runner.run(target, invocation.control, "forget", work, dry_run=dry_run) for target in invocation.targets]
     if all(run.jobs[0].status is Status.SKIPPED for run in runs):
         causes = " ".join(run.jobs[0].summary for run in runs)
         raise UsageError(causes, "Give a whole id. `maintd find TEXT` shows them.")

@@ -8,16 +8,17 @@ from typing import NoReturn
 
 import click
 
-from maintd import runner, units
-from maintd.backups import makers
-from maintd.backups.encryption import LockedError
+from maintd import runner
+from maintd.base import units
 from maintd.cli.common import Invocation
 from maintd.config import discovery, secrets
 from maintd.config.settings import Target
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.report.log import printable
-from maintd.restore import machine
-from maintd.restore.machine import Found
+from maintd.repository import makers
+from maintd.repository.encryption import LockedError
+from maintd.restore import new_machine
+from maintd.restore.new_machine import Found
 
 
 def address_of(typed: str) -> str:
@@ -34,27 +35,27 @@ def restore_all(invocation: Invocation, address: str | None, at: str | None, *, 
     chosen = [one for one in found if makers.fits(one.maker, host)]
     if not chosen:
         raise UsageError(f"The remote has no backup from {host}. It has {_hosts(found)}.", "Give one to --host.")
-    if len(machine.machines(chosen)) > 1:
+    if len(new_machine.machines(chosen)) > 1:
         host = _only_host(invocation, chosen)
         chosen = [one for one in chosen if makers.fits(one.maker, host)]
     plan: dict[Path, tuple[Found, Target]] = {}
     for one in sorted(chosen, key=lambda one: one.last_at):  # of two that want one place, the later has it
-        target = machine.target_of(config, one.name, Path(one.maker[1]))
-        plan[target.path] = one, machine.looking_at(target, one.address, one.name)
+        target = new_machine.target_of(config, one.name, Path(one.maker[1]))
+        plan[target.path] = one, new_machine.looking_at(target, one.address, one.name)
     places = ", ".join(sorted(f"{one.name} to {path}" for path, (one, _) in plan.items()))
     statement = f"This restores from {host}: {places}."
     if not (yes or dry_run or control.confirm(f"{statement} Go ahead?")):
         raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")
 
-    runs, work = [], partial(machine.bring_back, yes=yes, at=at)
+    runs, work = [], partial(new_machine.bring_back, yes=yes, at=at)
     for one, target in sorted(plan.values(), key=lambda pair: pair[0].name):
         control.host = ":".join(one.maker)
-        runs.append(runner.attend(target, control, "restore", work, dry_run=dry_run, must_exist=False))
+        runs.append(runner.run(target, control, "restore", work, dry_run=dry_run, must_exist=False))
     notes = []
     if left := sorted({one.name for one in found} - {one.name for one, _ in plan.values()}):
         notes.append(f"The remote also has, from another host or under an earlier name: {', '.join(left)}.")
     if any(one.is_hermes for one in chosen):
-        notes.append(machine.NEVER_HAD)
+        notes.append(new_machine.NEVER_HAD)
     if not config.backup.offsite:
         notes.append("maintd's own configuration was not kept: set backup.offsite again, and any backup.encrypt_to.")
     invocation.finish(runs, notes=notes)
@@ -69,8 +70,8 @@ def _on_the_remote(invocation: Invocation, address: str | None) -> list[Found]:
     found: list[Found] = []
     locked: list[LockedError] = []
     unread = []
-    for place, name in (pair for one in addresses for pair in machine.databases(like, one, control)):
-        more, lock = runner.consult(machine.looking_at(like, place, name), control, machine.survey)
+    for place, name in (pair for one in addresses for pair in new_machine.databases(like, one, control)):
+        more, lock = runner.consult(new_machine.looking_at(like, place, name), control, new_machine.survey)
         found += more
         locked += [lock] if lock else []
         unread += [] if more or lock else [name]
@@ -87,11 +88,11 @@ def _on_the_remote(invocation: Invocation, address: str | None) -> list[Found]:
 
 
 def _hosts(found: list[Found]) -> str:
-    return "; ".join(f"{host} (last backup {units.when(at)})" for host, at in machine.machines(found).items())
+    return "; ".join(f"{host} (last backup {units.when(at)})" for host, at in new_machine.machines(found).items())
 
 
 def _only_host(invocation: Invocation, found: list[Found]) -> str:
-    hosts = list(machine.machines(found))
+    hosts = list(new_machine.machines(found))
     if len(hosts) == 1:
         return hosts[0]
     several = f"The remote has the backups of several machines: {_hosts(found)}."
@@ -109,7 +110,7 @@ def what_else(invocation: Invocation, restored: Target) -> str:
     if restored.backup.offsite:
         with suppress(MaintdError):
             here = {restored.name, *(t.name for t in invocation.config.find_targets() if t.path.exists())}
-            there = machine.databases(restored, restored.backup.offsite, invocation.control, deeper=False)
+            there = new_machine.databases(restored, restored.backup.offsite, invocation.control, deeper=False)
             if names := [name for _, name in there if name not in here]:
                 return f" The remote also has {', '.join(names)}: --all brings back every database and its archives."
     return ""

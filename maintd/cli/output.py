@@ -15,9 +15,10 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from maintd import units
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.errors import Exit, MaintdError
-from maintd.model import Run, Status, now
+from maintd.model import Run, Status
 from maintd.report import log
 
 STYLES = {Status.OK: "green", Status.SKIPPED: "dim", Status.DEFERRED: "yellow", Status.FAILED: "bold red"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 
-from maintd import units
+from maintd.base import units
 from maintd.daemon.reach import Reach
 
 _WIDTH = 40

@@ -9,7 +9,6 @@ from typing import NoReturn
 import click
 
 from maintd import runner
-from maintd.backups import catalog, container, encryption
 from maintd.cli import lost_machine
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
@@ -17,7 +16,9 @@ from maintd.config.settings import Target
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.model import Status
 from maintd.repair import ladder
-from maintd.restore import machine, sessions
+from maintd.repair.case import Options
+from maintd.repository import catalog, container, encryption
+from maintd.restore import accepting, new_machine, sessions
 from maintd.restore import store as restoring
 
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -35,7 +36,7 @@ def repair(
     invocation: Invocation, check_only: bool, no_backup: bool, allow_loss: bool, schema_from: Path | None, dry_run: bool
 ) -> None:
     """Heal a damaged database by the mildest means that works. The application may keep running."""
-    work = partial(ladder.climb, options=ladder.Options(check_only, no_backup, allow_loss, schema_from))
+    work = partial(ladder.climb, options=Options(check_only, no_backup, allow_loss, schema_from))
     _attend(invocation, invocation.targets, "repair", work, dry_run=dry_run or check_only)
 
 
@@ -106,7 +107,7 @@ def restore(
     target = targets[0] if len(targets) == 1 else invocation.one_target()
     was_missing = not target.path.exists()
     work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
-    run = runner.attend(target, control, "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
+    run = runner.run(target, control, "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
     if was_missing and not (run.exit_code or file):
         run.jobs[-1].summary += lost_machine.what_else(invocation, target)
     invocation.finish([run])
@@ -123,10 +124,10 @@ def _candidates(invocation: Invocation, backup: Path | None, address: str | None
         if is_file:
             with suppress(BadCopyError):
                 manifest = container.read_manifest(backup)
-                targets = [machine.target_of(config, manifest.database, Path(manifest.source))]
+                targets = [new_machine.target_of(config, manifest.database, Path(manifest.source))]
         elif name := catalog.NAME.match(backup.name):
             targets = [target for target in targets if target.name == name["database"]] or targets
-    return [machine.looking_at(target, address) for target in targets] if address else targets
+    return [new_machine.looking_at(target, address) for target in targets] if address else targets
 
 
 def _holder_of(invocation: Invocation, targets: list[Target], session: str, work: runner.Job) -> Target:
@@ -173,8 +174,8 @@ def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
 
     After a reset of the database, backups resume. After a mass deletion, the backup from before it may rotate away.
     """
-    _attend(invocation, invocation.targets, "accept", partial(restoring.accept, yes=yes), dry_run=dry_run)
+    _attend(invocation, invocation.targets, "accept", partial(accepting.accept, yes=yes), dry_run=dry_run)
 
 
 def _attend(invocation: Invocation, targets: list[Target], command: str, work: runner.Job, **options: bool) -> NoReturn:
-    invocation.finish([runner.attend(target, invocation.control, command, work, **options) for target in targets])
+    invocation.finish([runner.run(target, invocation.control, command, work, **options) for target in targets])

@@ -6,12 +6,12 @@ import sys
 import click
 from rich.console import Console
 
+from maintd.base.clock import now
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import cron
 from maintd.config.settings import Target
 from maintd.daemon import installation
 from maintd.errors import UsageError
-from maintd.model import now
 from maintd.report import log
 
 system_option = click.option("--system", is_flag=True, help="The system's unit, not this user's. Needs root.")
@@ -25,7 +25,7 @@ def daemon(invocation: Invocation) -> None:
     Probes every database, takes the daily backup, does the weekly upkeep and repairs what it may.
     SIGTERM stops it within 5 seconds. SIGHUP makes it read the configuration again.
     """
-    from maintd.daemon.service import Daemon
+    from maintd.daemon.main import Daemon
 
     _require_named_databases(invocation)
     log.setup(as_json=True)

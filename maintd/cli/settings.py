@@ -7,13 +7,13 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from maintd import files, units
+from maintd.base import files, units
+from maintd.base.clock import now
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import display, source
 from maintd.config.secrets import mask
 from maintd.errors import Exit, UsageError
-from maintd.model import now
 from maintd.report import alerts as alerting
 from maintd.report import delivery
 

@@ -6,8 +6,8 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from maintd import units
-from maintd.backups.lag import Lag
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.cli import output, picture
 from maintd.cli.common import Invocation, common_options
 from maintd.config import moments
@@ -15,9 +15,10 @@ from maintd.daemon import overview, presence
 from maintd.daemon.overview import Overview, Points
 from maintd.daemon.reach import Reach
 from maintd.errors import Exit, UsageError
-from maintd.model import Health, Run, Status, now
+from maintd.model import Health, Run, Status
 from maintd.report import history as past
 from maintd.report.problems import sentence
+from maintd.repository.lag import Lag
 
 FULL_VIEW_UP_TO = 3
 """With more databases than this, each gets one line, so that all fit the screen."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maintd.base.units import DAY, HOUR, MINUTE
 from maintd.config import secrets, values
 from maintd.errors import UsageError
-from maintd.units import DAY, HOUR, MINUTE
 
 
 def _write_duration(seconds: float | None) -> str:
@@ -65,8 +65,11 @@ SECTIONS: dict[str, dict[str, Key]] = {
         "indexes": _FLAG,
         "dir": _PATH,
         "max_size": Key(values.size, "max_size_bytes", _write_size),
+        "max_points": Key(values.size, "max_points_bytes", _write_size),
+        "max_files": Key(values.size, "max_files_bytes", _write_size),
         "offsite": Key(secrets.remote, write=lambda place: place and secrets.mask(place), secret=True),
         "encrypt_to": Key(secrets.public_keys, write=list, secret=True),
+        "unencrypted": _FLAG,
     },
     "prune": {
         "older_than": _age("older_than_s"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from maintd.units import DAY
+from maintd.base.units import DAY
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class BackupSettings:
     keep_monthly: int = 0
     encrypt_to: tuple[str, ...] = ()
     """Public keys of age, in lower case."""
+    unencrypted: bool = False
+    max_points_bytes: int | None = None
+    """None: in proportion to the database."""
+    max_files_bytes: int | None = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,10 @@ class Target:
     alerts: AlertSettings = AlertSettings()
     metrics: MetricsSettings = MetricsSettings()
     expire: tuple[ExpireRule, ...] = ()
+    files: tuple[str, ...] | None = None
+    """The application's other files. None: those that it is known to need."""
+    upkeep: bool = True
+    """False: copies and checks only, and no write unless a command asks for it."""
     ad_hoc: bool = field(default=False, compare=False)
     """Known only from the command line."""
     stop_command: tuple[str, ...] | None = None

@@ -12,8 +12,8 @@ import zoneinfo
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from maintd.base.units import DAY, HOUR, MINUTE
 from maintd.config import cron
-from maintd.units import DAY, HOUR, MINUTE
 
 NEVER = ("never", "off")
 MAX_SECONDS = 1000 * 365 * DAY

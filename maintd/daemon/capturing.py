@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import structlog
 
-from maintd import units
-from maintd.backups import lag
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
-from maintd.model import now
+from maintd.repository import lag
 
 _RESTART_S = 10.0
 """The least time between two starts."""

@@ -16,12 +16,13 @@ import msgspec
 import structlog
 
 from maintd import report, runner
+from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
 from maintd.daemon.schedule import CHECK, REPAIR, VERIFY, Work
 from maintd.errors import Exit
-from maintd.model import JobResult, Run, Status, now
+from maintd.model import JobResult, Run, Status
 
 
 class Child:
@@ -88,10 +89,10 @@ def main() -> None:
     elif work == CHECK:
         run = runner.check(target, control, quick=False)
     elif work == VERIFY:
-        from maintd.jobs import scrub
+        from maintd.jobs import verify
 
-        rest = scrub.begin(target, control, offsite=True, heal=True, drill=True)
-        run = runner.attend(target, control, "verify", rest, must_exist=False)
+        rest = verify.begin(target, control, offsite=True, heal=True, drill=True)
+        run = runner.run(target, control, "verify", rest, must_exist=False)
     else:
         run = runner.run_jobs(target, control, work.jobs, full_check=work.reason != "retry" or "backup" in work.jobs)
     # A run that was stopped has not served its slot.

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from maintd import files
+from maintd.base import files
 from maintd.config import Config, source
 from maintd.daemon.unit import NAME, Unit
 from maintd.errors import MaintdError, UsageError

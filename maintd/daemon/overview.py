@@ -6,18 +6,20 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from maintd import state, units
-from maintd.backups import timeline
-from maintd.backups.lag import Lag
+from maintd import state
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.daemon import reach, schedule
 from maintd.daemon.presence import Presence
 from maintd.daemon.reach import Reach
 from maintd.errors import MaintdError
-from maintd.model import Health, Run, Status, now
+from maintd.model import Health, Run, Status
 from maintd.report import history, problems, publisher
 from maintd.report.problems import Problem
-from maintd.report.standing import Standing
+from maintd.report.status import DatabaseStatus
+from maintd.repository import timeline
+from maintd.repository.lag import Lag
 
 SETTLING = timedelta(hours=1)
 """How long a daemon may take over its first backup, or go without a verdict, before that is a problem."""
@@ -53,48 +55,48 @@ class Overview(Struct, kw_only=True):
 
 
 def gather(target: Target, daemon: Presence) -> Overview:
-    at, standing = now(), history.standing(target)
-    standing.note_measures(publisher.measure(target), at)
+    at, db_status = now(), history.db_status(target)
+    db_status.note_measures(publisher.measure(target), at)
     # The history may have been lost, or be out of date because it cannot be written.
     recorded = state.load(target).diagnosis
-    if recorded and (standing.diagnosis is None or not (recorded.healthy or standing.unhealthy)):
-        standing.diagnosis = recorded
+    if recorded and (db_status.diagnosis is None or not (recorded.healthy or db_status.unhealthy)):
+        db_status.diagnosis = recorded
     watched = daemon.alive and target.key in daemon.databases
-    found = [*_around(target, standing, daemon, at), *problems.find(target, standing, at)]
-    if watched and daemon.started_at and at - max(daemon.started_at, standing.first_seen_at) < SETTLING:
-        found = [problem for problem in found if problem.kind != "backup_overdue" or standing.measures.backup_at]
+    found = [*_around(target, db_status, daemon, at), *problems.find(target, db_status, at)]
+    if watched and daemon.started_at and at - max(daemon.started_at, db_status.first_seen_at) < SETTLING:
+        found = [problem for problem in found if problem.kind != "backup_overdue" or db_status.measures.backup_at]
 
-    next_runs = schedule.next_slots(target.schedule, standing, at) if watched else {}
-    if watched and (retries := schedule.pending_retries(standing)):
+    next_runs = schedule.next_slots(target.schedule, db_status, at) if watched else {}
+    if watched and (retries := schedule.pending_retries(db_status)):
         next_runs["retry"] = min(retry.at for retry in retries.values())
-    oldest = next((sample for sample in standing.sizes if at - sample[0] >= timedelta(hours=1)), None)
+    oldest = next((sample for sample in db_status.sizes if at - sample[0] >= timedelta(hours=1)), None)
     runs = history.runs(target.state_home, [target], limit=50)
     return Overview(
         database=target.name,
         path=str(target.path),
-        health=standing.diagnosis.health if standing.diagnosis else None,
-        checked_at=standing.diagnosis.checked_at if standing.diagnosis else None,
-        size_bytes=standing.measures.size_bytes,
-        growth_bytes=standing.measures.size_bytes - oldest[1] if oldest else None,
+        health=db_status.diagnosis.health if db_status.diagnosis else None,
+        checked_at=db_status.diagnosis.checked_at if db_status.diagnosis else None,
+        size_bytes=db_status.measures.size_bytes,
+        growth_bytes=db_status.measures.size_bytes - oldest[1] if oldest else None,
         growth_since=oldest[0] if oldest else None,
-        last_backup_at=standing.measures.backup_at,
-        last_backup_bytes=standing.measures.backup_bytes,
+        last_backup_at=db_status.measures.backup_at,
+        last_backup_bytes=db_status.measures.backup_bytes,
         last_run=next((run for run in runs if run.command != "probe"), None),
         watched=watched,
         next_runs=dict(sorted(next_runs.items(), key=lambda item: item[1])),
         deferred={
             job: outcome.summary
-            for job, outcome in standing.jobs.items()
+            for job, outcome in db_status.jobs.items()
             if outcome.status is Status.DEFERRED and job in problems.ROUTINE and job != "probe"
         },
         problems=found,
-        points=_points(target, standing),
-        reach=reach.gather(target, standing),
+        points=_points(target, db_status),
+        reach=reach.gather(target, db_status),
     )
 
 
-def _points(target: Target, standing: Standing) -> Points:
-    log, lags = timeline.log_of(target), standing.measures.points
+def _points(target: Target, db_status: DatabaseStatus) -> Points:
+    log, lags = timeline.log_of(target), db_status.measures.points
     points = Points(
         interval_s=target.schedule.capture_s,
         first_at=None,
@@ -111,19 +113,21 @@ def _points(target: Target, standing: Standing) -> Points:
     return points
 
 
-def _around(target: Target, standing: Standing, daemon: Presence, at: datetime) -> list[Problem]:
+def _around(target: Target, db_status: DatabaseStatus, daemon: Presence, at: datetime) -> list[Problem]:
     """What no run can report, because the trouble is that nothing runs or that nobody is told."""
     found = []
     if not os.access(target.path, os.F_OK):
         found.append(Problem("missing", "the database is not there", "", problems.command(target, "restore")))
     if target.key in daemon.databases and daemon.started_at:
-        last = max(daemon.started_at, standing.diagnosis.checked_at if standing.diagnosis else standing.first_seen_at)
+        last = max(
+            daemon.started_at, db_status.diagnosis.checked_at if db_status.diagnosis else db_status.first_seen_at
+        )
         if daemon.died:
             found.append(Problem("daemon_died", "the daemon ended without being stopped", "", "maintd install"))
         elif at - last > SETTLING + timedelta(seconds=2 * target.schedule.probe_s):
             title = f"no probe has reached a verdict for {units.span((at - last).total_seconds())}"
             found.append(Problem("not_probed", title, "", problems.command(target, "doctor")))
-    if waiting := [alert for alert in standing.outbox if alert.attempts > 1 and target.alerts.urls]:
+    if waiting := [alert for alert in db_status.outbox if alert.attempts > 1 and target.alerts.urls]:
         title = f"{units.count(len(waiting), 'alert')} could not be delivered"
         found.append(Problem("alerts_undelivered", title, "", "maintd alerts test"))
     return found

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from maintd import files
+from maintd.base import files
 from maintd.config.settings import Target
 from maintd.errors import BusyError
 

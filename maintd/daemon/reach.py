@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from maintd.backups import catalog, offsite, timeline
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
-from maintd.report.standing import Standing
+from maintd.report.status import DatabaseStatus
+from maintd.repository import catalog, offsite, timeline
 
 _SUDDEN_SHARE = 0.5
 _FEW_ROWS = 100
@@ -39,10 +39,10 @@ class Reach(Struct, kw_only=True):
     """When every copy was last read and found good. Each is also verified as it is made."""
 
 
-def gather(target: Target, standing: Standing) -> Reach:
-    verify, lags = standing.jobs.get("verify"), standing.measures.points
+def gather(target: Target, db_status: DatabaseStatus) -> Reach:
+    verify, lags = db_status.jobs.get("verify"), db_status.measures.points
     reach = Reach(verified_at=verify.last_ok_at if verify else None)
-    reach.sizes = [*standing.sizes, (standing.seen_at, standing.measures.size_bytes)]
+    reach.sizes = [*db_status.sizes, (db_status.seen_at, db_status.measures.size_bytes)]
     with suppress(OSError, MaintdError):
         _add_backups(target, reach)
     with suppress(OSError, MaintdError):

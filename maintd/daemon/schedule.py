@@ -8,7 +8,7 @@ from maintd.config import cron
 from maintd.config.settings import Schedule
 from maintd.errors import Exit
 from maintd.model import JobResult, Run, Status
-from maintd.report.standing import Retry, Standing
+from maintd.report.status import DatabaseStatus, Retry
 
 FIRST_RETRY = timedelta(minutes=5)
 FIRST_RETRY_DEFERRED = timedelta(hours=1)
@@ -30,80 +30,80 @@ CHECK = Work("check")
 VERIFY = Work("verify")
 
 
-def begin(standing: Standing, at: datetime) -> None:
+def begin(db_status: DatabaseStatus, at: datetime) -> None:
     """Give each line of the schedule a point to count from."""
     # Somebody who ran the weekly jobs by hand or from cron is caught up from there.
-    last_weekly = standing.jobs.get(jobtable.WEEKLY[-1])
-    standing.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
-    standing.slots.setdefault("verify", at)
+    last_weekly = db_status.jobs.get(jobtable.WEEKLY[-1])
+    db_status.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
+    db_status.slots.setdefault("verify", at)
     # A time left by a clock that was wrong would silence the schedule until that time came.
-    standing.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in standing.slots.items()}
+    db_status.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in db_status.slots.items()}
 
 
-def needs_beginning(standing: Standing, at: datetime) -> bool:
-    return not {"maintain", "verify"} <= standing.slots.keys() or max(standing.slots.values()) > at + CLOCK_SLACK
+def needs_beginning(db_status: DatabaseStatus, at: datetime) -> bool:
+    return not {"maintain", "verify"} <= db_status.slots.keys() or max(db_status.slots.values()) > at + CLOCK_SLACK
 
 
-def next_slots(schedule: Schedule, standing: Standing, at: datetime) -> dict[str, datetime]:
+def next_slots(schedule: Schedule, db_status: DatabaseStatus, at: datetime) -> dict[str, datetime]:
     """When each line is next due. A time in the past is a slot to catch up."""
     lines = {"maintain": schedule.maintain, "backup": schedule.backup}
     slots = {
-        name: cron.next_slot(line, schedule.timezone, standing.slots.get(name, at))
+        name: cron.next_slot(line, schedule.timezone, db_status.slots.get(name, at))
         for name, line in lines.items()
         if line
     }
-    if slots and "backup" not in standing.slots:
+    if slots and "backup" not in db_status.slots:
         slots["backup"] = at
     if schedule.verify:
-        slots["verify"] = cron.next_slot(schedule.verify, schedule.timezone, standing.slots.get("verify", at))
+        slots["verify"] = cron.next_slot(schedule.verify, schedule.timezone, db_status.slots.get("verify", at))
     return slots
 
 
-def due(schedule: Schedule, standing: Standing, at: datetime) -> Work | None:
-    for name, slot in next_slots(schedule, standing, at).items():
+def due(schedule: Schedule, db_status: DatabaseStatus, at: datetime) -> Work | None:
+    for name, slot in next_slots(schedule, db_status, at).items():
         if slot <= at and name == "verify":
             return VERIFY
         if slot <= at:
             return Work(name, jobtable.WEEKLY if name == "maintain" else ("backup",))
-    ripe = {job for job, retry in pending_retries(standing).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
+    ripe = {job for job, retry in pending_retries(db_status).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
     scrub = VERIFY if "verify" in ripe else None
-    if standing.unhealthy:
+    if db_status.unhealthy:
         ripe.intersection_update(jobtable.FOLLOWERS)
     ripe = jobtable.with_needs(jobtable.in_order(ripe))
     jobs = tuple(job for job in jobtable.in_order(ripe) if jobtable.TABLE[job].follows not in ripe)
     return Work("retry", jobs) if jobs else scrub
 
 
-def pending_retries(standing: Standing) -> dict[str, Retry]:
+def pending_retries(db_status: DatabaseStatus) -> dict[str, Retry]:
     """Those that no run, by hand or otherwise, has made needless."""
-    done = {job: outcome.last_ok_at for job, outcome in standing.jobs.items() if outcome.last_ok_at}
-    return {job: retry for job, retry in standing.retries.items() if job not in done or done[job] <= retry.set_at}
+    done = {job: outcome.last_ok_at for job, outcome in db_status.jobs.items() if outcome.last_ok_at}
+    return {job: retry for job, retry in db_status.retries.items() if job not in done or done[job] <= retry.set_at}
 
 
-def settle(standing: Standing, work: Work, run: Run, at: datetime) -> None:
+def settle(db_status: DatabaseStatus, work: Work, run: Run, at: datetime) -> None:
     """Mark the slot as served, and plan another try for what did not get done."""
     if work == VERIFY:
-        _settle_scrub(standing, run, at)
+        _settle_scrub(db_status, run, at)
         return
     if work.reason != "retry":
-        standing.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
+        db_status.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
     results = {result.job: result for result in run.jobs}
     for job in {*work.jobs, *results.keys() & jobtable.FOLLOWERS}:
-        earlier = standing.retries.pop(job, None)
+        earlier = db_status.retries.pop(job, None)
         count = earlier.count + 1 if earlier and work.reason == "retry" else 0
         wait = _first_wait(job, results.get(job), run)
         if wait and (count < MAX_RETRIES or job in PERSISTENT):
-            standing.retries[job] = _retry(wait, count, at)
+            db_status.retries[job] = _retry(wait, count, at)
 
 
-def _settle_scrub(standing: Standing, run: Run, at: datetime) -> None:
+def _settle_scrub(db_status: DatabaseStatus, run: Run, at: datetime) -> None:
     """One that was cut short is tried again. One that found a bad copy would only read everything to find it again."""
-    standing.slots["verify"] = run.started_at
-    earlier = standing.retries.pop("verify", None)
+    db_status.slots["verify"] = run.started_at
+    earlier = db_status.retries.pop("verify", None)
     count = earlier.count + 1 if earlier else 0
     cut_short = any("bad" not in result.figures or "unfinished" in result.figures for result in run.jobs)
     if run.exit_code is not Exit.OK and cut_short and count < MAX_RETRIES:
-        standing.retries["verify"] = _retry(FIRST_RETRY_DEFERRED, count, at)
+        db_status.retries["verify"] = _retry(FIRST_RETRY_DEFERRED, count, at)
 
 
 def _retry(first_wait: timedelta, count: int, at: datetime) -> Retry:

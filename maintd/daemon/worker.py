@@ -13,17 +13,17 @@ from contextlib import suppress
 
 import structlog
 
-from maintd.backups import lag, offsite_points, rclone, timeline
+from maintd.base.clock import now
+from maintd.base.units import HOUR, MINUTE
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
 from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError
 from maintd.jobs.capture import Recorder
-from maintd.model import now
 from maintd.report import log as logs
+from maintd.repository import lag, offsite_points, rclone, timeline
 from maintd.sqlite import holders
 from maintd.sqlite.faults import explain
-from maintd.units import HOUR, MINUTE
 
 _WATCH_S = 0.25
 _IDLE_WATCH_S = 2.5

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from maintd.base.units import DAY
 from maintd.sqlite.connection import BUSY_TIMEOUT_MS, column, open_scratch, open_writer, transaction
-from maintd.units import DAY
 
 SESSIONS, MESSAGES_EACH, DAYS = 1_200, 8, 180
 TABLES = """

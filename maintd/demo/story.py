@@ -8,14 +8,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from maintd import runner, units
+from maintd import runner
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.demo import sample
 from maintd.demo.writer import PATIENCE_MS, Report, writing
 from maintd.errors import Exit
 from maintd.jobs import capture
-from maintd.model import Run, now
+from maintd.model import Run
 from maintd.restore.undelete import undelete
 from maintd.sqlite.connection import open_reader, open_writer, rows, transaction, value
 
@@ -85,7 +87,7 @@ def _delete_and_undelete(target: Target, control: Control, tell: Callable[[News]
                 db.execute("DELETE FROM sessions WHERE id = ?", (session,))
         tell(f"6. Somebody deletes the conversation {session} by mistake. `maintd undelete` puts it back, live:")
         work = partial(undelete, since=since, tables=(), session=None, yes=True)
-        tell(rescue := runner.attend(target, control, "undelete", work))
+        tell(rescue := runner.run(target, control, "undelete", work))
     with closing(open_reader(target.path)) as db:
         back = len(set(said).intersection(rows(db, _CONVERSATION, session)))
     writer = reports[0]

@@ -6,16 +6,18 @@ from datetime import timedelta
 
 import msgspec
 
-from maintd import files, profiles, units
-from maintd.backups import raw_copies
-from maintd.doctor import machine, routine, service
-from maintd.doctor.machine import Advice
+from maintd import apps
+from maintd.apps.permits import Permits
+from maintd.base import files, units
+from maintd.base.clock import now
+from maintd.doctor import routine, service, system
+from maintd.doctor.system import Advice
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import NEXT_STEPS, diagnose
-from maintd.model import Health, JobResult, Status, now
-from maintd.profiles.permits import Permits
+from maintd.model import Health, JobResult, Status
 from maintd.report import history
+from maintd.repository import raw_copies
 from maintd.sqlite import holders, raw, reserved
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
@@ -28,12 +30,12 @@ def examine(visit: Visit) -> JobResult:
     target, path = visit.target, visit.target.path
     header = raw.Header.of(path)
     advice = [
-        *machine.of_holders(path),
-        *machine.of_wal(path, _pinning(visit)),
-        *machine.of_ownership(path),
-        *machine.of_space(target),
-        *machine.of_filesystem(path, header.valid and header.wal),
-        *(machine.of_library(preflight.application_sqlite(visit, header), header.wal) if header.valid else ()),
+        *system.of_holders(path),
+        *system.of_wal(path, _pinning(visit)),
+        *system.of_ownership(path),
+        *system.of_space(target),
+        *system.of_filesystem(path, header.valid and header.wal),
+        *(system.of_library(preflight.application_sqlite(visit, header), header.wal) if header.valid else ()),
         *service.of_service(target),
         *_probe(visit),
         *_of_schema(visit),
@@ -54,7 +56,7 @@ def _pinning(visit: Visit) -> list[holders.Holder]:
     reading = [holder for holder in holders.find(visit.target.path) if holder.reading]
     for _ in range(4):
         if reading:
-            visit.control.sleep(machine.PIN_LOOK_S / 4)
+            visit.control.sleep(system.PIN_LOOK_S / 4)
             still = {holder.pid for holder in holders.find(visit.target.path) if holder.reading}
             reading = [holder for holder in reading if holder.pid in still]
     return reading
@@ -92,12 +94,12 @@ def _of_schema(visit: Visit) -> Iterator[Advice]:
         if preflight.look(visit):
             return
         layout = visit.layout()
-        if not layout.profile.stock:  # only its rows show what an unknown application overrides
+        if not layout.app.stock:  # only its rows show what an unknown application overrides
             with suppress(DeferredError):
                 layout = pages.surveyed(visit)
     except SqliteError:  # the probe has said so
         return
-    for check, finding, remedy in layout.profile.advice(visit.target, layout.stored):
+    for check, finding, remedy in layout.app.advice(visit.target, layout.stored):
         yield Advice(check, "warning", finding, remedy)
     if reason := reserved.against_writing(visit.target.path):
         yield Advice("left_out", "ok", f"maintd leaves out every write: {reason}.")
@@ -107,7 +109,7 @@ def _of_schema(visit: Visit) -> Iterator[Advice]:
 
 def _debris(visit: Visit) -> Iterator[Advice]:
     path = visit.target.path
-    patterns = (*DEBRIS, *profiles.of_file(path, visit.record.schema).debris)
+    patterns = (*DEBRIS, *apps.of_file(path, visit.record.schema).debris)
     found = [
         file
         for file in sorted(path.parent.iterdir())

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from maintd.config.settings import Target
-from maintd.doctor import machine
-from maintd.doctor.machine import Advice
+from maintd.doctor import system
+from maintd.doctor.system import Advice
 from maintd.model import Diagnosis, Health
 
 _TOLD_ANYWAY = ("probe", "space")
@@ -14,7 +14,7 @@ _TOLD_ANYWAY = ("probe", "space")
 
 def troubles(target: Target, diagnosis: Diagnosis) -> dict[str, str]:
     with suppress(OSError):
-        return by_check([*machine.of_holders(target.path), *machine.of_ownership(target.path)], diagnosis)
+        return by_check([*system.of_holders(target.path), *system.of_ownership(target.path)], diagnosis)
     return {}
 
 

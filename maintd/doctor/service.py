@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from maintd import app_service
 from maintd.config.settings import Target
-from maintd.doctor.machine import Advice
+from maintd.doctor.system import Advice
 from maintd.sqlite import holders
 
 _CHECK = "service"

@@ -4,13 +4,13 @@ from collections import Counter
 
 from msgspec import Struct
 
-from maintd import files
-from maintd.backups import catalog
+from maintd.apps import editing
+from maintd.apps.layout import Layout
+from maintd.base import files
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
-from maintd.profiles import circumstances
-from maintd.profiles.contents import Entry
-from maintd.profiles.layout import Layout
+from maintd.repository import catalog
+from maintd.rows.contents import Entry
 from maintd.sqlite import raw
 from maintd.sqlite.connection import quote, rows, value
 from maintd.visit import Visit
@@ -55,7 +55,7 @@ def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
     parts = _parts(visit, layout)
     with db.read() as reader, db.long_read(reader, "measuring the sessions"):
         free_bytes = value(reader, "PRAGMA freelist_count") * value(reader, "PRAGMA page_size")
-        sessions = sorted(layout.profile.contents.sessions(reader), key=lambda entry: -(entry.size_bytes or 0))
+        sessions = sorted(layout.app.contents.sessions(reader), key=lambda entry: -(entry.size_bytes or 0))
     sources: dict[str, Source] = {}
     for entry in sessions:
         source = sources.setdefault(entry.source, Source(entry.source, 0, 0, 0))
@@ -74,7 +74,7 @@ def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
         sources=sorted(sources.values(), key=lambda source: -source.size_bytes),
         largest_sessions=sessions[:top],
     )
-    if retention := layout.profile.retention(circumstances.of(target, visit.record, layout)):
+    if retention := layout.app.retention(editing.of(target, visit.record, layout)):
         with db.read() as reader, db.long_read(reader, "planning the prune"):
             retention.plan(reader)
             size.prunable_rows = dict(+retention.planned)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from maintd.backups import catalog, timeline
+from maintd.apps.layout import Layout
 from maintd.errors import AttentionError
-from maintd.model import Finding, Harm, Marks
-from maintd.profiles.layout import Layout
+from maintd.model import Counters, Finding, Harm
+from maintd.repository import catalog, timeline
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.schema import Shape
@@ -18,7 +18,7 @@ _KEPT_SHARE = 0.5
 """The application may also have deleted rows since our last look, but a migration does not take most of them."""
 
 
-def read_marks(connection: Connection, layout: Layout, path: Path) -> Marks:
+def read_counters(connection: Connection, layout: Layout, path: Path) -> Counters:
     shadows = {shadow for index in layout.indexes for shadow in index.shadows}
     tables = [table.name for table in layout.stored.tables if table.name not in shadows]
     sequences = {}
@@ -27,7 +27,7 @@ def read_marks(connection: Connection, layout: Layout, path: Path) -> Marks:
     counting = [table for table in tables if table in sequences]
     # Not through an index, whose damage is no reason to stop a backup.
     filled = [table for table in tables if value(connection, f"SELECT 1 FROM {quote(table)} NOT INDEXED LIMIT 1")]
-    return Marks(
+    return Counters(
         sequences={table: sequences[table] for table in counting},
         tables=tables,
         has_rows=bool(filled),
@@ -45,7 +45,7 @@ def _highest(connection: Connection, table: str) -> int:
     return (rowid and value(connection, f"SELECT max({quote(rowid)}) FROM {quote(table)} NOT INDEXED")) or 0
 
 
-def went_backwards(before: Marks, now: Marks, essential: tuple[str, ...] = ()) -> str | None:
+def went_backwards(before: Counters, now: Counters, essential: tuple[str, ...] = ()) -> str | None:
     """Other tables than the essential ones come and go with the application's migrations."""
     migrated = before.schema_version > 0 and now.schema_version >= before.schema_version + _REBUILD_STEPS
     for table, reached in before.sequences.items():
@@ -70,7 +70,7 @@ def went_backwards(before: Marks, now: Marks, essential: tuple[str, ...] = ()) -
     return None
 
 
-def judge(visit: Visit, marks: Marks, essential: tuple[str, ...]) -> list[Finding]:
+def judge(visit: Visit, marks: Counters, essential: tuple[str, ...]) -> list[Finding]:
     record = visit.record
     if record.marks and not record.history_missing:
         record.history_missing = went_backwards(record.marks, marks, essential)
@@ -84,7 +84,7 @@ def require_history(visit: Visit) -> None:
         raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", NEXT_STEP)
 
 
-def remember(visit: Visit, layout: Layout, marks: Marks) -> None:
+def remember(visit: Visit, layout: Layout, marks: Counters) -> None:
     """Take a database that has just passed a look as the standard for the next one."""
     visit.record.marks, visit.record.schema, visit.record.wal = marks, layout.schema.definitions, visit.db.wal
 
@@ -103,7 +103,7 @@ def start_afresh(visit: Visit) -> None:
 def accept_loss(visit: Visit, *, of_everything: bool) -> None:
     """Of what is gone now. History that was found missing earlier stays so, unless it is included."""
     timeline.start_afresh(visit.target)
-    visit.record.marks = Marks()
+    visit.record.marks = Counters()
     if of_everything:
         visit.record.history_missing = None
 

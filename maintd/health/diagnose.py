@@ -32,7 +32,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
             probe.findings
             and probe.layout
             and not visit.repairing
-            and probe.layout.profile.is_being_repaired(visit.target.path)
+            and probe.layout.app.is_being_repaired(visit.target.path)
         ):
             raise BusyError("The application is repairing or rebuilding the database itself.", "Try again later.")
     findings, layout = probe.findings, probe.layout
@@ -45,7 +45,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
             probe.notes.append(f"The check is incomplete. {error}")
             complete = False
     if layout and probe.marks and not any(finding.rows_affected for finding in findings):
-        findings += continuity.judge(visit, probe.marks, layout.profile.counted)
+        findings += continuity.judge(visit, probe.marks, layout.app.counted)
         if not findings:
             continuity.remember(visit, layout, probe.marks)
     diagnosis = Diagnosis.of(findings, quick=not complete)
@@ -73,14 +73,16 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
         # The probe can only guess which b-tree it stumbled over.
         return [*found, *(finding for finding in probe.findings if finding.harm is Harm.SEARCH)]
     record = visit.record
-    probe.notes += [f"{name} is kept as it is, and not judged in full: {why}." for name, why in record.foreign.items()]
+    probe.notes += [
+        f"{name} is kept as it is, and not judged in full: {why}." for name, why in record.unreproducible.items()
+    ]
     probe.notes += [f"Rows of {table} break its constraints. They are kept as they are." for table in record.breaches]
     found = [*found, *probe.findings]
     wanted = agreement_check == "always" or (agreement_check == "last" and not found)
     if wanted and any(not index.switched_off for index in probe.layout.indexes):
         found += fts_full.check(visit, {finding.name for finding in found})
     if not found and not visit.private:
-        notes, figures = probe.layout.profile.unsaved_history(visit.db, visit.target)
+        notes, figures = probe.layout.app.unsaved_history(visit.db, visit.target)
         probe.notes[:0] = notes
         probe.figures |= figures
     return found

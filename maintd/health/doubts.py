@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from maintd.backups import catalog, sources
-from maintd.backups.catalog import Backup
 from maintd.errors import BadCopyError
 from maintd.health import fts_quick
+from maintd.repository import catalog, sources
+from maintd.repository.catalog import Backup
 from maintd.sqlite.connection import (
     Connection,
     among,
@@ -34,7 +34,7 @@ _WORDS_TRIED = 20
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Mismatch:
     index: str
     table: str
     rowids: list[int]
@@ -44,7 +44,7 @@ class Doubt:
         return f"{self.table} {', '.join(map(str, self.rowids[:_NAMED_ROWS]))}{more}"
 
 
-class Inquiry:
+class BackupComparison:
     """It only reads. Where damage keeps it from telling, it has no doubt to offer."""
 
     def __init__(self, visit: Visit) -> None:
@@ -80,7 +80,7 @@ class Inquiry:
                 with self._visit.db.long_read(live, "comparing an index"):
                     yield live
 
-    def about_index(self, name: str, *, unsettled: bool = False) -> Doubt | None:
+    def about_index(self, name: str, *, unsettled: bool = False) -> Mismatch | None:
         """The rows of which the index has another version. With a backup, only those where it has that one too.
 
         Or else the `unsettled` ones: all but those that a backup has just as the table has them.
@@ -109,7 +109,7 @@ class Inquiry:
             table = value(live, "SELECT tbl_name FROM sqlite_master WHERE type = 'index' AND name = ?", index)
             return not Shape.of(live, table).rowid
 
-    def about_search(self, index: SearchIndex) -> Doubt | None:
+    def about_search(self, index: SearchIndex) -> Mismatch | None:
         """As for an ordinary index."""
         with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED), self._reading() as live:
             if index.inline and not index.derived:
@@ -124,7 +124,7 @@ class Inquiry:
             return _doubt(index.name, index.source.table, ids)
         return None
 
-    def unsettled_in_search(self, index: SearchIndex) -> Doubt | None:
+    def unsettled_in_search(self, index: SearchIndex) -> Mismatch | None:
         """As for an ordinary index."""
         if not self.backup:
             return self.about_search(index)
@@ -137,7 +137,7 @@ class Inquiry:
             return _doubt(index.name, index.source.table, ids)
         return None
 
-    def _about_own_text(self, live: Connection, index: SearchIndex) -> Doubt | None:
+    def _about_own_text(self, live: Connection, index: SearchIndex) -> Mismatch | None:
         table = f"{index.name}_content"
         if not self.backup or index.module != "fts5":
             return None
@@ -149,7 +149,7 @@ class Inquiry:
             ids += [id for id in _edited(live, table) if _finds_the_old_words(live, old, index, id)]
         return _doubt(index.name, table, ids)
 
-    def put_back(self, writer: Connection, doubt: Doubt) -> None:
+    def put_back(self, writer: Connection, doubt: Mismatch) -> None:
         """Give the rows the backup's values. The caller has attached it, and has turned the triggers off.
 
         OR ABORT overrides a table's ON CONFLICT REPLACE, which would delete a newer row that has one of the values.
@@ -165,7 +165,7 @@ class Inquiry:
         writer.execute(f"INSERT OR ABORT INTO main.{table} ({names}) SELECT {names} {chosen} {absent}", ids)
 
 
-def versions(live: Connection, doubt: Doubt) -> dict[int, tuple[object, ...]]:
+def versions(live: Connection, doubt: Mismatch) -> dict[int, tuple[object, ...]]:
     """Those of its rows that exist, each in a form that shows any change."""
     shape = Shape.of(live, doubt.table)
     key, fields = quote(shape.key[0]), ", ".join(f"CAST({quote(name)} AS BLOB)" for name in shape.columns)
@@ -173,8 +173,8 @@ def versions(live: Connection, doubt: Doubt) -> dict[int, tuple[object, ...]]:
     return {row[0]: row for row in rows(live, query, listed(doubt.rowids))}
 
 
-def _doubt(index: str, table: str, rowids: list[int]) -> Doubt | None:
-    return Doubt(index, table, sorted(set(rowids))) if rowids else None
+def _doubt(index: str, table: str, rowids: list[int]) -> Mismatch | None:
+    return Mismatch(index, table, sorted(set(rowids))) if rowids else None
 
 
 def _edited(live: Connection, table: str) -> list[int]:

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from maintd import workfiles
-from maintd.backups import snapshot
+from maintd import copying
+from maintd.apps.layout import Layout
+from maintd.base import workfiles
 from maintd.health import fts_quick
 from maintd.model import Finding, Harm
-from maintd.profiles.layout import Layout
 from maintd.search.parallel import give_way
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, literal, open_frozen, open_throwaway, quote, value
@@ -29,9 +29,9 @@ def check(visit: Visit, spare: set[str]) -> list[Finding]:
     path = visit.target.path if visit.private else visit.scratch("snapshot.db")
     try:
         if not visit.private:
-            snapshot.copy_pages(visit.db, path)
+            copying.copy_pages(visit.db, path)
         with closing(open_frozen(path)) as copy:
-            layout = Layout(copy, visit.record.schema, foreign=visit.record.foreign)
+            layout = Layout(copy, visit.record.schema, unreproducible=visit.record.unreproducible)
         with ThreadPoolExecutor(max_workers=2, initializer=give_way) as threads:
             checks = []
             for index in layout.indexes:
@@ -83,7 +83,7 @@ def _finding(visit: Visit, path: Path, index: SearchIndex) -> Finding | None:
 
 def _compare(copy: Connection, index: SearchIndex, surplus_expected: bool) -> str | None:
     table = quote(index.name)
-    strict = index.derived and not index.hold
+    strict = index.derived and not index.left_alone
     if not (index.reproducible and (strict or index.inline)):
         _walk(copy, index)
     elif index.module != "fts5":

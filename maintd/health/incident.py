@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from maintd.backups import raw_copies
+from maintd.base.clock import now
+from maintd.base.units import HOUR, MINUTE
 from maintd.config.settings import RepairSettings
 from maintd.errors import BusyError, DeferredError
-from maintd.model import Diagnosis, Health, now
+from maintd.model import Diagnosis, Health
+from maintd.repository import raw_copies
 from maintd.state import Incident
-from maintd.units import HOUR, MINUTE
 from maintd.visit import Visit
 
 BACK_OFF_S = (0, 5 * MINUTE, HOUR)

@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
+from maintd.apps.layout import Layout
 from maintd.errors import AttentionError
 from maintd.model import Finding
-from maintd.profiles.layout import Layout
-from maintd.search import habits, notes
+from maintd.search import notes, observed
 from maintd.sqlite import integrity, raw
 from maintd.sqlite.connection import open_reader
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
@@ -18,15 +18,15 @@ def findings(visit: Visit, layout: Layout) -> list[Finding]:
         visit.control.step("checking pages")
         if not visit.private:
             raw.warm(visit.target.path, visit.control)
-        foreign = _foreign_indexes(visit)
-        derived = layout.derived_tables - {s for i in layout.indexes if i.name in foreign for s in i.shadows}
+        unreproducible = _unreproducible_indexes(visit)
+        derived = layout.derived_tables - {s for i in layout.indexes if i.name in unreproducible for s in i.shadows}
         with closing(open_reader(visit.target.path)) as reader, visit.db.long_read(reader, "checking the database"):
-            verdict = integrity.examine(reader, derived, stock=layout.profile.stock)
+            verdict = integrity.examine(reader, derived, stock=layout.app.stock)
         record = visit.record
         if verdict.findings:  # damage hides rows, and salvage needs what they showed last time
-            foreign = record.foreign | foreign
+            unreproducible = record.unreproducible | unreproducible
             verdict.breaches = list(dict.fromkeys(record.breaches + verdict.breaches))
-        record.foreign, record.breaches = foreign | verdict.foreign, verdict.breaches
+        record.unreproducible, record.breaches = unreproducible | verdict.unreproducible, verdict.breaches
         visit.page_findings = verdict.findings
     return visit.page_findings
 
@@ -37,19 +37,19 @@ def surveyed(visit: Visit) -> Layout:
     return visit.layout()
 
 
-def _foreign_indexes(visit: Visit) -> dict[str, str]:
+def _unreproducible_indexes(visit: Visit) -> dict[str, str]:
     """Where damage hides the rows, what they showed last time stands."""
-    foreign = {}
+    unreproducible = {}
     with visit.db.read() as reader, visit.db.long_read(reader, "reading the search indexes"):
         layout = Layout(reader, visit.record.schema)
         notes.learn_settings(visit.record, reader, layout.indexes)
-        for index in () if layout.profile.stock else layout.indexes:
-            reason = visit.record.foreign.get(index.name)
+        for index in () if layout.app.stock else layout.indexes:
+            reason = visit.record.unreproducible.get(index.name)
             with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED):
-                reason = habits.against_reproducing(reader, index)
+                reason = observed.against_reproducing(reader, index)
             if reason:
-                foreign[index.name] = reason
-    return foreign
+                unreproducible[index.name] = reason
+    return unreproducible
 
 
 def require_sound(visit: Visit, layout: Layout) -> None:

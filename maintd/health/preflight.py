@@ -3,13 +3,14 @@
 import os
 import stat
 
-from maintd import files, profiles
-from maintd.backups import catalog
+from maintd import apps
+from maintd.apps.base import App
+from maintd.base import files
 from maintd.config.settings import Target
 from maintd.errors import MaintdError, UsageError
 from maintd.health import continuity, definitions
 from maintd.model import Finding, Harm
-from maintd.profiles import Profile
+from maintd.repository import catalog
 from maintd.search import notes
 from maintd.sqlite import holders, nul, raw, unlocked
 from maintd.sqlite.connection import LIBRARY_VERSION
@@ -45,13 +46,13 @@ def application_sqlite(visit: Visit, header: raw.Header) -> int:
     return (is_ours and visit.record.application_sqlite) or header.library_version
 
 
-def profile_of(visit: Visit) -> Profile:
+def app_of(visit: Visit) -> App:
     """Of a file in any state. Only for use once `look` has found no unsafe holder."""
     path, stored = visit.target.path, []
     if raw.Header.of(path).valid:
         with catching_damage():
             stored = [row.definition for row in definitions.read_regardless(path)]
-    return profiles.detect(Schema(visit.record.schema).plus(stored))
+    return apps.detect(Schema(visit.record.schema).plus(stored))
 
 
 def look(visit: Visit) -> list[Finding]:

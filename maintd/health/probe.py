@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
+from maintd.apps.layout import Layout
 from maintd.errors import BusyError
 from maintd.health import continuity, definitions, fts_quick
-from maintd.model import Figures, Finding, Harm, Marks
-from maintd.profiles.layout import Layout
+from maintd.model import Counters, Figures, Finding, Harm
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
 from maintd.sqlite.faults import PASSING, RAISED_BY_TRIGGER, SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
@@ -29,12 +29,12 @@ class Probe:
         self.notes: list[str] = []
         self.figures: Figures = {}
         self.layout: Layout | None = None
-        self.marks: Marks | None = None
+        self.marks: Counters | None = None
 
     def read(self) -> None:
         visit = self._visit
         with catching_damage() as damage, visit.db.read() as reader:
-            self.layout = layout = Layout(reader, visit.record.schema, foreign=visit.record.foreign)
+            self.layout = layout = Layout(reader, visit.record.schema, unreproducible=visit.record.unreproducible)
         if damage:
             self.findings += definitions.diagnose(visit.target.path, str(damage))
             return
@@ -42,8 +42,8 @@ class Probe:
         if complaint := self._attempt("its tables", partial(self._read_tables, layout=layout)):
             self.findings.append(Finding(Harm.TABLE, "its tables", complaint, rows_affected=True))
         for index in layout.indexes:
-            if index.hold:
-                self.notes.append(f"{index.name} is not compared with its source: {index.hold}.")
+            if index.left_alone:
+                self.notes.append(f"{index.name} is not compared with its source: {index.left_alone}.")
             if index.definition in layout.lost or not index.can_tokenize:
                 continue
             if complaint := self._attempt(index.name, partial(self._audit, layout=layout, index=index)):
@@ -51,7 +51,7 @@ class Probe:
 
     def _read_tables(self, reader: Connection, layout: Layout) -> None:
         """Also the rows that the audits read, so that damage to them is not put down to an index."""
-        self.marks = continuity.read_marks(reader, layout, self._visit.target.path)
+        self.marks = continuity.read_counters(reader, layout, self._visit.target.path)
         for table in {i.source.table for i in layout.indexes if i.derived and i.source and i.source.table}:
             if rowid := Shape.of(reader, table).rowid:
                 for end in ("min", "max"):
@@ -66,7 +66,7 @@ class Probe:
         if index.module == "fts5" and (complaint := fts_quick.structure(reader, index)):
             return complaint
         value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
-        if index.rebuildable and index.reproducible and not index.hold:
+        if index.rebuildable and index.reproducible and not index.left_alone:
             return fts_quick.known_rows(reader, index)
         return None
 
@@ -102,14 +102,14 @@ class Probe:
     def _write(self, layout: Layout) -> None:
         usable = [index for index in layout.indexes if not index.off_limits and index.name in layout.stored]
         usable = [index for index in usable if not index.option("compress")]  # by a function of the application's
-        like_the_application, failure = layout.profile.write_like_the_application, Catching()
+        like_the_application, failure = layout.app.write_like_the_application, Catching()
         self.figures |= {"write_probe": "passed", "write_lock_s": 0}
-        if layout.profile.stock:
+        if layout.app.stock:
             failure = self._rolled_back(like_the_application)
         elif not all(os.access(place, os.W_OK) for place in (self._visit.db.path, self._visit.db.path.parent)):
             self._could_not_write("the file or its folder is read-only", "blocked")
             return
-        if failure or not layout.profile.stock:
+        if failure or not layout.app.stock:
             for index in usable:
                 if error := self._rolled_back(partial(_insert_into, index=index)):
                     self._blame([index], error)

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from maintd import profiles
-from maintd.backups import catalog
+from maintd import apps
+from maintd.repository import catalog
 from maintd.sqlite import raw
 from maintd.sqlite.pages import has_sqlite_page
 from maintd.visit import Visit
@@ -13,7 +13,7 @@ from maintd.visit import Visit
 def find(visit: Visit) -> list[Path]:
     """Those that were written to after the newest backup, newest first."""
     path, backup = visit.target.path, catalog.newest_good(visit.target)
-    patterns = profiles.of_file(path, visit.record.schema).debris
+    patterns = apps.of_file(path, visit.record.schema).debris
     found = [
         file
         for file in path.parent.iterdir()

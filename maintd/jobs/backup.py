@@ -9,17 +9,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from maintd import files, units
-from maintd.backups import catalog, container, healing, pins, snapshot, sources, timeline, verify
-from maintd.backups.rotation import Rotation, rotate
+from maintd import copying
+from maintd.apps.layout import Layout
+from maintd.apps.permits import Operation, Permits
+from maintd.base import files, units
+from maintd.base.clock import now
 from maintd.config.settings import BackupSettings, Target
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
 from maintd.jobs import falls
-from maintd.model import Diagnosis, Figures, Finding, Health, JobResult, Marks, Status, now
-from maintd.profiles.layout import Layout
-from maintd.profiles.permits import Operation, Permits
+from maintd.model import Counters, Diagnosis, Figures, Finding, Health, JobResult, Status
+from maintd.repository import catalog, container, healing, pins, sources, timeline, verify
+from maintd.repository.rotation import Rotation, rotate
 from maintd.search import notes
 from maintd.sqlite import access, holders, nul, raw
 from maintd.sqlite.connection import open_frozen
@@ -54,7 +56,7 @@ def _plan(visit: Visit) -> JobResult:
     _require_whole(visit, visit, layout)
     layout = pages.surveyed(visit)
     slim = not visit.target.backup.indexes and _can_copy_rows(visit, layout)
-    names = [index.name for index in snapshot.left_out(layout)] if slim else []
+    names = [index.name for index in copying.left_out(layout)] if slim else []
     without = f", without {' and '.join(names)}" if names else ""
     return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
 
@@ -109,10 +111,10 @@ def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
         return _back_up(visit, copy, began)
 
 
-def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Marks:
+def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Counters:
     _refuse_on(visit, pages.findings(source, layout))
     with source.db.read() as reader:
-        return _require_history(visit, layout, continuity.read_marks(reader, layout, visit.target.path))
+        return _require_history(visit, layout, continuity.read_counters(reader, layout, visit.target.path))
 
 
 def _refuse_on(visit: Visit, findings: list[Finding]) -> None:
@@ -123,8 +125,8 @@ def _refuse_on(visit: Visit, findings: list[Finding]) -> None:
         raise AttentionError(f"{visit.target.path} is damaged ({hurt[0]}). {UNTOUCHED}", "Run `maintd repair`.")
 
 
-def _require_history(visit: Visit, layout: Layout, marks: Marks) -> Marks:
-    if lost := continuity.judge(visit, marks, layout.profile.counted):
+def _require_history(visit: Visit, layout: Layout, marks: Counters) -> Counters:
+    if lost := continuity.judge(visit, marks, layout.app.counted):
         incident.take_in(visit, Diagnosis.of(lost, quick=True))
         raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
     return marks
@@ -150,7 +152,7 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     left_out = _take_snapshot(source, layout, plain)
     rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
-        marks = continuity.read_marks(copy, layout, target.path)
+        marks = continuity.read_counters(copy, layout, target.path)
     marks = replace(marks, schema_version=live.schema_version, used_pages=live.used_pages)
     _require_history(visit, layout, marks)
     _learn_nul_rule(visit, source, layout, plain)
@@ -177,7 +179,7 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     rotation = rotation_of(target)
     for old in rotation.remove:
         old.remove()
-    counted = {table: rows[table] for table in layout.profile.counted if table in rows}
+    counted = {table: rows[table] for table in layout.app.counted if table in rows}
     figures: Figures = {
         "file": str(path),
         "size_bytes": files.size_of(path),
@@ -195,7 +197,7 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     return JobResult(summary=summary, figures=figures | counted)
 
 
-def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[pins.Fall]:
+def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[pins.RowLoss]:
     """Keep the last backup from before a mass deletion, and the last from before damage that still stands."""
     backups = catalog.backups(visit.target)
     earlier = [backup for backup in backups if backup.good]
@@ -232,14 +234,14 @@ def _beside_points(target: Target) -> BackupSettings:
 
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
     """Returns the indexes left out. Row by row is also the way past damage to anything that can be derived."""
-    left_out = [index.name for index in snapshot.left_out(layout)]
+    left_out = [index.name for index in copying.left_out(layout)]
     wanted = source.page_findings or (left_out and not source.target.backup.indexes)
     if wanted and _can_copy_rows(source, layout):
         with Catching(Fault.CONSTRAINT, Fault.STATEMENT):  # old rows can break a newer constraint
-            snapshot.copy_rows(source.db, layout, plain)
+            copying.copy_rows(source.db, layout, plain)
             return left_out
         raw.remove(plain)
-    snapshot.copy_pages(source.db, plain)
+    copying.copy_pages(source.db, plain)
     return []
 
 
@@ -250,7 +252,7 @@ def _can_copy_rows(source: Visit, layout: Layout) -> bool:
 
 def _learn_nul_rule(visit: Visit, source: Visit, layout: Layout, plain: Path) -> None:
     """A restore must index as the application does, and only the live index can tell how that is."""
-    for index in filter(nul.affects, snapshot.left_out(layout)):
+    for index in filter(nul.affects, copying.left_out(layout)):
         with catching_damage():
             with closing(open_frozen(plain)) as copy:
                 ids = nul.find_rows(copy, index)

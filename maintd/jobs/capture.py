@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from maintd import profiles, state, units
-from maintd.backups import catalog, lag, offsite_points, timeline
-from maintd.backups.timeline import Hold
+from maintd import apps, state
+from maintd.apps.layout import Layout, less_unreproducible
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config import moments
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import AttentionError, MaintdError
 from maintd.health import continuity, preflight
 from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
-from maintd.model import JobResult, Marks, Status, now
+from maintd.model import Counters, JobResult, Status
 from maintd.points import Captured, Capturer, Facts, UnwrittenChangeError
-from maintd.profiles.layout import Layout, less_foreign
-from maintd.search import habits
+from maintd.repository import catalog, lag, offsite_points, timeline
+from maintd.repository.timeline import Hold
+from maintd.search import observed
 from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
@@ -72,34 +74,34 @@ class Recorder:
             timeline.put_hold(self._target, Hold(era, "damage", error.cause, now()))
             raise
 
-    def _judge(self, record: Record, reader: Connection) -> Marks:
-        layout = Layout(reader, [], foreign=record.foreign)
-        marks, essential = continuity.read_marks(reader, layout, self._target.path), layout.profile.counted
+    def _judge(self, record: Record, reader: Connection) -> Counters:
+        layout = Layout(reader, [], unreproducible=record.unreproducible)
+        marks, essential = continuity.read_counters(reader, layout, self._target.path), layout.app.counted
         last = self._capturer.last_facts()
         if last and last.era == self._capturer.era:
-            essential = essential or profiles.detect(Schema(last.schema)).counted
+            essential = essential or apps.detect(Schema(last.schema)).counted
             if reason := continuity.went_backwards(last.marks, marks, essential) or _replaced(reader, last, marks):
                 raise _WentBackError(reason)
         elif record.marks and (reason := continuity.went_backwards(record.marks, marks, essential)):
             # With no hold: the probe judges by the record too, and a restore may be just about to save it.
             raise AttentionError(*_went_back(reason))
-        layout.indexes = less_foreign(layout.indexes, self._foreign(reader, layout, marks.schema_version))
+        layout.indexes = less_unreproducible(layout.indexes, self._unreproducible(reader, layout, marks.schema_version))
         self._capturer.layout = layout
         return marks
 
-    def _foreign(self, reader: Connection, layout: Layout, schema_version: int) -> dict[str, str]:
+    def _unreproducible(self, reader: Connection, layout: Layout, schema_version: int) -> dict[str, str]:
         """The record knows these only after a check of pages, and a point must not leave them out before."""
         if self._surveyed is None or self._surveyed[0] != schema_version:
             found = {}
-            for index in () if layout.profile.stock else layout.indexes:
+            for index in () if layout.app.stock else layout.indexes:
                 with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED):
-                    if index.derived and (reason := habits.against_reproducing(reader, index)):
+                    if index.derived and (reason := observed.against_reproducing(reader, index)):
                         found[index.name] = reason
             self._surveyed = schema_version, found
         return self._surveyed[1]
 
 
-def _replaced(reader: Connection, last: Facts, marks: Marks) -> str | None:
+def _replaced(reader: Connection, last: Facts, marks: Counters) -> str | None:
     """For a database with no sequence to show it. Only VACUUM shortens a file, and that raises the schema's version."""
     before = last.marks
     shortened = not last.header.auto_vacuum and value(reader, "PRAGMA page_count") < before.used_pages

@@ -1,6 +1,7 @@
 """Move the WAL's pages into the database without ever waiting: `checkpoint` passively, `truncate` to empty it."""
 
-from maintd import files, gate, units
+from maintd import gate
+from maintd.base import files, units
 from maintd.model import Figures, JobResult, Status
 from maintd.sqlite import holders, raw, wal
 from maintd.visit import Visit

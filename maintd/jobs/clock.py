@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
+from maintd.base.units import MINUTE
 from maintd.state import ClockReading, Record
-from maintd.units import MINUTE
 
 TOLERANCE_S = 10 * MINUTE
 DRIFT = 0.001

@@ -8,15 +8,15 @@ from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
-from maintd.backups import pins, sources
-from maintd.backups.catalog import Backup
-from maintd.backups.container import Manifest
-from maintd.backups.pins import Fall
+from maintd.apps import editing
+from maintd.apps.layout import Layout
 from maintd.config.settings import PruneSettings, Target
 from maintd.errors import MaintdError
-from maintd.profiles import circumstances
-from maintd.profiles.layout import Layout
 from maintd.report import history
+from maintd.repository import pins, sources
+from maintd.repository.catalog import Backup
+from maintd.repository.container import Manifest
+from maintd.repository.pins import RowLoss
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import SqliteError
@@ -29,7 +29,7 @@ _PASSING = re.compile(r"(?i)(?<![a-z])(cache|queue|outbox|spool|temp|tmp)s?(?![a
 _PUTTING_BACK = ("restore", "undelete", "undo")
 
 
-def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows: dict[str, int]) -> list[Fall]:
+def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows: dict[str, int]) -> list[RowLoss]:
     """`plain` is the new snapshot, with its `rows`, and `earlier` the good backups, newest first."""
     if not (earlier and (manifest := earlier[0].manifest)):
         return []
@@ -38,7 +38,7 @@ def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows:
     rows = rows | dict.fromkeys(_dropped(manifest, layout, rows), 0)
     pruned = Counter(pins.expected(visit.target, earlier[0]))
     falls = [
-        Fall(table, before, rows[table])
+        RowLoss(table, before, rows[table])
         for table, before in manifest.rows.items()
         if table in rows and _halved(before - pruned[table], rows[table])
         if _is_history(visit, layout, earlier, table) and not _follows(layout, table, +pruned)
@@ -61,8 +61,8 @@ def _halved(before: int, after: int) -> bool:
 
 
 def _is_history(visit: Visit, layout: Layout, earlier: list[Backup], table: str) -> bool:
-    if layout.profile.counted:
-        return table in layout.profile.counted
+    if layout.app.counted:
+        return table in layout.app.counted
     if table.startswith("sqlite_") or table in layout.derived_tables:
         return False
     if (owner := _owner(layout.stored, table)) != table and table != f"{owner}_content":
@@ -104,13 +104,13 @@ def _follows(layout: Layout, table: str, pruned: Counter[str]) -> bool:
 
 def _aged_out(visit: Visit, layout: Layout, backup: Backup, plain: Path) -> Counter[str]:
     """The rows of the sessions that were old enough for the application's own pruning, and have gone."""
-    if (age_s := layout.profile.own_retention_s(visit.target.path, layout.stored)) is None:
+    if (age_s := layout.app.own_retention_s(visit.target.path, layout.stored)) is None:
         return Counter()
     theirs = replace(visit.target, prune=PruneSettings(older_than_s=age_s, archive=False, abandoned=True), expire=())
 
     def due(file: Path) -> tuple[Counter[str], set[str]]:
         with closing(open_frozen(file)) as copy:
-            retention = layout.profile.retention(circumstances.of(theirs, visit.record, Layout(copy, [])))
+            retention = layout.app.retention(editing.of(theirs, visit.record, Layout(copy, [])))
             assert retention
             retention.plan(copy)
             return retention.planned, set(retention.sessions())

@@ -1,17 +1,19 @@
 """Keep each search index compact: merge one that is sound, and rebuild it from its source rows when that is due."""
 
-from maintd import gate, units
+from maintd import gate
+from maintd.apps.layout import Layout
+from maintd.base import units
 from maintd.errors import DeferredError, NoSpaceError
 from maintd.health import fts_full, fts_quick, pages
 from maintd.health.diagnose import refuse_on
-from maintd.health.doubts import Inquiry
+from maintd.health.doubts import BackupComparison
 from maintd.jobtable import WEEKLY
 from maintd.model import Finding, Harm, JobResult, Status
-from maintd.profiles.layout import Layout
-from maintd.search import freshness, leftovers, notes
-from maintd.search.level import level
+from maintd.search import freshness, notes
 from maintd.search.merge import merge
+from maintd.search.patch import level
 from maintd.search.rebuild import rebuild
+from maintd.sqlite import leftovers
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.visit import Visit
@@ -19,11 +21,11 @@ from maintd.visit import Visit
 
 def run(visit: Visit) -> JobResult:
     layout = visit.layout()
-    if layout.indexes and not layout.profile.stock:
+    if layout.indexes and not layout.app.stock:
         layout = pages.surveyed(visit)
-    held = {index.name: index.hold for index in layout.indexes if index.hold}
-    fresh = [index.name for index in layout.indexes if not index.hold and _is_fresh(visit, layout, index)]
-    due = [index for index in layout.indexes if not index.hold and index.name not in fresh]
+    held = {index.name: index.left_alone for index in layout.indexes if index.left_alone}
+    fresh = [index.name for index in layout.indexes if not index.left_alone and _is_fresh(visit, layout, index)]
+    due = [index for index in layout.indexes if not index.left_alone and index.name not in fresh]
     rebuilt = to_rebuild(visit, layout, due)
     merged = [index for index in due if index not in rebuilt]
     rows: dict[str, int] = {}
@@ -51,7 +53,7 @@ def run(visit: Visit) -> JobResult:
 
 def to_rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
     """A rebuild changes the schema, so a routine run keeps it for an index that does not pass its check."""
-    derived = [index for index in indexes if index.derived and not index.hold]
+    derived = [index for index in indexes if index.derived and not index.left_alone]
     if not _is_routine(visit, layout) or visit.record.index_debt:
         return derived
     if visit.dry_run or not derived:
@@ -79,7 +81,7 @@ def _work(
     with gate.writing(visit, "rebuild"):
         _require_agreement(visit, layout, rebuilt)
         rows = rebuild(visit, layout, rebuilt) if rebuilt else {}
-        if not any(index.inline and index.hold for index in layout.indexes):
+        if not any(index.inline and index.left_alone for index in layout.indexes):
             notes.settle_debt(visit.record)
         sound = _merge(visit, merged) if merged else []
     for index in (index for index in rebuilt + sound if index.derived):
@@ -104,8 +106,8 @@ def _merge(visit: Visit, indexes: list[SearchIndex]) -> list[SearchIndex]:
 def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> None:
     """Where an index has another text than a row, the row may be the damaged one. That is for the ladder to ask."""
     if visit.record.incident and not layout.lost:
-        inquiry = Inquiry(visit)
-        doubts = filter(None, map(inquiry.about_search, indexes))
+        comparison = BackupComparison(visit)
+        doubts = filter(None, map(comparison.about_search, indexes))
         refuse_on([Finding(Harm.SEARCH, doubt.index, f"it has another version of {doubt}") for doubt in doubts])
     witness = next((index for index in indexes if index.inline), None)
     if witness and not layout.lost:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from maintd import files, gate, units, workfiles
-from maintd.backups import catalog, container, pins, snapshot, verify
+from maintd import copying, gate
+from maintd.apps import editing
+from maintd.apps.layout import Layout
+from maintd.base import files, units, workfiles
+from maintd.base.clock import now
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.jobs import clock, fts
-from maintd.model import Figures, JobResult, Status, now
-from maintd.profiles import circumstances
-from maintd.profiles.layout import Layout
-from maintd.profiles.retention import BACKUP, Retention
+from maintd.model import Figures, JobResult, Status
+from maintd.repository import catalog, container, pins, verify
+from maintd.rows.retention import BACKUP, Retention
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, value
 from maintd.visit import Visit
@@ -24,7 +26,7 @@ _LARGE_SHARE = 0.35
 def run(visit: Visit) -> JobResult:
     target, layout = visit.target, visit.layout()
     archives = tuple(archive.path.name for archive in catalog.backups(target, "archive") if archive.good)
-    retention = layout.profile.retention(circumstances.of(target, visit.record, layout, archives))
+    retention = layout.app.retention(editing.of(target, visit.record, layout, archives))
     if retention is None:
         return JobResult(status=Status.SKIPPED, summary="No retention rule applies.")
     if clock.take_jump(visit.record):
@@ -112,7 +114,7 @@ def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
     visit.control.step("archiving")
     target, plain = visit.target, visit.scratch("archive.db")
     catalog.prepare(target, "archive")
-    snapshot.copy_planned(visit.db, retention, backup, plain)
+    copying.copy_planned(visit.db, retention, backup, plain)
     expected = retention.planned + retention.preserved
     findings, rows = verify.inspect(plain, visit.control)
     if findings or any(rows.get(table, 0) < count for table, count in expected.items() if table in rows):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from maintd import app_service, files, gate, units
+from maintd import app_service, gate
+from maintd.apps.layout import Layout
+from maintd.base import files, units
 from maintd.config.settings import VacuumSettings
 from maintd.errors import BusyError, DeferredError
 from maintd.model import Figures, JobResult, Status
-from maintd.profiles.layout import Layout
-from maintd.search import leftovers
-from maintd.sqlite import holders, wal
+from maintd.sqlite import holders, leftovers, wal
 from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.faults import Catching, Fault
@@ -195,7 +195,7 @@ def _pin_rowids(visit: Visit, layout: Layout) -> None:
         for table in layout.stored.tables:
             shape = Shape.of(reader, table.name)
             indexed = rows(reader, f"PRAGMA index_list({quote(table.name)})")
-            if shape.hidden_rowid and not indexed and table.name not in layout.profile.unreferenced_rowids:
+            if shape.hidden_rowid and not indexed and table.name not in layout.app.unreferenced_rowids:
                 movable[table.name] = shape.columns[0]
     if movable:
         with visit.db.slice() as writer:

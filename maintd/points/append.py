@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 from xxhash import xxh3_64_digest
 
-from maintd import files, units
+from maintd.base import files, units
+from maintd.base.clock import now
 from maintd.control import Control
 from maintd.errors import BadCopyError
-from maintd.model import now
 from maintd.points import frames
 from maintd.points.chain import OPEN, SEALED, Point, replay
 from maintd.points.facts import Facts, Flat, flatten
@@ -31,7 +31,7 @@ _MIN_POINT_BYTES = 512
 
 
 @dataclass
-class Tip:
+class ChainEnd:
     """The end of a chain, and the state that it stands for."""
 
     point: Point
@@ -45,7 +45,7 @@ class Tip:
     delta_bytes: int = 0
 
     @classmethod
-    def load(cls, log: PointLog, control: Control) -> "Tip | None":
+    def load(cls, log: PointLog, control: Control) -> "ChainEnd | None":
         """None unless the newest chain is whole, and was made here."""
         chain = next(reversed(log.chains()), None)
         if chain is None or chain.problem or chain.fetched_mark.exists():
@@ -89,7 +89,7 @@ class Tip:
 class Appender:
     """Gathers one point's edits into frames. Without a tip, the point is the base of a new chain."""
 
-    def __init__(self, log: PointLog, tip: Tip | None, time: datetime, gentle: bool) -> None:
+    def __init__(self, log: PointLog, tip: ChainEnd | None, time: datetime, gentle: bool) -> None:
         """`gentle` flushes a large point as it is written, for which in rollback-journal mode commits would wait."""
         self.log = log
         self.tip = tip
@@ -121,7 +121,7 @@ class Appender:
         if self._waiting_bytes >= _FRAME_BYTES:
             self._write({}, None)
 
-    def commit(self, facts: Facts, trees: dict[str, bytearray]) -> Tip:
+    def commit(self, facts: Facts, trees: dict[str, bytearray]) -> ChainEnd:
         """Close the point and flush it. If it equals the one before, nothing is written."""
         flat, before = flatten(facts), self.tip.facts if self.tip else {}
         changed = {key: value for key, value in flat.items() if key not in before or before[key] != value}
@@ -138,7 +138,7 @@ class Appender:
             files.sync(self._chain.path)
         self._committed = True
         point = Point(self._chain, self._number, self.time)
-        tip = Tip(point, flat, trees, self._checksum, self._segment, file.tell(), base_bytes=file.tell())
+        tip = ChainEnd(point, flat, trees, self._checksum, self._segment, file.tell(), base_bytes=file.tell())
         if self.tip:
             tip.base_bytes, tip.delta_bytes = self.tip.base_bytes, self.tip.delta_bytes + self.written_bytes
         return tip

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from maintd import units
+from maintd.apps.layout import Layout
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.control import Control
 from maintd.errors import AttentionError, DeferredError, MaintdError, NoSpaceError
-from maintd.model import Marks, now
+from maintd.model import Counters
 from maintd.points import walindex
-from maintd.points.append import Appender, Tip
+from maintd.points.append import Appender, ChainEnd
 from maintd.points.chain import TOKEN_BYTES, Point, describe
 from maintd.points.changes import PageMemory, Walk
 from maintd.points.facts import Facts, unflatten
@@ -22,7 +24,6 @@ from maintd.points.log import PointLog
 from maintd.points.plan import Plan, make_plan, read_header
 from maintd.points.trail import Trail
 from maintd.points.view import View, damaged, viewing
-from maintd.profiles.layout import Layout
 from maintd.sqlite import faults, raw
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
@@ -70,7 +71,7 @@ class Capturer:
         self._path = log.database.resolve()  # SQLite puts the sidecars beside the real file
         self._trail = Trail(self._path)
         self._memory = PageMemory()
-        self._tip: Tip | None = None
+        self._tip: ChainEnd | None = None
         self._plan: Plan | None = None
         self._file: _Stamp = None
         """The main file at the last capture."""
@@ -100,7 +101,7 @@ class Capturer:
         return describe(point) if point else None
 
     def capture(
-        self, judge: Callable[[Connection], Marks], *, cuts_at_nul: bool | None = None, new_base: bool = False
+        self, judge: Callable[[Connection], Counters], *, cuts_at_nul: bool | None = None, new_base: bool = False
     ) -> Captured:
         """Store the database's present state, unless the newest point already has it. Look at the holders first.
 
@@ -135,12 +136,12 @@ class Capturer:
         committed = (position.salts, position.frames) if position and position.frames else None
         return _stamp(self._path), _stamp(raw.sidecar(self._path, "-wal")), committed
 
-    def _extend(self, store: Callable[[Tip | None], Captured], new_base: bool) -> Captured:
+    def _extend(self, store: Callable[[ChainEnd | None], Captured], new_base: bool) -> Captured:
         if new_base:
             return store(None)
         if not (self._tip and self._tip.is_current(self.log)):
             self._tip = None  # frees its memory first
-            self._tip = Tip.load(self.log, self._control)
+            self._tip = ChainEnd.load(self.log, self._control)
         if self._tip and self._tip.wants_base and time.monotonic() >= self._base_at:
             try:
                 return store(None)
@@ -149,7 +150,7 @@ class Capturer:
         return store(self._tip)
 
     def _store(
-        self, judge: Callable[[Connection], Marks], cuts_at_nul: bool | None, began: float, tip: Tip | None
+        self, judge: Callable[[Connection], Counters], cuts_at_nul: bool | None, began: float, tip: ChainEnd | None
     ) -> Captured:
         with ExitStack() as stack:
             with closing(Database(self._path, self._control, self._max_stall_s)) as db, viewing(db) as view:

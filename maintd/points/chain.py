@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.errors import BadCopyError
 from maintd.points import frames

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from maintd.model import Definition, Marks
+from maintd.model import Counters, Definition
 
 MASTER = "sqlite_master"
 Flat = dict[str, Any]
@@ -27,7 +27,7 @@ class Facts(Struct, kw_only=True):
     source: str
     host: str
     header: Header
-    marks: Marks
+    marks: Counters
     cuts_at_nul: bool | None
     schema: list[Definition]
     """The application's definitions in stored order, including those left out, as in a backup's manifest."""

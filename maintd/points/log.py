@@ -11,10 +11,10 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from maintd import files
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.control import Control
 from maintd.errors import BadCopyError, BusyError
-from maintd.model import now
 from maintd.points.chain import OPEN, STAMP, Chain, Point
 
 _LOCK_PATIENCE_S = 60.0

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.errors import NoSpaceError
 from maintd.points.chain import Point, replay

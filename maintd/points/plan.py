@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from maintd.apps.layout import Layout
 from maintd.errors import DeferredError
 from maintd.model import Definition
 from maintd.points.facts import MASTER, Header
 from maintd.points.view import View, damaged
-from maintd.profiles.layout import Layout
 from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.pages.btree import u32
@@ -27,7 +27,7 @@ class Plan:
 
 def make_plan(reader: Connection, master: list[MasterRow], layout: Layout, last: Plan | None) -> Plan:
     """`last` is returned if it still holds."""
-    left_out = [index for index in layout.indexes if index.derived and not index.hold]
+    left_out = [index for index in layout.indexes if index.derived and not index.left_alone]
     names = [index.name for index in left_out]
     if last and (last.master, last.schema, last.left_out) == (master, layout.schema.definitions, names):
         return last

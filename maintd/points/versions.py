@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.errors import BadCopyError
 from maintd.points.chain import TOKEN_BYTES, Chain, Point, apply

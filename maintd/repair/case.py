@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from maintd.health.doubts import Inquiry
+from maintd.health.doubts import BackupComparison
 from maintd.model import Diagnosis, Figures
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -33,8 +33,8 @@ class Case:
     written_back: bool = False
 
     @cached_property
-    def inquiry(self) -> Inquiry:
-        return Inquiry(self.visit)
+    def comparison(self) -> BackupComparison:
+        return BackupComparison(self.visit)
 
     def consents(self, question: str) -> bool:
         return self.options.allow_loss or self.visit.control.confirm(question)

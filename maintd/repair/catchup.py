@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from maintd.apps.layout import Layout
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.profiles.layout import Layout
 from maintd.sqlite import orderings
 from maintd.sqlite.connection import (
     Connection,
@@ -60,7 +60,7 @@ class Follower:
 
     store: Path
     cuts_at_nul: bool | None
-    foreign: Mapping[str, str]
+    unreproducible: Mapping[str, str]
     control: Control
     _log: Log | None = None
 
@@ -77,7 +77,7 @@ class Follower:
             if changes is None:
                 raise CannotFollowError
             with closing(open_scratch(self.store)) as db, mounted(db, new, value(db, "PRAGMA encoding"), LATE):
-                layout = Layout(db, [], foreign=self.foreign)
+                layout = Layout(db, [], unreproducible=self.unreproducible)
                 return _apply(db, layout, _of_salvaged(changes, layout, salvaged), salvaged, self.cuts_at_nul)
 
 
@@ -95,10 +95,10 @@ def _of_salvaged(changes: Changes, layout: Layout, salvaged: Collection[str]) ->
     return changes
 
 
-def catch_up(store: Path, late: Path, cuts_at_nul: bool | None, foreign: Mapping[str, str] | None = None) -> int:
+def catch_up(store: Path, late: Path, cuts_at_nul: bool | None, unreproducible: Mapping[str, str] | None = None) -> int:
     """Copy the rows in which a second salvage differs. Returns their number."""
     with closing(open_scratch(store)) as db, attached(db, late, LATE):
-        layout, theirs = Layout(db, [], foreign=foreign), Schema.read(db, LATE)
+        layout, theirs = Layout(db, [], unreproducible=unreproducible), Schema.read(db, LATE)
         if not set(theirs.definitions) <= set(layout.stored.definitions):
             raise MigratedError
         tables = [row.definition.name for row in master_rows(db, LATE) if row.definition.type == "table"]
@@ -154,9 +154,9 @@ def _require_reproducible(db: Connection, layout: Layout, tables: Collection[str
     """An insert computes stored columns and index entries by our rules."""
     for table in tables:
         info = rows(db, f"PRAGMA main.table_xinfo({quote(table)})")
-        if table in layout.foreign or any(row[6] == _STORED for row in info):
+        if table in layout.unreproducible or any(row[6] == _STORED for row in info):
             raise CannotFollowError
-    for ordering in orderings.find(db).values() if tables and not layout.profile.stock else ():
+    for ordering in orderings.find(db).values() if tables and not layout.app.stock else ():
         if ordering.table in tables and (ordering.lacks or ordering.meets_differences(db)):
             raise CannotFollowError
 

@@ -4,13 +4,14 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from maintd import files, profiles
-from maintd.backups import raw_copies
+from maintd import apps
+from maintd.base import files
 from maintd.errors import AttentionError
 from maintd.health import definitions, incident
-from maintd.health.doubts import BACKUP, Doubt, versions
+from maintd.health.doubts import BACKUP, Mismatch, versions
 from maintd.model import Definition, Harm
 from maintd.repair.case import Case, Rung
+from maintd.repository import raw_copies
 from maintd.restore import undo
 from maintd.restore.writeback import require_alone
 from maintd.search import mending
@@ -74,7 +75,7 @@ def _replacements(case: Case) -> dict[MasterRow, Definition | None]:
     master = _master(case)
     bad = definitions.garbled(master)
     sound = Schema(row.definition for row in master if row not in bad)
-    inferred = Schema(profiles.detect(sound).lost_definitions(sound))
+    inferred = Schema(apps.detect(sound).lost_definitions(sound))
     mended: dict[MasterRow, Definition | None] = {}
     for row in bad:
         good = case.known.counterpart(row.definition)
@@ -127,29 +128,29 @@ def _hurt(case: Case, harm: Harm) -> set[str]:
 def _reindex(case: Case) -> None:
     """Where the backup sides with the index, its entries are the last trace of the true rows: that is for salvage."""
     for name in sorted(_hurt(case, Harm.INDEX)):
-        if case.inquiry.is_of_keyed_table(name) and case.inquiry.backup:
+        if case.comparison.is_of_keyed_table(name) and case.comparison.backup:
             continue
-        if case.inquiry.backup and (doubt := case.inquiry.about_index(name)):
+        if case.comparison.backup and (doubt := case.comparison.about_index(name)):
             case.remarks.append(f"The backup sided with the index {name} on these rows: {doubt}.")
             continue
-        doubt = case.inquiry.about_index(name, unsettled=True)
+        doubt = case.comparison.about_index(name, unsettled=True)
         with case.visit.db.slice() as writer:
             writer.execute(f"REINDEX main.{quote(name)}")
         _note_doubt(case, doubt)
 
 
-def _note_doubt(case: Case, doubt: Doubt | None, why: str = "no backup says which is right") -> None:
+def _note_doubt(case: Case, doubt: Mismatch | None, why: str = "no backup says which is right") -> None:
     if doubt:
         case.figures.setdefault("rows_in_doubt", {})[doubt.index] = doubt.rowids[:1000]
         case.remarks.append(f"{doubt.index} had another version of these rows, and {why}: {doubt}.")
 
 
-def _search_doubts(case: Case, *, unsettled: bool = False) -> list[Doubt]:
+def _search_doubts(case: Case, *, unsettled: bool = False) -> list[Mismatch]:
     """An index that has lost a trigger has missed the application's edits, so it is no witness."""
     if not _hurt(case, Harm.SEARCH) or (layout := case.visit.layout()).lost:
         return []
     indexes = [index for index in mending.fitting(layout, _hurt(case, Harm.SEARCH)) if index.reproducible]
-    ask = case.inquiry.unsettled_in_search if unsettled else case.inquiry.about_search
+    ask = case.comparison.unsettled_in_search if unsettled else case.comparison.about_search
     return list(filter(None, map(ask, indexes)))
 
 
@@ -170,9 +171,9 @@ def _restore_rows(case: Case) -> None:
         _put_back(case, doubt, seen[doubt.index])
 
 
-def _put_back(case: Case, doubt: Doubt, before: dict[int, tuple[object, ...]]) -> None:
+def _put_back(case: Case, doubt: Mismatch, before: dict[int, tuple[object, ...]]) -> None:
     """A row that the application has changed or deleted since we looked is its own again."""
-    db, backup = case.visit.db, case.inquiry.backup
+    db, backup = case.visit.db, case.comparison.backup
     assert backup
     with (
         Catching(Fault.CONSTRAINT) as refused,
@@ -183,7 +184,7 @@ def _put_back(case: Case, doubt: Doubt, before: dict[int, tuple[object, ...]]) -
     ):
         now = versions(writer, doubt)
         doubt = replace(doubt, rowids=[id for id in doubt.rowids if now.get(id) == before.get(id)])
-        case.inquiry.put_back(writer, doubt)
+        case.comparison.put_back(writer, doubt)
     if refused:
         _note_doubt(case, doubt, "a constraint refuses the backup's")
     elif doubt.rowids:
@@ -215,6 +216,6 @@ RUNGS = (
     Rung("restore_definitions", lambda case: bool(_replacements(case)), _restore_definitions),
     # Before the search indexes, whose sources may be read through these.
     Rung("reindex", lambda case: bool(_hurt(case, Harm.INDEX)), _reindex),
-    Rung("restore_rows", lambda case: bool(_search_doubts(case) and case.inquiry.backup), _restore_rows),
+    Rung("restore_rows", lambda case: bool(_search_doubts(case) and case.comparison.backup), _restore_rows),
     Rung("rebuild_fts", _search_fits, _rebuild_search),
 )

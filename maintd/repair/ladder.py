@@ -5,22 +5,21 @@ from pathlib import Path
 
 import structlog
 
-from maintd import gate, units
+from maintd import gate
+from maintd.base import units
 from maintd.errors import AttentionError, BadCopyError, DeferredError, Exit, NoSpaceError, UsageError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, Health, JobResult, Status
+from maintd.past.counts import row_counts
 from maintd.repair import in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
 from maintd.restore import undo
-from maintd.restore.counts import row_counts
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
-
-__all__ = ["Options", "climb"]
 
 RUNGS = (*in_place.RUNGS, *on_copy.RUNGS)
 MAX_TRIES = 12
@@ -95,7 +94,7 @@ def _climb(case: Case) -> JobResult:
         said.append(f"Raw copy: {case.figures['raw_copy']}.")
     held = visit.held()
     if held:
-        said.append(preflight.profile_of(visit).restart_advice)
+        said.append(preflight.app_of(visit).restart_advice)
     return JobResult(
         summary=" ".join(said), figures={"rung": rungs[-1], "rungs": rungs, "held": held} | counts | case.figures
     )

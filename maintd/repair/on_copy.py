@@ -8,19 +8,21 @@ from pathlib import Path
 
 import msgspec
 
-from maintd import app_service, files
-from maintd.backups import catalog, raw_copies, timeline
+from maintd import app_service
+from maintd.base import files
+from maintd.base.clock import now
+from maintd.base.units import when
 from maintd.errors import AttentionError
-from maintd.model import Harm, now
+from maintd.model import Harm
 from maintd.repair import catchup
 from maintd.repair.case import Case, Rung
+from maintd.repository import catalog, raw_copies, timeline
 from maintd.restore import origins, undo
 from maintd.restore.writeback import replace_store, write_back
 from maintd.salvage import Hints, SalvageReport, salvage
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_scratch
 from maintd.sqlite.schema import Schema
-from maintd.units import when
 
 WRITE_BYTES_PER_S = 100e6
 _TRIES = 3
@@ -76,7 +78,9 @@ class _Salvage:
             if not self._consented:
                 raise self._needs_consent(report)
         self._make_whole(self._new)
-        self._follower = catchup.Follower(self._new, visit.record.cuts_at_nul, visit.record.foreign, visit.control)
+        self._follower = catchup.Follower(
+            self._new, visit.record.cuts_at_nul, visit.record.unreproducible, visit.control
+        )
         is_quick = self._take_late_writes(None)
         locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
         too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
@@ -96,7 +100,7 @@ class _Salvage:
             backup=self._backup,
             rejects=self._rejects,
             control=self._visit.control,
-            hints=Hints(record.foreign, record.breaches, hurt, lambda: self._backup_is_point),
+            hints=Hints(record.unreproducible, record.breaches, hurt, lambda: self._backup_is_point),
         )
         shown = msgspec.to_builtins(report)
         self._case.figures["salvage"] = {key: shown[key] for key in shown if key not in ("schema", "search_settings")}
@@ -158,7 +162,7 @@ class _Salvage:
             raise self._needs_consent(self._report)
         if not whole:
             with suppress(catchup.CannotFollowError):
-                self._count(catchup.catch_up(self._new, late, visit.record.cuts_at_nul, visit.record.foreign))
+                self._count(catchup.catch_up(self._new, late, visit.record.cuts_at_nul, visit.record.unreproducible))
                 return
         self._make_whole(late)
         # Through SQLite, because the write-back has the first store open.

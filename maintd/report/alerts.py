@@ -7,14 +7,15 @@ from datetime import datetime, timedelta
 
 import structlog
 
-from maintd import units
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
-from maintd.model import Run, Status, now
+from maintd.model import Run, Status
 from maintd.report import delivery, history, problems
 from maintd.report.log import printable
 from maintd.report.problems import Problem
-from maintd.report.standing import Alert, Notice, Standing
+from maintd.report.status import Alert, DatabaseStatus, Notice
 
 REMINDER = timedelta(days=1)
 MILD_REMINDER = timedelta(days=7)
@@ -49,41 +50,43 @@ def test_message(targets: list[Target], at: datetime) -> Alert:
     return _compose(targets, "info", "test alert", ["Alerts reach you. This is only a test."], "maintd status", at)
 
 
-def raise_due(target: Target, standing: Standing, found: list[Problem], run: Run | None, at: datetime) -> None:
+def raise_due(target: Target, db_status: DatabaseStatus, found: list[Problem], run: Run | None, at: datetime) -> None:
     """Put what is news into the outbox."""
-    was_told = any(notice.told_at for notice in standing.notices.values())
-    standing.notices = {problem.key: standing.notices.get(problem.key, Notice(at)) for problem in found}
+    was_told = any(notice.told_at for notice in db_status.notices.values())
+    db_status.notices = {problem.key: db_status.notices.get(problem.key, Notice(at)) for problem in found}
     status = problems.command(target, "status")
     repairs = [result for result in run.jobs if _repaired(result.job, result.status, result.figures)] if run else []
-    if repairs and not standing.unhealthy:
-        standing.outbox.append(_compose([target], "success", "repaired", [repairs[-1].summary], status, at))
+    if repairs and not db_status.unhealthy:
+        db_status.outbox.append(_compose([target], "success", "repaired", [repairs[-1].summary], status, at))
     elif (
-        was_told and not any(notice.told_at for notice in standing.notices.values()) and not _ripe(standing, found, at)
+        was_told
+        and not any(notice.told_at for notice in db_status.notices.values())
+        and not _ripe(db_status, found, at)
     ):
-        standing.outbox.append(_compose([target], "success", "all clear", ["What was reported is over."], status, at))
+        db_status.outbox.append(_compose([target], "success", "all clear", ["What was reported is over."], status, at))
 
-    if due := _ripe(standing, found, at):
-        first = standing.notices[due[0].key]
+    if due := _ripe(db_status, found, at):
+        first = db_status.notices[due[0].key]
         title = due[0].title
         if first.told_at:
             title = f"still, after {units.span((at - first.since).total_seconds())}: {title}"
         # One message covers all that is open, which also keeps the reminders in step.
-        told = [*due, *(problem for problem in found if problem not in due and standing.notices[problem.key].told_at)]
+        told = [*due, *(problem for problem in found if problem not in due and db_status.notices[problem.key].told_at)]
         lines = [problems.sentence(problem) for problem in told]
         severity = "warning" if all(problem.kind in MILD for problem in due) else "failure"
-        standing.outbox.append(_compose([target], severity, title, lines, due[0].command, at))
+        db_status.outbox.append(_compose([target], severity, title, lines, due[0].command, at))
         for problem in told:
-            standing.notices[problem.key].told_at = at
-    standing.outbox = [alert for alert in standing.outbox if at - alert.raised_at < OUTBOX_AGE][-OUTBOX_SIZE:]
+            db_status.notices[problem.key].told_at = at
+    db_status.outbox = [alert for alert in db_status.outbox if at - alert.raised_at < OUTBOX_AGE][-OUTBOX_SIZE:]
 
 
 def _repaired(job: str, status: Status, figures: dict[str, object]) -> bool:
     return job == "repair" and status is Status.OK and "already_healthy" not in figures.values()
 
 
-def _ripe(standing: Standing, found: list[Problem], at: datetime) -> list[Problem]:
+def _ripe(db_status: DatabaseStatus, found: list[Problem], at: datetime) -> list[Problem]:
     def is_ripe(problem: Problem) -> bool:
-        notice = standing.notices[problem.key]
+        notice = db_status.notices[problem.key]
         if notice.told_at and problem.kind in _ONCE:
             return False
         if notice.told_at:
@@ -102,13 +105,13 @@ def _is_due(alert: Alert, at: datetime) -> bool:
     return alert.attempted_at is None or abs(at - alert.attempted_at) >= wait
 
 
-def send_due(target: Target, standing: Standing) -> None:
+def send_due(target: Target, db_status: DatabaseStatus) -> None:
     """Deliver the outbox, oldest first, so that no URL hears "repaired" before "damaged"."""
-    if not any(_is_due(alert, now()) for alert in standing.outbox):
+    if not any(_is_due(alert, now()) for alert in db_status.outbox):
         return
     claimed: list[Alert] = []
 
-    def claim(current: Standing) -> None:
+    def claim(current: DatabaseStatus) -> None:
         if any(_is_due(alert, now()) for alert in current.outbox):
             claimed.extend(current.outbox)
         for alert in claimed:
@@ -127,7 +130,7 @@ def send_due(target: Target, standing: Standing) -> None:
                 failing.add(url)
                 log.warning("alert.failed", title=alert.title, url=mask(url), reason=result, attempts=alert.attempts)
 
-    def settle(current: Standing) -> None:
+    def settle(current: DatabaseStatus) -> None:
         tried = {alert.id: alert for alert in claimed}
         everywhere = set(map(_digest, target.alerts.urls))
         outbox = [tried.get(alert.id, alert) for alert in current.outbox]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from maintd import __version__
-from maintd.report.standing import Alert
+from maintd.report.status import Alert
 
 SENT, VALID = "sent", "valid"
 INVALID = "Apprise does not understand this URL"

@@ -9,11 +9,12 @@ from typing import TypeVar
 import msgspec
 import structlog
 
-from maintd import files
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.errors import BusyError, MaintdError, UsageError
-from maintd.model import Run, now
-from maintd.report.standing import Standing
+from maintd.model import Run
+from maintd.report.status import DatabaseStatus
 from maintd.sqlite import faults
 from maintd.sqlite.connection import Connection, column, open_writer, transaction, value
 from maintd.sqlite.faults import catching_damage
@@ -32,7 +33,7 @@ SCHEMA = f"""
 T = TypeVar("T")
 log = structlog.get_logger()
 
-_unsaved: dict[Path, Standing] = {}
+_unsaved: dict[Path, DatabaseStatus] = {}
 """On a full disk the daemon must still know what it has told and tried, or it would repeat itself every minute."""
 
 
@@ -80,41 +81,41 @@ def _read(state_home: Path, work: Callable[[Connection], list[T]]) -> list[T]:
     return _use(state_home, work) if file_in(state_home).exists() else []
 
 
-def _fresh(target: Target) -> Standing:
-    return Standing(database=target.name, path=_text(target.path), first_seen_at=now(), seen_at=now())
+def _fresh(target: Target) -> DatabaseStatus:
+    return DatabaseStatus(database=target.name, path=_text(target.path), first_seen_at=now(), seen_at=now())
 
 
 def _text(path: Path) -> str:
     return bytes(path).decode(errors="replace")
 
 
-def _stored(connection: Connection, target: Target) -> list[Standing]:
+def _stored(connection: Connection, target: Target) -> list[DatabaseStatus]:
     found = column(connection, "SELECT CAST(standing AS BLOB) FROM standings WHERE key = ?", target.key)
-    return [msgspec.json.decode(data, type=Standing) for data in found]
+    return [msgspec.json.decode(data, type=DatabaseStatus) for data in found]
 
 
-def standing(target: Target) -> Standing:
+def db_status(target: Target) -> DatabaseStatus:
     if unsaved := _unsaved.get(target.state_dir):
         return unsaved
     return next(iter(_read(target.state_home, lambda connection: _stored(connection, target))), _fresh(target))
 
 
-def standings(state_home: Path) -> list[Standing]:
-    def work(connection: Connection) -> list[Standing]:
+def db_statuses(state_home: Path) -> list[DatabaseStatus]:
+    def work(connection: Connection) -> list[DatabaseStatus]:
         found = column(connection, "SELECT CAST(standing AS BLOB) FROM standings")
-        return [msgspec.json.decode(data, type=Standing) for data in found]
+        return [msgspec.json.decode(data, type=DatabaseStatus) for data in found]
 
     return _read(state_home, work)
 
 
-def update(target: Target, change: Callable[[Standing], Run | None]) -> Standing:
+def update(target: Target, change: Callable[[DatabaseStatus], Run | None]) -> DatabaseStatus:
     """Apply `change` once, atomically across processes, and add the run that it returns to the history.
 
     When the file cannot be written the change is kept in memory, and saved with the next one that can.
     """
-    changed: list[tuple[Standing, Run | None]] = []
+    changed: list[tuple[DatabaseStatus, Run | None]] = []
 
-    def apply(stored: list[Standing]) -> tuple[Standing, Run | None]:
+    def apply(stored: list[DatabaseStatus]) -> tuple[DatabaseStatus, Run | None]:
         if not changed:
             current = _unsaved.get(target.state_dir) or next(iter(stored), _fresh(target))
             current.database = target.name

@@ -10,11 +10,13 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from maintd import __version__, files
+from maintd import __version__
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.errors import UsageError
-from maintd.model import Health, Status, now
+from maintd.model import Health, Status
 from maintd.report import history, problems
-from maintd.report.standing import Standing
+from maintd.report.status import DatabaseStatus
 
 FORGOTTEN_AFTER = timedelta(days=8)
 """A database that is no longer visited leaves the text file. One visited weekly stays."""
@@ -42,31 +44,31 @@ def _seconds(at: datetime | None) -> float:
     return at.timestamp() if at else 0
 
 
-def _samples(standing: Standing) -> Iterator[tuple[str, list[str], float]]:
-    yield "database_info", [standing.path, __version__], 1
-    yield "last_visit_timestamp_seconds", [], _seconds(standing.seen_at)
-    if diagnosis := standing.diagnosis:
+def _samples(db_status: DatabaseStatus) -> Iterator[tuple[str, list[str], float]]:
+    yield "database_info", [db_status.path, __version__], 1
+    yield "last_visit_timestamp_seconds", [], _seconds(db_status.seen_at)
+    if diagnosis := db_status.diagnosis:
         yield from (("health", [state.value], state is diagnosis.health) for state in Health)
         yield "last_check_timestamp_seconds", [], _seconds(diagnosis.checked_at)
-    open_problems = Counter(key.partition(":")[0] for key in standing.problems)
+    open_problems = Counter(key.partition(":")[0] for key in db_status.problems)
     yield from (("problems", [kind], open_problems[kind]) for kind in problems.KINDS)
-    yield "database_size_bytes", [], standing.measures.size_bytes
-    if standing.measures.free_bytes is not None:
-        yield "disk_free_bytes", [], standing.measures.free_bytes
-    yield "last_backup_timestamp_seconds", [], _seconds(standing.measures.backup_at)
-    yield "last_backup_size_bytes", [], standing.measures.backup_bytes
-    for place, lag in standing.measures.points.items():
+    yield "database_size_bytes", [], db_status.measures.size_bytes
+    if db_status.measures.free_bytes is not None:
+        yield "disk_free_bytes", [], db_status.measures.free_bytes
+    yield "last_backup_timestamp_seconds", [], _seconds(db_status.measures.backup_at)
+    yield "last_backup_size_bytes", [], db_status.measures.backup_bytes
+    for place, lag in db_status.measures.points.items():
         if current_at := lag.current_at:
-            yield "points_behind_seconds", [place], max((standing.seen_at - current_at).total_seconds(), 0)
-    for job, outcome in standing.jobs.items():
+            yield "points_behind_seconds", [place], max((db_status.seen_at - current_at).total_seconds(), 0)
+    for job, outcome in db_status.jobs.items():
         yield from (("job_status", [job, status.value], status is outcome.status) for status in Status)
         yield "job_duration_seconds", [job], outcome.duration_s
         yield "job_last_success_timestamp_seconds", [job], _seconds(outcome.last_ok_at)
-    yield "undelivered_alerts", [], sum(alert.attempts > 0 for alert in standing.outbox)
+    yield "undelivered_alerts", [], sum(alert.attempts > 0 for alert in db_status.outbox)
 
 
 class _Standings(Collector):
-    def __init__(self, source: Callable[[], Iterable[Standing]]) -> None:
+    def __init__(self, source: Callable[[], Iterable[DatabaseStatus]]) -> None:
         self._source = source
 
     def collect(self) -> Iterable[Metric]:
@@ -75,28 +77,28 @@ class _Standings(Collector):
             for name, (meaning, labels) in GAUGES.items()
         }
         # Separate runs with --db can give two files one name, and a repeated series would spoil the whole scrape.
-        by_name = {standing.database: standing for standing in sorted(self._source(), key=lambda it: it.seen_at)}
-        for database, standing in sorted(by_name.items()):
-            for name, labels, value in _samples(standing):
+        by_name = {db_status.database: db_status for db_status in sorted(self._source(), key=lambda it: it.seen_at)}
+        for database, db_status in sorted(by_name.items()):
+            for name, labels, value in _samples(db_status):
                 families[name].add_metric([database, *labels], value)
         return families.values()
 
 
-def _registry(source: Callable[[], Iterable[Standing]]) -> CollectorRegistry:
+def _registry(source: Callable[[], Iterable[DatabaseStatus]]) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Standings(source))
     return registry
 
 
-def write_textfile(file: Path, state_home: Path, latest: Standing) -> None:
+def write_textfile(file: Path, state_home: Path, latest: DatabaseStatus) -> None:
     """Write every database that is set to report to this file."""
     others = [
-        standing
-        for standing in history.standings(state_home)
-        if standing.path != latest.path
-        and standing.textfile == latest.textfile
-        and now() - standing.seen_at < FORGOTTEN_AFTER
-        and os.access(Path(standing.path).parent, os.F_OK)
+        db_status
+        for db_status in history.db_statuses(state_home)
+        if db_status.path != latest.path
+        and db_status.textfile == latest.textfile
+        and now() - db_status.seen_at < FORGOTTEN_AFTER
+        and os.access(Path(db_status.path).parent, os.F_OK)
     ]
     data = generate_latest(_registry(lambda: [*others, latest]))
     files.make_folder(file.parent)
@@ -106,7 +108,7 @@ def write_textfile(file: Path, state_home: Path, latest: Standing) -> None:
         partial.chmod(0o644)
 
 
-def serve(address: str, source: Callable[[], Iterable[Standing]]) -> Callable[[], None]:
+def serve(address: str, source: Callable[[], Iterable[DatabaseStatus]]) -> Callable[[], None]:
     """Answer on a port until the returned function is called."""
     host, _, port = address.rpartition(":")
     try:

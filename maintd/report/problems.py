@@ -6,13 +6,14 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from maintd import jobtable, units
+from maintd import jobtable
+from maintd.base import units
 from maintd.config import cron
+from maintd.config.hints import command as command
 from maintd.config.settings import Target
 from maintd.errors import Exit
-from maintd.hints import command as command
 from maintd.model import Health, Status
-from maintd.report.standing import Measures, Standing
+from maintd.report.status import DatabaseStatus, Measures
 
 KINDS = (
     "damage",
@@ -62,28 +63,28 @@ def sentence(problem: Problem) -> str:
     return f"{problem.title.capitalize()}. {problem.detail}".strip()
 
 
-def find(target: Target, standing: Standing, at: datetime) -> list[Problem]:
+def find(target: Target, db_status: DatabaseStatus, at: datetime) -> list[Problem]:
     """The gravest first."""
     return [
-        *_health(target, standing),
-        *_deletions(target, standing.measures),
-        *_points(target, standing, at),
-        *_jobs(target, standing, at),
-        *_backup(target, standing.measures, at),
-        *_disk(target, standing),
-        *_found_by_others(target, standing),
+        *_health(target, db_status),
+        *_deletions(target, db_status.measures),
+        *_points(target, db_status, at),
+        *_jobs(target, db_status, at),
+        *_backup(target, db_status.measures, at),
+        *_disk(target, db_status),
+        *_found_by_others(target, db_status),
     ]
 
 
-def _health(target: Target, standing: Standing) -> Iterator[Problem]:
-    if standing.diagnosis is None:
+def _health(target: Target, db_status: DatabaseStatus) -> Iterator[Problem]:
+    if db_status.diagnosis is None:
         return
-    found = f"{standing.diagnosis.summary().rstrip('.')}."
-    match standing.diagnosis.health:
+    found = f"{db_status.diagnosis.summary().rstrip('.')}."
+    match db_status.diagnosis.health:
         case Health.DAMAGED:
-            repair = standing.jobs.get("repair")
+            repair = db_status.jobs.get("repair")
             failed = repair and repair.status is Status.FAILED and repair.exit_code is not Exit.BUSY
-            if repair and failed and repair.at >= (standing.health_since or repair.at):
+            if repair and failed and repair.at >= (db_status.health_since or repair.at):
                 yield Problem("repair_failed", "repair failed", repair.summary, command(target, "repair"))
             yield Problem("damage", "the database is damaged", found, command(target, "repair"))
         case Health.HISTORY_MISSING:
@@ -104,16 +105,16 @@ def _deletions(target: Target, measures: Measures) -> Iterator[Problem]:
         yield Problem("rows_vanished", "rows have vanished", detail, command(target, f"diff {shlex.quote(name)}"), name)
 
 
-def _points(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:
-    hold, said = standing.measures.hold, standing.unhealthy or standing.probe_fails
-    if hold and not standing.unhealthy:
+def _points(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[Problem]:
+    hold, said = db_status.measures.hold, db_status.unhealthy or db_status.probe_fails
+    if hold and not db_status.unhealthy:
         way_out = f"Captures are on hold. To go on from the database as it is, run `{command(target, 'accept')}`."
         detail, again = f"{hold.reason.rstrip('.')}. {way_out}", command(target, "restore --at latest")
         if hold.about == "history":
             yield Problem("history_missing", "history is missing", detail, again)
         else:
             yield Problem("damage", "the database is damaged", detail, again)
-    for place, seen in standing.measures.points.items() if target.schedule.capture_s else ():
+    for place, seen in db_status.measures.points.items() if target.schedule.capture_s else ():
         never_could = seen.kind == "refused" and seen.current_at is None
         if not (seen.trouble and seen.since) or never_could or (place == "local" and (hold or said)):
             continue
@@ -123,9 +124,9 @@ def _points(target: Target, standing: Standing, at: datetime) -> Iterator[Proble
             yield Problem("points_behind", title, seen.trouble, command(target, "run-now capture"), place)
 
 
-def _jobs(target: Target, standing: Standing, at: datetime) -> Iterator[Problem]:
+def _jobs(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[Problem]:
     for job in ROUTINE:
-        outcome = standing.jobs.get(job)
+        outcome = db_status.jobs.get(job)
         if not outcome or outcome.status in (Status.OK, Status.SKIPPED):
             continue
         # Damage is one problem, however many jobs it stops.
@@ -151,21 +152,21 @@ def _backup(target: Target, measures: Measures, at: datetime) -> Iterator[Proble
         yield Problem("backup_overdue", "a backup is overdue", detail, command(target, "run-now backup"))
 
 
-def _disk(target: Target, standing: Standing) -> Iterator[Problem]:
-    measures = standing.measures
+def _disk(target: Target, db_status: DatabaseStatus) -> Iterator[Problem]:
+    measures = db_status.measures
     # A repair needs a raw copy and a working copy. The margin keeps a disk near the line from alerting over and over.
-    wanted = (2 * measures.size_bytes + SPARE_BYTES) * (1.2 if "low_disk" in standing.problems else 1)
+    wanted = (2 * measures.size_bytes + SPARE_BYTES) * (1.2 if "low_disk" in db_status.problems else 1)
     if measures.free_bytes is not None and measures.free_bytes < wanted:
         detail = f"{units.size(measures.free_bytes)} is free; backups and repairs want {units.size(wanted)}."
         yield Problem("low_disk", "disk space is low", detail, command(target, "doctor"))
 
 
-def _found_by_others(target: Target, standing: Standing) -> Iterator[Problem]:
-    if bad := standing.measures.bad_copies:
+def _found_by_others(target: Target, db_status: DatabaseStatus) -> Iterator[Problem]:
+    if bad := db_status.measures.bad_copies:
         detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup or point; replace or delete a bad archive."
         again = command(target, "backups verify --heal" if target.backup.offsite else "backups verify")
         yield Problem("bad_copy", "a stored copy is bad", detail, again)
-    for check, text in standing.troubles.items():
+    for check, text in db_status.troubles.items():
         if check in _UNPROVEN:
             title, words = _UNPROVEN[check]
             if target.backup.offsite or check != "verify_offsite":

@@ -8,14 +8,16 @@ from typing import get_args
 
 import structlog
 
-from maintd import files, state
-from maintd.backups import catalog, lag, pins, timeline
+from maintd import state
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
 from maintd.errors import Exit, MaintdError
-from maintd.model import Run, now
+from maintd.model import Run
 from maintd.report import alerts, delivery, history, problems
-from maintd.report.standing import Measures, Standing
+from maintd.report.status import DatabaseStatus, Measures
+from maintd.repository import catalog, lag, pins, timeline
 
 HEARTBEAT_GAP = timedelta(seconds=50)
 
@@ -56,24 +58,24 @@ def _bad_copies(target: Target, since_s: float) -> list[str]:
 def publish(target: Target, run: Run | None) -> None:
     with structlog.contextvars.bound_contextvars(database=target.name), _guarded(target, "history"):
         # A mistyped --db is not a database to remember, or to wake anybody for.
-        if target.ad_hoc and run and run.exit_code is Exit.USAGE and not history.standing(target).diagnosis:
+        if target.ad_hoc and run and run.exit_code is Exit.USAGE and not history.db_status(target).diagnosis:
             return
-        standing, heartbeat_due = _record(target, run)
+        db_status, heartbeat_due = _record(target, run)
         if target.alerts.urls:
             with _guarded(target, "alerts"):
-                alerts.send_due(target, standing)
+                alerts.send_due(target, db_status)
         if target.metrics.textfile:
             with _guarded(target, "metrics"):
                 from maintd.report import metrics
 
-                metrics.write_textfile(target.metrics.textfile, target.state_home, standing)
+                metrics.write_textfile(target.metrics.textfile, target.state_home, db_status)
         if heartbeat_due and (url := target.alerts.heartbeat_url):
             with _guarded(target, "heartbeat"):
                 if (result := delivery.ping(url)) != delivery.SENT:
                     raise MaintdError(f"No heartbeat was sent to {mask(url)}: {result}.")
 
 
-def _record(target: Target, run: Run | None) -> tuple[Standing, bool]:
+def _record(target: Target, run: Run | None) -> tuple[DatabaseStatus, bool]:
     at = now()
     # Measured before the history is locked: a hung backup folder must not hold up the other databases.
     measures = measure(target)
@@ -81,30 +83,30 @@ def _record(target: Target, run: Run | None) -> tuple[Standing, bool]:
     with suppress(OSError, MaintdError):
         incident_open = state.load(target).incident is not None
 
-    def change(standing: Standing) -> Run | None:
-        changed = run is not None and standing.absorb(run, incident_open=incident_open)
+    def change(db_status: DatabaseStatus) -> Run | None:
+        changed = run is not None and db_status.absorb(run, incident_open=incident_open)
         if run and changed:
-            _log_change(standing, run)
-        standing.note_measures(measures, at)
-        standing.textfile = ascii(str(target.metrics.textfile)) if target.metrics.textfile else None
-        found = problems.find(target, standing, at)
-        standing.problems = [problem.key for problem in found]
+            _log_change(db_status, run)
+        db_status.note_measures(measures, at)
+        db_status.textfile = ascii(str(target.metrics.textfile)) if target.metrics.textfile else None
+        found = problems.find(target, db_status, at)
+        db_status.problems = [problem.key for problem in found]
         if target.alerts.urls:
-            alerts.raise_due(target, standing, found, run, at)
+            alerts.raise_due(target, db_status, found, run, at)
         is_routine = run is None or run.command == "probe" or (run.command == "capture" and not run.exit_code)
         if target.alerts.heartbeat_url and not (
-            is_routine and standing.heartbeat_at and abs(at - standing.heartbeat_at) < HEARTBEAT_GAP
+            is_routine and db_status.heartbeat_at and abs(at - db_status.heartbeat_at) < HEARTBEAT_GAP
         ):
-            standing.heartbeat_at = at
+            db_status.heartbeat_at = at
         return run if changed or not is_routine else None
 
-    standing = history.update(target, change)
-    return standing, standing.heartbeat_at == at
+    db_status = history.update(target, change)
+    return db_status, db_status.heartbeat_at == at
 
 
-def _log_change(standing: Standing, run: Run) -> None:
-    if run.diagnosis and standing.diagnosis and (standing.unhealthy or not standing.probe_fails):
-        health, summary = standing.diagnosis.health.value, standing.diagnosis.summary()
+def _log_change(db_status: DatabaseStatus, run: Run) -> None:
+    if run.diagnosis and db_status.diagnosis and (db_status.unhealthy or not db_status.probe_fails):
+        health, summary = db_status.diagnosis.health.value, db_status.diagnosis.summary()
     else:
         health, summary = "unknown", " ".join(result.summary for result in run.jobs)
     say = log.info if health == "healthy" else log.error

@@ -1,10 +1,10 @@
 """Saying that a loss of history was intended."""
 
-from maintd.backups import pins, timeline
 from maintd.errors import Exit, MaintdError
 from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
+from maintd.repository import pins, timeline
 from maintd.restore.asking import confirm
 from maintd.visit import Visit
 

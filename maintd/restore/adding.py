@@ -3,26 +3,14 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
-from pathlib import Path
 
 from maintd import gate
-from maintd.backups import sources
-from maintd.backups.shelf import Opened, Shelf
-from maintd.errors import AttentionError, BusyError, NotHeldError
-from maintd.profiles.layout import Layout
-from maintd.profiles.sessions import Outcome
+from maintd.apps.layout import Layout
+from maintd.apps.sessions import Outcome
+from maintd.errors import AttentionError, BusyError
 from maintd.restore import undo
 from maintd.sqlite import holders
 from maintd.visit import Visit
-
-
-def named_copy(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
-    copies = chain(sources.find(visit, "archive", backup), sources.find(visit, "backup", backup))
-    for opened in shelf.each(copies):
-        yield opened
-        return
-    raise NotHeldError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
 
 
 def refuse_if_too_large(visit: Visit, session: str, outcome: Outcome) -> None:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import structlog
 
-from maintd.backups import catalog, makers, provenance, sources, timeline
-from maintd.backups.sources import Origin
 from maintd.errors import BadCopyError, MaintdError, UsageError
 from maintd.health import set_aside
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm, SearchSettings
+from maintd.repository import catalog, makers, provenance, sources, timeline
+from maintd.repository.sources import Origin
 from maintd.salvage import salvage
 from maintd.salvage.hints import Hints
 from maintd.search import mending, notes
@@ -20,8 +20,6 @@ from maintd.search.complete import complete
 from maintd.sqlite import raw
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
-
-__all__ = ["Origin", "make_whole", "newest", "origin", "refuse_if_anothers", "unpack"]
 
 
 def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
@@ -95,10 +93,6 @@ def newest(
         return None
 
 
-def unpack(visit: Visit, path: Path, plain: Path) -> Origin:
-    return _open_backup(visit, next(sources.find(visit, "backup", path.absolute())), plain)
-
-
 def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
     def backup() -> Path | None:
         found = newest(visit, visit.scratch("backup.db"), also_the_applications=True)
@@ -106,7 +100,7 @@ def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
 
     raw.remove(plain)
     rejects = visit.scratch("rejected.jsonl")
-    known, hints = visit.record.schema, Hints(visit.record.foreign, visit.record.breaches)
+    known, hints = visit.record.schema, Hints(visit.record.unreproducible, visit.record.breaches)
     report = salvage(path, plain, known=known, backup=backup, rejects=rejects, control=visit.control, hints=hints)
     if not report.lossless:
         repair = shlex.join(["maintd", "repair", "--allow-loss", "--db", str(path)])

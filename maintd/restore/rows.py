@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from maintd import units
-from maintd.backups.shelf import Opened, Shelf
+from maintd.apps import editing
+from maintd.base import units
 from maintd.errors import BusyError, Exit, NotHeldError
 from maintd.model import JobResult, Status
-from maintd.profiles import circumstances
-from maintd.profiles.closure import EVERY_ROW, Row
-from maintd.profiles.expired import Expired, Name
-from maintd.profiles.unexpire import ARCHIVE, Return
-from maintd.restore.adding import adding, named_copy
+from maintd.past.gathering import named_copy
+from maintd.repository.shelf import Opened, Shelf
+from maintd.restore.adding import adding
+from maintd.rows.closure import EVERY_ROW, Row
+from maintd.rows.expired import Expired, Name
+from maintd.rows.unexpire import ARCHIVE, RowPutBack
 from maintd.sqlite import holders
 from maintd.sqlite.connection import attached
 from maintd.visit import Visit
@@ -62,7 +63,7 @@ def _restore_from(visit: Visit, copies: Iterable[Opened], name: Name, tally: _Ta
         tally.archives.append(copy.name)
         layout = visit.layout()
         with visit.db.read() as reader:
-            work = Return(reader, circumstances.of(visit.target, visit.record, layout), expired)
+            work = RowPutBack(reader, editing.of(visit.target, visit.record, layout), expired)
         expired.parents(roots[0])  # reads the archive's keys, which must not keep the application waiting
         for root in roots:
             visit.control.check()

@@ -1,23 +1,20 @@
 """Adding history to a live store: one session from a copy, or messages from transcript files."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-from maintd import profiles, units
-from maintd.backups.shelf import Opened
+from maintd.apps import editing
+from maintd.apps.layout import Layout
+from maintd.apps.sessions import Outcome, Sessions
+from maintd.base import units
 from maintd.errors import Exit, UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
-from maintd.profiles import circumstances
-from maintd.profiles.layout import Layout
-from maintd.profiles.retention import Circumstances
-from maintd.profiles.sessions import Outcome, Sessions
+from maintd.past.gathering import Gathering
 from maintd.restore.adding import adding, refuse_if_too_large
-from maintd.restore.gathering import Gathering
 from maintd.restore.rows import restore_rows
+from maintd.rows.retention import EditContext
 from maintd.sqlite import holders
-from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
@@ -27,7 +24,7 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
     `backup` is a file or, if it is not absolute, the name of a backup or archive.
     """
     refuse_on(preflight.look(visit))
-    sessions, session = visit.layout().profile.sessions, session.strip()
+    sessions, session = visit.layout().app.sessions, session.strip()
     if sessions is None or any(session.lower().startswith(f"{rule.table.lower()}:") for rule in visit.target.expire):
         visit.reopen()
         return restore_rows(visit, session, backup)
@@ -62,39 +59,26 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
 
 
 def _reinstate(visit: Visit, session: str, gathered: Path) -> Outcome:
-    layout, sessions, given = _open(visit)
-    work = sessions.reinstatement(visit.db, given, gathered, session)
+    layout, sessions, context = _open(visit)
+    work = sessions.reinstatement(visit.db, context, gathered, session)
     work.plan()
     if visit.dry_run:
         return work.outcome
     refuse_if_too_large(visit, session, work.outcome)
-    with adding(visit, layout, layout.profile.counted, [session]):
+    with adding(visit, layout, layout.app.counted, [session]):
         visit.control.step("restoring the session", work.outcome.messages)
         work.carry_out()
     return work.outcome
 
 
-def gather(copies: Iterator[Opened], session: str, out: Path, *, first: bool = False) -> list[str]:
-    """Returns the names of the copies that held the session. An interrupted prune leaves it in two archives."""
-    used = []
-    for copy in copies:
-        sessions = profiles.detect(Schema.read(copy.connection)).sessions
-        if sessions and sessions.holds(copy.connection, session):
-            sessions.gather(out, copy.plain, session)
-            used.append(copy.name)
-            if first:
-                break
-    return used
-
-
 def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:
-    if one_of_many and not preflight.look(visit) and not visit.layout().profile.sessions:
+    if one_of_many and not preflight.look(visit) and not visit.layout().app.sessions:
         return JobResult(status=Status.SKIPPED, summary="Only Hermes has transcript files.")
-    layout, sessions, given = _open(visit)
+    layout, sessions, context = _open(visit)
     added: dict[str, int] = {}
     orphans, put_off = [], []
     visit.control.step("comparing transcripts")
-    for gap in sessions.unsaved(visit.db, given):
+    for gap in sessions.unsaved(visit.db, context):
         if not (gap.has_row or missing_sessions):
             orphans.append(gap.session)
         elif visit.dry_run:
@@ -102,7 +86,7 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
         elif gap.too_large_to_add_live and holders.find(visit.target.path):
             put_off.append(gap.session)
         else:
-            with adding(visit, layout, layout.profile.counted, [gap.session]):
+            with adding(visit, layout, layout.app.counted, [gap.session]):
                 visit.db.drain(gap.steps, expecting=layout.stored)
             if gap.added:
                 added[gap.session] = gap.added
@@ -126,13 +110,13 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
     return result
 
 
-def _open(visit: Visit) -> tuple[Layout, Sessions, Circumstances]:
+def _open(visit: Visit) -> tuple[Layout, Sessions, EditContext]:
     refuse_on(preflight.look(visit))
     layout = visit.layout()
-    sessions = layout.profile.sessions
+    sessions = layout.app.sessions
     if sessions is None:
         raise UsageError(
             f"{visit.target.path} is not a Hermes store, so maintd knows of no sessions in it.",
             "Choose another with --db PATH.",
         )
-    return layout, sessions, circumstances.of(visit.target, visit.record, layout)
+    return layout, sessions, editing.of(visit.target, visit.record, layout)

@@ -8,28 +8,26 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from maintd import app_service, gate
-from maintd.backups import catalog, pins, raw_copies, snapshot, sources, timeline
-from maintd.backups.sources import Origin
+from maintd import app_service, copying, gate
+from maintd.base.clock import now
+from maintd.base.units import when
 from maintd.config import moments
 from maintd.errors import AttentionError, MaintdError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, JobResult, Status, now
+from maintd.model import Figures, JobResult, Status
+from maintd.past.counts import changes_since, describe_loss, row_counts, what_is_lost
+from maintd.repository import catalog, pins, raw_copies, sources, timeline
+from maintd.repository.sources import Origin
 from maintd.restore import origins, sessions
-from maintd.restore.accepting import accept
 from maintd.restore.asking import confirm
-from maintd.restore.counts import changes_since, describe_loss, row_counts, what_is_lost
 from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
-from maintd.units import when
 from maintd.visit import Visit
-
-__all__ = ["accept", "confirm", "restore", "restore_session_at", "undo"]
 
 
 def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
@@ -73,7 +71,7 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
         return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
     with closing(open_frozen(plain)) as copy:
-        pins.expect_going_back(visit.target, origin.created_at, snapshot.count_rows(copy))
+        pins.expect_going_back(visit.target, origin.created_at, copying.count_rows(copy))
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())

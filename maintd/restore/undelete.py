@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from graphlib import CycleError, TopologicalSorter
 
-from maintd import profiles, units
-from maintd.backups import sources
+from maintd import apps
+from maintd.apps import editing
+from maintd.apps.layout import Layout
+from maintd.base import units
+from maintd.base.clock import now
 from maintd.config import moments
 from maintd.errors import Exit, UsageError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
-from maintd.model import Figures, JobResult, Status, now
-from maintd.profiles import circumstances
-from maintd.profiles.layout import Layout
-from maintd.profiles.retention import Circumstances
+from maintd.model import Figures, JobResult, Status
+from maintd.past.deleted import OLD_ROWID, Deleted, Search, key_of, same
+from maintd.repository import sources
 from maintd.restore.adding import adding, refuse_if_too_large
 from maintd.restore.asking import confirm
-from maintd.restore.deleted import OLD_ROWID, Deleted, Search, key_of, same
+from maintd.rows.retention import EditContext
 from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, rows
 from maintd.sqlite.constraints import all_or_nothing, without_checks
@@ -37,8 +39,8 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
     moment = moments.parse(since, now())
     refuse_on(preflight.look(visit))
     layout = pages.surveyed(visit)
-    given = circumstances.of(visit.target, visit.record, layout)
-    family, others, notes = _choose(visit, layout, given, tables, session)
+    context = editing.of(visit.target, visit.record, layout)
+    family, others, notes = _choose(visit, layout, context, tables, session)
     first = sources.point_at(visit, moment)
     found = Search(visit, layout, [*family, *others]).since(first)
     if session is not None:
@@ -67,9 +69,9 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
     if visit.dry_run:
         return result(f"Would put back {plan}", planned)
 
-    with adding(visit, layout, [*planned, *(layout.profile.counted if found.sessions else ())], found.sessions):
-        notes += _put_sessions_back(visit, layout, given, found)
-        added = _Rows(visit, given, found, list(planned)).put_back()
+    with adding(visit, layout, [*planned, *(layout.app.counted if found.sessions else ())], found.sessions):
+        notes += _put_sessions_back(visit, layout, context, found)
+        added = _Rows(visit, context, found, list(planned)).put_back()
     if refused := planned - added:
         notes.append(
             f"Left out, as their parents are gone or later rows have their unique values: {_counted(refused)}."
@@ -79,13 +81,13 @@ def undelete(visit: Visit, since: str, tables: Sequence[str], session: str | Non
 
 
 def _choose(
-    visit: Visit, layout: Layout, given: Circumstances, named: Sequence[str], session: str | None
+    visit: Visit, layout: Layout, context: EditContext, named: Sequence[str], session: str | None
 ) -> tuple[list[str], list[str], list[str]]:
     """The tables that come back session by session, those that come back row by row, and why others do not."""
     shadows = {shadow for index in layout.indexes for shadow in index.shadows}
     with visit.db.read() as reader:
         shadows |= {row[1] for row in rows(reader, "PRAGMA main.table_list") if row[2] == "shadow"}
-        known = profiles.sessions_of(layout.stored)
+        known = apps.sessions_of(layout.stored)
         family = known.tables(reader) if known else []
     plain = {table.name.lower(): table.name for table in layout.stored.tables if table.name not in shadows}
     for name in named:
@@ -97,8 +99,8 @@ def _choose(
         wanted = list(dict.fromkeys(plain[name.lower()] for name in named))
     else:  # an application's locks, leases and routes would describe a moment that is over
         wanted = family or [name for name in plain.values() if not _is_opaque(layout, name)]
-    notes = [f"Left out {table}: {reason}." for table in wanted if (reason := given.refusal(table))]
-    others = [table for table in wanted if table not in family and not given.refusal(table)]
+    notes = [f"Left out {table}: {reason}." for table in wanted if (reason := context.refusal(table))]
+    others = [table for table in wanted if table not in family and not context.refusal(table)]
     return family if session is not None or set(family).intersection(wanted) else [], others, notes
 
 
@@ -112,9 +114,9 @@ def _is_opaque(layout: Layout, table: str) -> bool:
 
 def _meant(layout: Layout, found: Deleted, text: str) -> str:
     """The id of the deleted session that has this for its id or title, or for the start of its id."""
-    assert layout.profile.sessions
+    assert layout.app.sessions
     with closing(open_frozen(found.file)) as lost:
-        titles = layout.profile.sessions.titles(lost)
+        titles = layout.app.sessions.titles(lost)
     if text in found.sessions or not text:
         return text
     ids = [id for id in found.sessions if id.startswith(text) or titles.get(id, "").casefold() == text.casefold()]
@@ -125,7 +127,7 @@ def _meant(layout: Layout, found: Deleted, text: str) -> str:
 
 def _is_there(visit: Visit, layout: Layout, session: str) -> bool:
     with visit.db.read() as reader:
-        return bool(layout.profile.sessions and layout.profile.sessions.holds(reader, session))
+        return bool(layout.app.sessions and layout.app.sessions.holds(reader, session))
 
 
 def _left_alone(found: Deleted) -> list[str]:
@@ -146,14 +148,14 @@ def _counted(counts: Counter[str], sessions: dict[str, int] | None = None) -> st
     return ", ".join(parts)
 
 
-def _put_sessions_back(visit: Visit, layout: Layout, given: Circumstances, found: Deleted) -> list[str]:
+def _put_sessions_back(visit: Visit, layout: Layout, context: EditContext, found: Deleted) -> list[str]:
     gathered, notes = visit.scratch("session.db"), []
     visit.control.step("putting sessions back", sum(found.sessions.values()))
     for session in found.sessions:
-        assert layout.profile.sessions
+        assert layout.app.sessions
         raw.remove(gathered)
-        layout.profile.sessions.gather(gathered, found.file, session)
-        work = layout.profile.sessions.reinstatement(visit.db, given, gathered, session)
+        layout.app.sessions.gather(gathered, found.file, session)
+        work = layout.app.sessions.reinstatement(visit.db, context, gathered, session)
         work.plan()
         refuse_if_too_large(visit, session, work.outcome)
         work.carry_out()
@@ -165,15 +167,15 @@ def _put_sessions_back(visit: Visit, layout: Layout, given: Circumstances, found
 class _Rows:
     """Each row goes in by itself, with the application's triggers and foreign keys, or not at all."""
 
-    def __init__(self, visit: Visit, given: Circumstances, found: Deleted, tables: list[str]) -> None:
+    def __init__(self, visit: Visit, context: EditContext, found: Deleted, tables: list[str]) -> None:
         self._visit = visit
-        self._given = given
+        self._context = context
         self._file = found.file
         self._added = Counter[str]()
         self._statements: dict[str, str] = {}
         self._waiting: list[_Row] = []
         with visit.db.read() as reader, closing(open_frozen(found.file)) as lost:
-            for table in _parents_first(reader, given, tables):
+            for table in _parents_first(reader, context, tables):
                 address = Shape.of(lost, table).key
                 self._statements[table] = _insertion(table, Shape.of(reader, table), address)
                 self._waiting += [
@@ -184,7 +186,7 @@ class _Rows:
         if self._waiting:
             self._visit.control.step("putting rows back", len(self._waiting))
             with self._visit.db.writer() as writer, attached(writer, self._file, _LOST), without_checks(writer):
-                self._visit.db.drain(self._steps, expecting=self._given.schema)
+                self._visit.db.drain(self._steps, expecting=self._context.schema)
         return +self._added
 
     def _steps(self, writer: Connection) -> Iterator[None]:
@@ -203,7 +205,7 @@ class _Rows:
         added = Counter[str]()
         with all_or_nothing(writer) as attempt:
             for table, key in group:
-                added[table] += self._given.editor.insert(writer, table, self._statements[table], *key)
+                added[table] += self._context.editor.insert(writer, table, self._statements[table], *key)
         if attempt.stands:
             self._added += added
             self._visit.control.advance(len(group))
@@ -226,8 +228,8 @@ def _insertion(table: str, shape: Shape, address: list[str]) -> str:
     return f"INSERT INTO {live} ({name_list(names)}) {source} ON CONFLICT DO NOTHING"
 
 
-def _parents_first(reader: Connection, given: Circumstances, tables: list[str]) -> list[str]:
-    keys = [key for key in references(reader, given.schema) if key.parent in tables and key.parent != key.child]
+def _parents_first(reader: Connection, context: EditContext, tables: list[str]) -> list[str]:
+    keys = [key for key in references(reader, context.schema) if key.parent in tables and key.parent != key.child]
     try:
         return list(
             TopologicalSorter({t: [key.parent for key in keys if key.child == t] for t in tables}).static_order()

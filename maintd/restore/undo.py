@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from maintd.model import now
+from maintd.base.clock import now
 from maintd.state import Undo
 from maintd.visit import Visit
 

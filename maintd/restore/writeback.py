@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from maintd import app_service, files, gate
-from maintd.backups import catalog, raw_copies
+from maintd import app_service, gate
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.errors import BusyError, UsageError
 from maintd.health import continuity
-from maintd.model import now
+from maintd.repository import catalog, raw_copies
 from maintd.restore import undo
 from maintd.search import notes
 from maintd.sqlite import holders, overwrite, raw, wal
@@ -106,10 +107,6 @@ def _owned_like(visit: Visit, path: Path) -> Path:
         return folder
     theirs, here = backup.path.stat(), folder.stat()
     return backup.path if theirs.st_uid and (theirs.st_dev == here.st_dev or not here.st_uid) else folder
-
-
-def require_safe(visit: Visit) -> None:
-    gate.require(visit, "replace")
 
 
 def require_alone(visit: Visit) -> None:

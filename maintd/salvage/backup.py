@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from maintd.apps.recovery import Row
 from maintd.control import Control
-from maintd.profiles.recovery import Row
-from maintd.salvage.layout import ABSENT, VIRTUAL, Table, comparable
+from maintd.salvage.record_layout import ABSENT, VIRTUAL, Table, comparable
 from maintd.sqlite import standins
 from maintd.sqlite.connection import Connection, attached, open_memory, quote, rows, value
 from maintd.sqlite.pages import image

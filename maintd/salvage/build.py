@@ -5,13 +5,14 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.errors import AttentionError, MaintdError
 from maintd.model import Definition
 from maintd.salvage import gaps, habits, plan, sequences, virtual
 from maintd.salvage.backup import Backup
-from maintd.salvage.catalog import LEND
+from maintd.salvage.context import Context
+from maintd.salvage.definitions import LEND
 from maintd.salvage.hints import Hints
 from maintd.salvage.loader import Loader
 from maintd.salvage.models import index_columns
@@ -20,8 +21,7 @@ from maintd.salvage.orphans import Leftovers, Orphanage
 from maintd.salvage.plan import Plan
 from maintd.salvage.rejects import Rejects
 from maintd.salvage.report import SalvageReport
-from maintd.salvage.site import Site
-from maintd.salvage.store import APPLICATION_ID, INCREMENTAL_VACUUM, PROGRESS_OPS, USER_VERSION, Store
+from maintd.salvage.store import Store
 from maintd.sqlite import raw, reserved, sqltext
 from maintd.sqlite.connection import Connection, transaction
 from maintd.sqlite.faults import SqliteError
@@ -30,8 +30,6 @@ from maintd.sqlite.pages.image import Image
 from maintd.sqlite.pages.survey import Survey
 from maintd.sqlite.pages.tree import Tree
 from maintd.sqlite.schema import Schema
-
-__all__ = ["APPLICATION_ID", "INCREMENTAL_VACUUM", "PROGRESS_OPS", "USER_VERSION", "salvage"]
 
 
 def salvage(
@@ -62,7 +60,9 @@ def salvage(
         _heed_reserved_bytes(pages)
         surveyed = plan.make(pages, lenders, control, hints)
         if surveyed and (as_data := habits.against_reproducing(surveyed)):
-            surveyed = plan.make(pages, lenders, control, replace(hints, foreign={**hints.foreign, **as_data}))
+            surveyed = plan.make(
+                pages, lenders, control, replace(hints, unreproducible={**hints.unreproducible, **as_data})
+            )
         if surveyed is None:
             return SalvageReport(Schema(known).definitions)
         try:
@@ -102,9 +102,9 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
     store = Store(out, surveyed, backup)
     store.lay_out()
     with store.filling() as db, closing(Rejects(side_file, encoding)) as rejects:
-        site = Site(survey, db, rejects, catalog.profile.recovery, surveyed.trees, dict.fromkeys(catalog.doubts))
-        site.index_trees = surveyed.others
-        loaders = [Loader(site, *surveyed.trees[t.name], surveyed.indexes[t.name]) for t in catalog.tables]
+        context = Context(survey, db, rejects, catalog.app.recovery, surveyed.trees, dict.fromkeys(catalog.doubts))
+        context.index_trees = surveyed.others
+        loaders = [Loader(context, *surveyed.trees[t.name], surveyed.indexes[t.name]) for t in catalog.tables]
         survey.control.step("Copying rows", sum(len(loader.tree.pages) for loader in loaders))
         for loader in loaders:
             name = loader.table.name
@@ -114,16 +114,16 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
                 loader.unread = _unread_fields(surveyed, loader, db)
                 loader.load()
             if has_foreign_order(surveyed, loader):
-                site.foreign_orders.add(name)
+                context.foreign_orders.add(name)
         with transaction(db):
-            leftovers, placeholders = _complete(surveyed, site, loaders, backup)
-            sequences.carry_over(site, surveyed.sequence, loaders, backup, grafted=sequences.NAME in store.grafted)
+            leftovers, placeholders = _complete(surveyed, context, loaders, backup)
+            sequences.carry_over(context, surveyed.sequence, loaders, backup, grafted=sequences.NAME in store.grafted)
         replaced: dict[str, list[bytes]] = {}
         for loader in (loader for loader in loaders if loader.table.name not in store.sound):
             replaced |= Orders(surveyed, store, loader, backup).replacements()
-        tables = virtual.mend(surveyed, site, loaders, backup)
+        tables = virtual.mend(surveyed, context, loaders, backup)
         # Some indexes are switched off by a note in the data, so the profile has the last word only now.
-        schema = catalog.schema.plus(catalog.profile.lost_definitions(catalog.schema, db))
+        schema = catalog.schema.plus(catalog.app.lost_definitions(catalog.schema, db))
     store.finish(replaced, {loader.table.name: loader.abridged.values() for loader in loaders if loader.abridged})
     if survey.image.verifying:
         store.add_checksums()
@@ -132,13 +132,13 @@ def _build(surveyed: Plan, out: Path, backup: Backup, side_file: Path) -> Salvag
         schema.definitions,
         wal=survey.image.header.wal if survey.image.header else (survey.image.log.is_wal or None),
         tables=tables,
-        affected_sessions=sorted(site.sessions),
+        affected_sessions=sorted(context.sessions),
         placeholders=placeholders,
         dropped=[d.name for d in catalog.dropped if not schema.counterpart(d) and d.type != "table"],
-        lossless=all(table.whole for table in tables.values()) and not (site.doubts or leftovers.unplaced),
+        lossless=all(table.whole for table in tables.values()) and not (context.doubts or leftovers.unplaced),
         survivors=sum(table.kept for table in tables.values()),
         unplaced=leftovers.unplaced,
-        doubts=list(site.doubts),
+        doubts=list(context.doubts),
         search_settings=habits.settings(surveyed),
     )
 
@@ -158,24 +158,24 @@ def _unread_fields(surveyed: Plan, loader: Loader, db: Connection) -> set[int]:
     return {at for at, field in enumerate(table.fields) if field.name.lower() not in read}
 
 
-def _complete(surveyed: Plan, site: Site, loaders: list[Loader], backup: Backup) -> tuple[Leftovers, int]:
+def _complete(surveyed: Plan, context: Context, loaders: list[Loader], backup: Backup) -> tuple[Leftovers, int]:
     """Find the rows that the trees did not lead to. The number is that of the placeholders."""
-    master, control = surveyed.master, site.survey.control
+    master, control = surveyed.master, context.survey.control
     control.step("Placing orphaned pages")
-    leftovers = Orphanage(site, loaders, _under_second_definitions(surveyed)).place()
+    leftovers = Orphanage(context, loaders, _under_second_definitions(surveyed)).place()
     if leftovers.shapeless and (surveyed.catalog.borrowed or not master.intact):
         raise AttentionError(f"{leftovers.shapeless:,} pages hold rows that fit no definition that maintd has.", LEND)
     # A table that vanished along with its definition would have left two pages unexplained: its own and the schema's.
     if not master.intact and leftovers.unexplained > master.reassembled:
-        site.doubt("part of the schema is destroyed, and whole tables may have gone with it")
-        if site.survey.image.header is None and any(loader.refilled for loader in loaders):
-            site.doubt("the free list may be lost too, so rows that had been deleted may be back")
-    if site.survey.image.log.stranded:
-        site.doubt("the WAL is damaged, and the commits behind the damage cannot be read")
+        context.doubt("part of the schema is destroyed, and whole tables may have gone with it")
+        if context.survey.image.header is None and any(loader.refilled for loader in loaders):
+            context.doubt("the free list may be lost too, so rows that had been deleted may be back")
+    if context.survey.image.log.stranded:
+        context.doubt("the WAL is damaged, and the commits behind the damage cannot be read")
 
-    for page in filter(None, map(site.survey.image.unverified, sorted(site.survey.image.failed_checksums))):
+    for page in filter(None, map(context.survey.image.unverified, sorted(context.survey.image.failed_checksums))):
         for cell in page.cells if page.kind == btree.TABLE_LEAF else ():
-            site.rejects.add(None, cell[0], page.number, "fails its checksum", site.survey.outline(page, cell))
+            context.rejects.add(None, cell[0], page.number, "fails its checksum", context.survey.outline(page, cell))
             leftovers.unplaced += 1
 
     control.step("Filling gaps")

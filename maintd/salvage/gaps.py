@@ -3,12 +3,12 @@
 A backup also holds the rows that were deleted after it was made, so being in it is no evidence.
 """
 
-from maintd.profiles.recovery import Row
+from maintd.apps.recovery import Row
 from maintd.salvage import keys
 from maintd.salvage.backup import Backup, read_records
-from maintd.salvage.layout import ABSENT
 from maintd.salvage.loader import Loader
 from maintd.salvage.orphans import Leftovers
+from maintd.salvage.record_layout import ABSENT
 from maintd.sqlite.connection import column, quote, rows, value
 from maintd.sqlite.pages.record import Record
 from maintd.sqlite.pages.tree import Hole
@@ -38,7 +38,7 @@ def settle_disputes(loader: Loader, backup: Backup) -> None:
     for rowid in [] if loader.copied else sorted(set(loader.witnesses.disputed())):
         old = next((record for _, record in list(backup.records(loader.table, (rowid, rowid)))), None)
         if old and ABSENT not in old.kinds and loader.witnesses.all_agree(rowid, old):
-            ((_, record),) = read_records(loader.site.store, "main", loader.table, span=(rowid, rowid))
+            ((_, record),) = read_records(loader.context.store, "main", loader.table, span=(rowid, rowid))
             loader.withdraw(rowid, record, _OUTVOTED)
             loader.report.lost += not _restore(loader, rowid, old)
 
@@ -46,7 +46,7 @@ def settle_disputes(loader: Loader, backup: Backup) -> None:
 def _parents(child: Loader, loaders: dict[str, Loader]) -> list[Parent]:
     found: dict[int, Parent] = {}
     query = f"PRAGMA main.foreign_key_list({quote(child.table.name)})"
-    for number, part, name, own, theirs, *_ in rows(child.site.store, query):
+    for number, part, name, own, theirs, *_ in rows(child.context.store, query):
         if (parent := loaders.get(name.lower())) and parent is not child:
             named = [field.name for field in parent.table.fields if field.name.lower() == (theirs or "").lower()]
             for target in named if theirs else parent.table.shape.primary_key[part : part + 1]:
@@ -64,17 +64,17 @@ def _went_with_its_parent(row: Row, parents: list[Parent], backup: Backup) -> bo
 
 def _fill_table(loader: Loader, backup: Backup, leftovers: Leftovers, parents: list[Parent]) -> None:
     """Also counts what stays lost."""
-    site, table, report = loader.site, loader.table, loader.report
+    context, table, report = loader.context, loader.table, loader.report
     holes = [] if loader.is_counted() else _open_holes(loader, leftovers)
     report.maybe_more_lost = bool(holes)
     for rowid in loader.missing():
-        site.survey.control.check()
+        context.survey.control.check()
         remains = loader.remains(rowid)
-        site.affect(table, remains)
+        context.affect(table, remains)
         old = _old_version(loader, backup, rowid, remains)
         if old and _restore(loader, rowid, old):
             continue
-        stand_in = site.recovery.rebuild(table.name, rowid, remains, site.find)
+        stand_in = context.recovery.rebuild(table.name, rowid, remains, context.find)
         if stand_in and loader.supply(rowid, table.record(stand_in)):
             report.rebuilt += 1
         else:
@@ -92,7 +92,7 @@ def _is_lost_page(loader: Loader, hole: Hole, leftovers: Leftovers) -> bool:
         # A table whose root is unknown may simply have been empty.
         return not leftovers.empty_roots
     # What a damaged page that is still there does not show was as likely deleted as lost.
-    survey = loader.site.survey
+    survey = loader.context.survey
     page = survey.image.page(hole.page)
     return survey.owner(hole.page) != loader.tree.id or page is None or page.sound
 
@@ -105,7 +105,7 @@ def _open_holes(loader: Loader, leftovers: Leftovers) -> list[Hole]:
     """
     if leftovers.unexplained:
         return loader.tree.holes
-    survey, tree = loader.site.survey, loader.tree
+    survey, tree = loader.context.survey, loader.tree
     return [
         hole
         for hole in tree.holes
@@ -133,7 +133,7 @@ def _old_version(loader: Loader, backup: Backup, rowid: int, remains: dict[str, 
 def _restore(loader: Loader, rowid: int | None, record: Record) -> bool:
     if inserted := loader.supply(rowid, record):
         loader.report.from_backup += 1
-        loader.site.affect(loader.table, loader.table.row(record))
+        loader.context.affect(loader.table, loader.table.row(record))
     return inserted
 
 
@@ -148,10 +148,10 @@ def _fill_rowids(loader: Loader, backup: Backup, hole: Hole, parents: list[Paren
     below = "SELECT high FROM work.spans WHERE tree = ? AND low <= ? ORDER BY low DESC LIMIT 1"
     for rowid, record in backup.records(loader.table, span):
         assert rowid is not None
-        loader.site.survey.control.check()
+        loader.context.survey.control.check()
         if loader.has_rows(rowid, rowid) or witnesses.listed(rowid, rowid) or witnesses.refute(record):
             continue
-        adopted_to = value(loader.site.store, below, loader.tree.id, rowid)
+        adopted_to = value(loader.context.store, below, loader.tree.id, rowid)
         on_lost_page = adopted_to is None or adopted_to < rowid
         if on_lost_page and not _went_with_its_parent(loader.table.row(record), parents, backup):
             _restore(loader, rowid, record)
@@ -161,12 +161,12 @@ def _renumbered(loader: Loader, backup: Backup, span: tuple[int, int]) -> bool:
     """Whether a VACUUM may have moved the rowids since the backup: no row near the hole is the same in both."""
     rowid = quote(loader.table.shape.rowid or "")
     near = f"SELECT {rowid} FROM {loader.name} WHERE {rowid} {{}} ? ORDER BY 1 {{}} LIMIT {NEIGHBOURS}"
-    neighbours = column(loader.site.store, near.format("<", "DESC"), span[0])
-    neighbours += column(loader.site.store, near.format(">", "ASC"), span[1])
+    neighbours = column(loader.context.store, near.format("<", "DESC"), span[0])
+    neighbours += column(loader.context.store, near.format(">", "ASC"), span[1])
     same = [
         all(kind == ABSENT or then == now for kind, then, now in zip(old.kinds, old.values, new.values, strict=False))
         for key in neighbours
-        if (new := loader.site.survey.find(loader.tree, key))
+        if (new := loader.context.survey.find(loader.tree, key))
         for _, old in backup.records(loader.table, (key, key))
     ]
     return bool(same) and not any(same)
@@ -180,7 +180,7 @@ def _fill_keys(loader: Loader, backup: Backup, holes: list[Hole], parents: list[
         present, listed = keys.present(loader), set.intersection(*map(set, listings))
         missing = listed - present
         for _, record in backup.records(table) if missing else ():
-            loader.site.survey.control.check()
+            loader.context.survey.control.check()
             if loader.identity(None, record) in missing:
                 _restore(loader, None, record)
         unmet = len(missing - loader.supplied)
@@ -200,21 +200,21 @@ def _settle_keyed_disputes(loader: Loader, backup: Backup, listings: list[keys.L
         entries = (listing.get(loader.identity(None, record), {}) for listing in listings)
         return all(record.values[at] == value for entry in entries for at, value in entry.items())
 
-    found = (record for _, record in read_records(loader.site.store, "main", loader.table))
+    found = (record for _, record in read_records(loader.context.store, "main", loader.table))
     disputed = {loader.identity(None, record): record for record in found if not is_as_listed(record)}
     for _, old in backup.records(loader.table) if disputed else ():
         if ABSENT not in old.kinds and is_as_listed(old) and (record := disputed.pop(loader.identity(None, old), None)):
             loader.withdraw(None, record, _OUTVOTED)
             _restore(loader, None, old)
     if disputed:
-        loader.site.doubt(f"rows of {loader.table.name} differ from their index entries, and either may be wrong")
+        loader.context.doubt(f"rows of {loader.table.name} differ from their index entries, and either may be wrong")
 
 
 def add_placeholders(loader: Loader) -> int:
     """A reference that dangled before the damage is the application's business, so a whole table gets none."""
-    site, table, count = loader.site, loader.table, 0
+    context, table, count = loader.context, loader.table, 0
     if loader.report.lost or loader.report.maybe_more_lost:
-        for row in site.recovery.placeholders(table.name, site.store):
-            site.affect(table, row)
+        for row in context.recovery.placeholders(table.name, context.store):
+            context.affect(table, row)
             count += loader.supply(None, table.record(row))
     return count

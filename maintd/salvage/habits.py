@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from maintd.model import SearchSettings
-from maintd.salvage.layout import Table
 from maintd.salvage.plan import Plan
+from maintd.salvage.record_layout import Table
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pages.btree import Page
 from maintd.sqlite.pages.record import REAL, decode
@@ -15,7 +15,7 @@ def against_reproducing(plan: Plan) -> dict[str, str]:
     """The indexes that were taken for derived and are not, with the reason."""
     found = {}
     tables = {name.lower(): pair for name, pair in plan.trees.items()}
-    for index in () if plan.catalog.profile.stock else plan.catalog.searches:
+    for index in () if plan.catalog.app.stock else plan.catalog.searches:
         source = tables.get((index.option("content") or "").lower())
         if not (index.derived and source and source[0].has_rowids):
             continue

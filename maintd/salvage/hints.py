@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Hints:
-    foreign: Mapping[str, str] = field(default_factory=dict)
+    unreproducible: Mapping[str, str] = field(default_factory=dict)
     """The tables and search indexes that our SQLite cannot reproduce, and why."""
     breaches: Collection[str] = ()
     """The tables with rows that break a constraint."""

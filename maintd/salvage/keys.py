@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from maintd.salvage.backup import Backup, read_records
-from maintd.salvage.layout import ABSENT, Table
 from maintd.salvage.loader import Loader
 from maintd.salvage.models import index_columns
+from maintd.salvage.record_layout import ABSENT, Table
 from maintd.sqlite.connection import quote, rows
 from maintd.sqlite.pages.record import TEXT, Record, Value, decode
 
@@ -39,7 +39,7 @@ def _sort_key(table: Table, record: Record) -> tuple[Any, ...]:
 
 def survivors(loader: Loader) -> Iterator[Record | None]:
     """In stored order, with None wherever some are missing."""
-    for payload in loader.site.survey.in_order(loader.tree):
+    for payload in loader.context.survey.in_order(loader.tree):
         yield decode(payload, len(payload)) if payload else None
 
 
@@ -55,13 +55,13 @@ def sorts_as_ours(loader: Loader) -> bool:
 
 def listings(loader: Loader) -> list[Listing]:
     """One for each intact index that lists every row."""
-    site, table = loader.site, loader.table
+    context, table = loader.context, loader.table
     places = {field.name: at for at, field in enumerate(table.fields)}
     found = []
-    for _, name, _, _, partial in rows(site.store, f"PRAGMA main.index_list({quote(table.name)})"):
-        if not partial and (tree := site.index_trees.get(name)) and tree.intact:
-            fields = [places.get(column or "") for column in index_columns(site.store, name)]
-            entries = [payload and decode(payload, len(payload)) for payload in site.survey.in_order(tree)]
+    for _, name, _, _, partial in rows(context.store, f"PRAGMA main.index_list({quote(table.name)})"):
+        if not partial and (tree := context.index_trees.get(name)) and tree.intact:
+            fields = [places.get(column or "") for column in index_columns(context.store, name)]
+            entries = [payload and decode(payload, len(payload)) for payload in context.survey.in_order(tree)]
             held = [
                 {at: value for at, value in zip(fields, entry.values, strict=True) if at is not None}
                 for entry in entries
@@ -73,7 +73,7 @@ def listings(loader: Loader) -> list[Listing]:
 
 
 def present(loader: Loader) -> set[tuple[Value, ...]]:
-    return {loader.identity(None, record) for _, record in read_records(loader.site.store, "main", loader.table)}
+    return {loader.identity(None, record) for _, record in read_records(loader.context.store, "main", loader.table)}
 
 
 def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
@@ -82,8 +82,8 @@ def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
     ends = _ends_of_gaps(loader)
     found = present(loader)
     rank: Callable[[Record], Any]
-    if table.name in loader.site.foreign_orders:  # then only the backup can tell what lies between two keys
-        older = (decode(payload, len(payload)) for payload in backup.entries(table.name, loader.site.survey.control))
+    if table.name in loader.context.foreign_orders:  # then only the backup can tell what lies between two keys
+        older = (decode(payload, len(payload)) for payload in backup.entries(table.name, loader.context.survey.control))
         places = {loader.identity(None, record): at for at, record in enumerate(filter(None, older))}
         rank = lambda record: places.get(loader.identity(None, record))  # noqa: E731
     else:
@@ -95,7 +95,7 @@ def in_gaps(loader: Loader, backup: Backup) -> Iterator[Record]:
     ]
     found_again = [span for first, last in loader.adopted if None not in (span := (rank(first), rank(last)))]
     for _, record in backup.records(table):
-        loader.site.survey.control.check()
+        loader.context.survey.control.check()
         if ABSENT not in record.kinds[: len(table.key)] and loader.identity(None, record) not in found:
             key = rank(record)
             if key is not None and _within(key, gaps) and not _within(key, found_again):

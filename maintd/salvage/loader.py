@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
-from maintd.profiles.recovery import Row
-from maintd.salvage.layout import ABSENT, Index, Table, mark
+from maintd.apps.recovery import Row
+from maintd.salvage.context import Context
+from maintd.salvage.record_layout import ABSENT, Index, Table, mark
 from maintd.salvage.report import TableReport
-from maintd.salvage.site import Site
 from maintd.salvage.witness import Witnesses
 from maintd.sqlite.connection import quote, rows, transaction, value
 from maintd.sqlite.faults import catching_damage
@@ -20,8 +20,8 @@ _LONG_ROW_BYTES = 1 << 22
 
 
 class Loader:
-    def __init__(self, site: Site, table: Table, tree: Tree, indexes: list[tuple[Index, Tree]]) -> None:
-        self.site = site
+    def __init__(self, context: Context, table: Table, tree: Tree, indexes: list[tuple[Index, Tree]]) -> None:
+        self.context = context
         self.table = table
         self.tree = tree
         self._indexes = indexes
@@ -43,11 +43,11 @@ class Loader:
 
     @cached_property
     def witnesses(self) -> Witnesses:
-        return Witnesses(self.table, self._indexes, self.site.survey, self.site.store)
+        return Witnesses(self.table, self._indexes, self.context.survey, self.context.store)
 
     def adopt(self, count: int, *, sound: bool) -> bool:
         """For a table whose pages are in the new store already. False, and it is empty, if its rows break an index."""
-        store = self.site.store
+        store = self.context.store
         if not sound:
             with catching_damage() as refused:
                 for (index,) in rows(store, "SELECT name FROM pragma_index_list(?, 'main')", self.table.name):
@@ -62,21 +62,21 @@ class Loader:
 
     def load(self, *, through_sql: bool = False) -> None:
         """The rows that the table's own tree leads to. `through_sql` has no effect."""
-        site = self.site
+        context = self.context
         if self.table.has_rowids and not self.table.shape.rowid:
-            site.doubt(f"the rows of {self.table.name} get new rowids, because its columns take every name for them")
+            context.doubt(f"the rows of {self.table.name} get new rowids, because its columns take every name for them")
         if self.tree.contested:
-            site.doubt(f"a page of {self.table.name} is claimed by another table too")
-        with transaction(site.store):
-            for page in filter(None, map(site.survey.image.page, self.tree.pages)):
-                site.survey.control.advance(1)
+            context.doubt(f"a page of {self.table.name} is claimed by another table too")
+        with transaction(context.store):
+            for page in filter(None, map(context.survey.image.page, self.tree.pages)):
+                context.survey.control.advance(1)
                 if not page.sound:
-                    site.doubt(f"a page of {self.table.name} is partly overwritten")
+                    context.doubt(f"a page of {self.table.name} is partly overwritten")
                 self.take(page, page.cells)
 
     def take(self, page: Page, cells: list[Cell]) -> None:
         """Insert these cells' rows, or set them aside."""
-        read, tree, fits = self.site.survey.read, self.tree, self.table.fits
+        read, tree, fits = self.context.survey.read, self.tree, self.table.fits
         for cell in cells:
             if cell[1] > _LONG_ROW_BYTES and self._take_abridged(page, cell):
                 continue
@@ -98,7 +98,7 @@ class Loader:
 
     def _take_abridged(self, page: Page, cell: Cell) -> bool:
         """Without its long values, which the store later gets page by page."""
-        found = self.site.survey.abridge(self.tree, page, cell, _LONG_ROW_BYTES // 8) if self.unread else None
+        found = self.context.survey.abridge(self.tree, page, cell, _LONG_ROW_BYTES // 8) if self.unread else None
         if not (found and self.table.fits(found[0]) and found[1] <= self.unread and self.insert(cell[0], found[0])):
             return False
         self.report.kept += 1
@@ -108,10 +108,10 @@ class Loader:
     def _believe(self, rowid: int, record: Record) -> bool:
         """A spliced chain is probably right, but the page with the broken pointer may be wrong in other ways."""
         row = self.table.row(record)
-        verdict = self.site.recovery.confirms(self.table.name, rowid, row, self.site.find)
+        verdict = self.context.recovery.confirms(self.table.name, rowid, row, self.context.find)
         if verdict is None:
-            self.site.doubt(f"a long row of {self.table.name} was pieced together, and nothing confirms it")
-            self.site.affect(self.table, row)
+            self.context.doubt(f"a long row of {self.table.name} was pieced together, and nothing confirms it")
+            self.context.affect(self.table, row)
         return verdict is not False
 
     def _is_stray(self, rowid: int, record: Record) -> bool:
@@ -122,15 +122,15 @@ class Loader:
         return not self.witnesses.listed(rowid, rowid) and self.witnesses.refute(record)
 
     def _reject(self, page: Page, cell: Cell, reason: str, record: Record | None) -> None:
-        site, rowid = self.site, cell[0] if self.table.has_rowids else None
+        context, rowid = self.context, cell[0] if self.table.has_rowids else None
         self.report.rejected += 1
-        site.rejects.add(self.table.name, rowid, page.number, reason, record)
+        context.rejects.add(self.table.name, rowid, page.number, reason, record)
         if record and self.table.fits(record):
-            site.affect(self.table, self.table.row(record))
+            context.affect(self.table, self.table.row(record))
         if rowid is None:
             self.report.lost += 1
         else:
-            site.store.execute(
+            context.store.execute(
                 "INSERT OR IGNORE INTO work.rejected VALUES (?, ?, ?, ?)", (self.tree.id, rowid, page.number, cell[2])
             )
 
@@ -141,7 +141,7 @@ class Loader:
         if self.table.shape.rowid:
             bindings.append(rowid)
         with catching_damage() as refused:
-            self.site.store.execute(sql, bindings)
+            self.context.store.execute(sql, bindings)
         return not refused
 
     def supply(self, rowid: int | None, record: Record) -> bool:
@@ -159,13 +159,13 @@ class Loader:
         """Move a row from the new store to the side file."""
         table, report = self.table, self.report
         if table.shape.rowid:
-            self.site.store.execute(f"DELETE FROM {self.name} WHERE {quote(table.shape.rowid)} = ?", (rowid,))
+            self.context.store.execute(f"DELETE FROM {self.name} WHERE {quote(table.shape.rowid)} = ?", (rowid,))
         else:
             key = zip(table.fields[: len(table.key)], record.kinds, strict=False)
             terms = " AND ".join(f"{quote(field.name)} = {mark(kind)} COLLATE BINARY" for field, kind in key)
-            self.site.store.execute(f"DELETE FROM {self.name} WHERE {terms}", record.values[: len(table.key)])
-        self.site.rejects.add(table.name, rowid, 0, reason, record)
-        self.site.affect(table, table.row(record))
+            self.context.store.execute(f"DELETE FROM {self.name} WHERE {terms}", record.values[: len(table.key)])
+        self.context.rejects.add(table.name, rowid, 0, reason, record)
+        self.context.affect(table, table.row(record))
         self.abridged.pop(rowid, None)
         report.rejected += 1
         if self.identity(rowid, record) in self.supplied:
@@ -195,17 +195,17 @@ class Loader:
         if not self.table.shape.rowid:
             return False
         query = f"SELECT 1 FROM {self.name} WHERE {quote(self.table.shape.rowid)} BETWEEN ? AND ? LIMIT 1"
-        return bool(value(self.site.store, query, first, last))
+        return bool(value(self.context.store, query, first, last))
 
     def has_values(self, row: Row) -> bool:
         condition, bindings = self.table.condition(row)
-        return bool(value(self.site.store, f"SELECT 1 FROM {self.name} WHERE {condition} LIMIT 1", *bindings))
+        return bool(value(self.context.store, f"SELECT 1 FROM {self.name} WHERE {condition} LIMIT 1", *bindings))
 
     def missing(self) -> Iterator[int]:
         """The rowids known to have existed that the new table lacks. Rows may be inserted meanwhile."""
         if self.copied or not self.table.shape.rowid:
             return
-        store, witnesses = self.site.store, self.witnesses
+        store, witnesses = self.context.store, self.witnesses
         notes = f"work.missing_{self.tree.id}"
         store.execute(f"CREATE TABLE IF NOT EXISTS {notes} (key INTEGER PRIMARY KEY); DELETE FROM {notes}")
         listed = (key for key in witnesses.unmet() if self.in_hole(key) or witnesses.unanimous(key))
@@ -224,19 +224,19 @@ class Loader:
 
     def _partly_listed(self) -> Iterator[int]:
         """The rowids in its intact partial indexes."""
-        site = self.site
-        for _, name, _, _, partial in rows(site.store, f"PRAGMA main.index_list({quote(self.table.name)})"):
-            tree = site.index_trees.get(name)
-            for payload in filter(None, site.survey.in_order(tree)) if partial and tree and tree.intact else ():
+        context = self.context
+        for _, name, _, _, partial in rows(context.store, f"PRAGMA main.index_list({quote(self.table.name)})"):
+            tree = context.index_trees.get(name)
+            for payload in filter(None, context.survey.in_order(tree)) if partial and tree and tree.intact else ():
                 if (entry := decode(payload, len(payload))) and isinstance(rowid := entry.values[-1], int):
                     yield rowid
 
     def remains(self, rowid: int) -> dict[str, object]:
         """The values that are left of a missing row: in its indexes, and before the cut."""
         row: dict[str, object] = {}
-        survey = self.site.survey
+        survey = self.context.survey
         query = "SELECT page, start FROM work.rejected WHERE tree = ? AND key = ?"
-        for number, start in rows(self.site.store, query, self.tree.id, rowid):
+        for number, start in rows(self.context.store, query, self.tree.id, rowid):
             if page := survey.image.page(number):
                 records = (survey.read(self.tree, page, cell)[0] for cell in page.cells if cell[2] == start)
                 row = next((self.table.row(r) for r in records if r and self.table.fits(r)), {})
@@ -252,5 +252,5 @@ class Loader:
         if self.copied:
             return
         for rowid in self.witnesses.disputed():
-            self.site.doubt(f"rows of {self.table.name} differ from their index entries, and either may be wrong")
-            self.site.affect(self.table, self.table.row(self.witnesses.remains(rowid)))
+            self.context.doubt(f"rows of {self.table.name} differ from their index entries, and either may be wrong")
+            self.context.affect(self.table, self.table.row(self.witnesses.remains(rowid)))

@@ -26,20 +26,20 @@ def has_foreign_order(plan: Plan, loader: Loader) -> bool:
     name = loader.table.name
     if loader.copied or name not in plan.catalog.models[name].orderings:
         return False
-    return name in plan.hints.foreign or not keys.sorts_as_ours(loader)
+    return name in plan.hints.unreproducible or not keys.sorts_as_ours(loader)
 
 
 class Orders:
     def __init__(self, plan: Plan, store: Store, loader: Loader, backup: Backup) -> None:
         self._plan, self._store, self._loader, self._backup = plan, store, loader, backup
-        self._table, self._db = loader.table, loader.site.store
+        self._table, self._db = loader.table, loader.context.store
         self._model = plan.catalog.models[loader.table.name]
         self._control = plan.survey.control
 
     def replacements(self) -> dict[str, list[bytes]]:
         """By name, the records that each such tree must have. A row for which one has no place is set aside."""
         name = self._table.name
-        foreign = [name] if name in self._loader.site.foreign_orders else []
+        foreign = [name] if name in self._loader.context.foreign_orders else []
         indexes = [index for index in self._model.orderings if index != name]
         foreign += [index for index in indexes if name in foreign or not self._is_reproduced(index)]
         trees = {tree: self._arrange_rows() if tree == name else self._arrange_index(tree) for tree in foreign}
@@ -59,13 +59,13 @@ class Orders:
         ordering = self._model.orderings[index]
         if ordering.lacks:
             return False
-        if self._plan.catalog.profile.stock:
+        if self._plan.catalog.app.stock:
             return True
         ours = [_values(payload) for payload in entries_of(self._store.path, self._store.roots[index], self._control)]
         theirs, row_of = self._survivors(index), self._row_finder(index)
         kept = self._rows.keys() - self._loader.supplied
         samples = [[values for values in map(_values, filter(None, theirs)) if row_of(values) in kept]]
-        is_said_foreign = self._table.name in self._plan.hints.foreign
+        is_said_foreign = self._table.name in self._plan.hints.unreproducible
         is_risky = is_said_foreign or ordering.meets_differences(self._db)
         if is_risky and None not in theirs and not self._loader.supplied:
             return samples[0] == ours

@@ -9,8 +9,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+from maintd.salvage.context import Context
 from maintd.salvage.loader import Loader
-from maintd.salvage.site import Site
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.btree import Page
 from maintd.sqlite.pages.record import Record
@@ -32,13 +32,13 @@ class Leftovers:
 
 
 class Orphanage:
-    def __init__(self, site: Site, loaders: list[Loader], defined: Container[int] = ()) -> None:
+    def __init__(self, context: Context, loaders: list[Loader], defined: Container[int] = ()) -> None:
         """`defined` are the pages to which a second definition of a table leads. No index speaks for those."""
-        self._site = site
+        self._site = context
         self._defined = defined
-        self._survey = survey = site.survey
+        self._survey = survey = context.survey
         self._loaders = {loader.tree: loader for loader in loaders}
-        self._tables = {tree: table for table, tree in site.trees.values()}
+        self._tables = {tree: table for table, tree in context.trees.values()}
         self._pointed_at = {hole.page for tree in survey.trees for hole in tree.holes}
         # Orphaned pages of an index go to the first that has a hole, since all are built anew.
         self._broken_indexes = [t for t in survey.trees if t.holes and not t.is_table and t not in self._tables]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from maintd.control import Control
-from maintd.salvage import catalog, sequences
-from maintd.salvage.catalog import Catalog, Lenders
+from maintd.salvage import definitions, sequences
+from maintd.salvage.definitions import Catalog, Lenders
 from maintd.salvage.hints import Hints
-from maintd.salvage.layout import Index, Table
+from maintd.salvage.record_layout import Index, Table
 from maintd.sqlite.pages import master
 from maintd.sqlite.pages.image import Image
 from maintd.sqlite.pages.master import Master
@@ -57,7 +57,7 @@ def make(image: Image, lenders: Lenders, control: Control, hints: Hints | None =
 
 
 def _walk(survey: Survey, found: Master, lenders: Lenders, hints: Hints, *, add_absent: bool) -> Plan:
-    settled = catalog.settle(found, lenders, survey, add_absent=add_absent, hints=hints)
+    settled = definitions.settle(found, lenders, survey, add_absent=add_absent, hints=hints)
     roots = dict(settled.roots)
     plan = Plan(survey, found, settled, sequences.tree_of(roots.pop(sequences.NAME, 0), settled.tables), hints=hints)
 
@@ -84,7 +84,7 @@ def _walk(survey: Survey, found: Master, lenders: Lenders, hints: Hints, *, add_
     # The rest is rebuilt or dropped, and is walked only to learn which pages are not the application's.
     listing = {f"{i.name}_docsize": f"{i.name}_content" for i in settled.searches if i.inline and not i.derived}
     for table in settled.shadows:
-        walk_table(table, skimmed=settled.profile.stock or not table.name.endswith("_docsize"))
+        walk_table(table, skimmed=settled.app.stock or not table.name.endswith("_docsize"))
     for name, text in listing.items():
         if name in plan.trees and text in plan.indexes and (sizes := plan.trees[name][1]).intact and not sizes.skimmed:
             plan.indexes[text].append((Index(name, (), 0, unique=False), sizes))

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import BinaryIO
 
-from maintd import files
+from maintd.base import files
 from maintd.sqlite.pages.record import TEXT, Record, Value
 
 

@@ -19,7 +19,7 @@ _MOST_CELLS = 51
 
 
 def remake(definition: Definition, parts: Mapping[str, Loader], backup: Backup) -> TableReport:
-    name, db = definition.name, parts["node"].site.store
+    name, db = definition.name, parts["node"].context.store
     extras = len(parts["rowid"].table.fields) - 2
     coordinates = _coordinates(definition, extras)
     is_integer = module_of(definition) == "rtree_i32"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from maintd import files
+from maintd.base import files
 from maintd.model import Definition
 from maintd.salvage import graft, sequences
 from maintd.salvage.backup import Backup
@@ -92,7 +92,7 @@ class Store:
         definitions = self._definitions([name for name in self._models if name in self.sound])
         with closing(self._open()) as db:
             self._define(db, definitions)
-            findings = integrity.examine(db, stock=self._plan.catalog.profile.stock).findings
+            findings = integrity.examine(db, stock=self._plan.catalog.app.stock).findings
             blamed = {finding.name for finding in findings}
             if any(_UNREADABLE in finding.detail for finding in findings):  # SQLite does not say of which table
                 blamed.update(d.name for d in definitions if d.type == "table" and _is_unreadable(db, d.name))
@@ -108,7 +108,7 @@ class Store:
             if obedient and name not in self.sound:
                 fields = self._plan.trees[name][0].fields if name in self._plan.hints.breaches else ()
                 untyped = [field.name for field in fields if field.writable]
-                sql = model.obedient(keep_not_null=self._plan.catalog.profile.stock, untyped=untyped)
+                sql = model.obedient(keep_not_null=self._plan.catalog.app.stock, untyped=untyped)
                 definition = Definition("table", name, name, sql)
             found += [definition, *model.indexes]
         return found + self._own

@@ -8,10 +8,10 @@ from maintd.errors import AttentionError
 from maintd.model import Definition
 from maintd.salvage import rtree
 from maintd.salvage.backup import Backup, read_records
+from maintd.salvage.context import Context
 from maintd.salvage.loader import Loader
 from maintd.salvage.plan import Plan
 from maintd.salvage.report import TableReport
-from maintd.salvage.site import Site
 from maintd.sqlite import fts, sqltext
 from maintd.sqlite.connection import Connection, literal, open_memory, open_throwaway, quote, rows, transaction
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
@@ -24,7 +24,7 @@ _AUTOMERGE = 2
 """The row of an FTS4 index's `stat` table that holds a setting."""
 
 
-def mend(plan: Plan, site: Site, loaders: list[Loader], backup: Backup) -> dict[str, TableReport]:
+def mend(plan: Plan, context: Context, loaders: list[Loader], backup: Backup) -> dict[str, TableReport]:
     """Returns the report of each table. One for a virtual table that was mended replaces those of its parts."""
     by_name = {loader.table.name: loader for loader in loaders}
     reports = {name: loader.report for name, loader in by_name.items()}
@@ -43,7 +43,7 @@ def mend(plan: Plan, site: Site, loaders: list[Loader], backup: Backup) -> dict[
     for index in plan.catalog.searches:
         parts = family(index.name, fts.SHADOWS[index.module])
         text = parts.pop("content", None)
-        if parts and (report := _Search(plan, site, index, parts, backup).mend(text, by_name)):
+        if parts and (report := _Search(plan, context, index, parts, backup).mend(text, by_name)):
             note(index.name, parts, report)
     return reports
 
@@ -53,8 +53,10 @@ def _whole(parts: Mapping[str, Loader]) -> bool:
 
 
 class _Search:
-    def __init__(self, plan: Plan, site: Site, index: SearchIndex, parts: dict[str, Loader], backup: Backup) -> None:
-        self._plan, self._site, self._db, self._backup = plan, site, site.store, backup
+    def __init__(
+        self, plan: Plan, context: Context, index: SearchIndex, parts: dict[str, Loader], backup: Backup
+    ) -> None:
+        self._plan, self._site, self._db, self._backup = plan, context, context.store, backup
         self._index, self._parts, self._name = index, parts, quote(index.name)
 
     def mend(self, text: Loader | None, loaders: Mapping[str, Loader]) -> TableReport | None:

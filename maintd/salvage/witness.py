@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from maintd.salvage.layout import ABSENT, Index, Table, comparable
+from maintd.salvage.record_layout import ABSENT, Index, Table, comparable
 from maintd.sqlite.connection import Connection, column, quote, rows, value
 from maintd.sqlite.pages.record import AFTER_ALL, INTEGER, Record, Value
 from maintd.sqlite.pages.survey import Survey

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from maintd import files
-from maintd.profiles.layout import Layout
+from maintd.apps.layout import Layout
+from maintd.base import files
 from maintd.search import parallel
+from maintd.search.reuse import transplant
 from maintd.search.staging import FORMAT_VERSION, shadow_table
-from maintd.search.transplant import transplant
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, column, quote, value
 from maintd.sqlite.fts import SearchIndex
@@ -33,11 +33,11 @@ def complete(copy: Visit, schema: Schema, donor: Path | None = None) -> None:
                 if name not in present:
                     define(writer, shadow_table(index, part, name))
     for index in empty:
-        if not (donor and index.derived and not index.hold and transplant(copy, index, donor)):
+        if not (donor and index.derived and not index.left_alone and transplant(copy, index, donor)):
             _fill(copy, index)
     if empty:
         with copy.db.slice() as writer:
-            layout.profile.end_backfill(writer)
+            layout.app.end_backfill(writer)
 
 
 def _add_triggers(writer: Connection, stored: Schema, wanted: Schema) -> None:

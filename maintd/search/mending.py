@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from maintd.profiles.layout import Layout
+from maintd.apps.layout import Layout
 from maintd.search.rebuild import rebuild
 from maintd.sqlite.connection import quote
 from maintd.sqlite.fts import SearchIndex, Source
@@ -24,7 +24,7 @@ def mend(visit: Visit, hurt: Collection[str]) -> None:
     layout = visit.layout()
     indexes = fitting(layout, hurt)
     with visit.db.read() as reader:
-        if layout.profile.backfill_pending(reader):
+        if layout.app.backfill_pending(reader):
             indexes += [index for index in layout.indexes if index.reproducible and index not in indexes]
     online = [_emptied(index) if index.switched_off else index for index in indexes if index.module == "fts5"]
     if online:

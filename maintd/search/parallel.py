@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from maintd import files, workfiles
+from maintd.base import files, workfiles
 from maintd.control import Control
 from maintd.sqlite import segments
 from maintd.sqlite.connection import Connection, among, attached, listed, open_scratch, quote, transaction, value

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
-from maintd import files, workfiles
+from maintd.apps.layout import Layout
+from maintd.base import files, workfiles
 from maintd.errors import DeferredError
-from maintd.profiles.layout import Layout
-from maintd.search import leftovers, notes, parallel
+from maintd.search import notes, parallel
 from maintd.search.scratch import ScratchIndex
 from maintd.search.staging import Staging
+from maintd.sqlite import leftovers
 from maintd.sqlite.connection import Connection, column, quote, rows, transaction, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, Schema, define
@@ -200,10 +201,10 @@ class _Rebuild:
                 # One trigger may feed two indexes.
                 if definition in self._layout.lost and not Schema.read(writer).counterpart(definition):
                     define(writer, definition)
-        self._layout.profile.end_backfill(writer)
+        self._layout.app.end_backfill(writer)
 
     def _holds(self, live: Connection) -> list[str | None]:
-        return [index.hold for index in self._layout.profile.indexes(self._layout.schema, live)]
+        return [index.left_alone for index in self._layout.app.indexes(self._layout.schema, live)]
 
     @staticmethod
     def _our_triggers(live: Connection) -> list[str]:

@@ -1,6 +1,5 @@
 """Which managed files this process may write to just now. Only the gate admits anybody."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,5 @@ def admitted(path: Path) -> Iterator[None]:
 
 
 def check(path: Path) -> None:
-    """Only a warning, since released programs may call the functions that write. Our tests make it an error."""
     if not _admitted[path]:
-        warnings.warn(f"A write went around the gate to {path}. Use maintd.gate.writing.", RuntimeWarning, stacklevel=3)
+        raise RuntimeError(f"A write went around the gate to {path}. Use maintd.gate.writing.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import apsw
 
-from maintd import files
+from maintd.base import files
 from maintd.sqlite import reserved, standins
 
 Connection = apsw.Connection

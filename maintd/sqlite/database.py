@@ -9,7 +9,7 @@ from pathlib import Path
 
 import apsw
 
-from maintd import files, mounts, units
+from maintd.base import files, mounts, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
 from maintd.sqlite import access, admission, holders, locks, raw

@@ -60,11 +60,6 @@ def classify(error: BaseException) -> Fault:
     return _BY_TYPE.get(type(error), Fault.OTHER)
 
 
-def is_passing(error: BaseException) -> bool:
-    """Whether the trouble lies around the database and says nothing about what is in it."""
-    return classify(error) in PASSING
-
-
 class Catching:
     """A block that swallows only these kinds of error. Afterwards it is true if it did, and prints as that error."""
 

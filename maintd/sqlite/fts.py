@@ -45,11 +45,11 @@ class SearchIndex:
     """None where the text exists nowhere else, as for a contentless index."""
     derived: bool = False
     """The source is the whole truth: the index may be left out of a backup, and any difference is damage."""
-    hold: str | None = None
+    left_alone: str | None = None
     """Why routine work leaves the index exactly as it is, and no check compares it with its source."""
     off_limits: bool = False
     """Never written to or searched: we lack its tokenizer, or the application has switched it off."""
-    foreign: str | None = None
+    unreproducible: str | None = None
     """Why its rows show that we could not make it again as the application would."""
     may_lack: str = "0"
     """SQL that is true of the `source` rows which the application may have left out."""
@@ -98,7 +98,7 @@ class SearchIndex:
     @property
     def reproducible(self) -> bool:
         """Whether a rebuild is sure to give what the application had: from a proven source, or from its own text."""
-        if self.off_limits or self.foreign or self.option("compress"):
+        if self.off_limits or self.unreproducible or self.option("compress"):
             return False
         return self.inline if self.module != "fts5" else self.rebuildable and (self.derived or self.inline)
 

@@ -24,7 +24,7 @@ _STRAY_SHARE = 0.1
 @dataclass
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
-    foreign: dict[str, str] = field(default_factory=dict)
+    unreproducible: dict[str, str] = field(default_factory=dict)
     """By table: why our SQLite cannot reproduce its key or one of its indexes. That is no damage."""
     breaches: list[str] = field(default_factory=list)
     """The tables with rows that break a constraint, as a migration or an import can leave them."""
@@ -136,7 +136,7 @@ class _Complaints:
         verdict = Verdict()
         for ordering in orderings.find(self._connection).values():
             if reason := self._against_judging(ordering):
-                verdict.foreign.setdefault(ordering.table, reason)
+                verdict.unreproducible.setdefault(ordering.table, reason)
                 del self.astray[ordering.name]
                 if ordering.partial and ordering.name in self._miscounted:
                     self._miscounted.remove(ordering.name)
@@ -154,7 +154,7 @@ class _Complaints:
         hurt = {name for name, finding in self.findings.items() if finding.rows_affected}
         found = [f for f in self.findings.values() if f.harm is not Harm.INDEX or self._indexes.get(f.name) not in hurt]
         verdict.findings = sorted(found, key=lambda finding: not finding.rows_affected)
-        verdict.breaches = [table for table in self._breaches if table not in verdict.foreign]
+        verdict.breaches = [table for table in self._breaches if table not in verdict.unreproducible]
         return verdict
 
     def _against_judging(self, ordering: Ordering) -> str | None:

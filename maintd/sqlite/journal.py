@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from maintd import mounts
+from maintd.base import mounts
 from maintd.sqlite import locks, raw
 
 

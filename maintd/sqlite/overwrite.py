@@ -9,7 +9,7 @@ from pathlib import Path
 
 import apsw
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.errors import BusyError
 from maintd.sqlite import access, admission, locks, raw

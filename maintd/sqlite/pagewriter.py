@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from maintd import files
+from maintd.base import files
 from maintd.sqlite import raw
 from maintd.sqlite.pages import btree
 from maintd.sqlite.pages.image import LOCK_BYTE

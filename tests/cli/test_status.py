@@ -4,7 +4,8 @@ from freezegun import freeze_time
 from time_machine import travel
 
 from maintd import config, report
-from maintd.model import Status, now
+from maintd.base.clock import now
+from maintd.model import Status
 from tests.support import app, managed, runs, stores, wounds
 from tests.support.cli import maintd
 

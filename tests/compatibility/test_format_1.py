@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from maintd import state
-from maintd.backups.container import Manifest
 from maintd.config import load
 from maintd.config.settings import ExpireRule
 from maintd.errors import UsageError
+from maintd.repository.container import Manifest
 from tests.support import app, stores
 from tests.support.cli import maintd
 from tests.support.managed import DAY

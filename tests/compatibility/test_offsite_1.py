@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from maintd import runner
-from maintd.backups import catalog, offsite
 from maintd.config.settings import BackupSettings
 from maintd.control import Control
 from maintd.errors import MaintdError
+from maintd.repository import catalog, offsite
 from tests.support import app, remotes, tools
 from tests.support.cli import maintd
 

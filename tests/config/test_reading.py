@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from maintd.base.units import DAY
 from maintd.config import display, load
 from maintd.config.settings import ExpireRule, Target
 from maintd.errors import UsageError
-from maintd.units import DAY
 
 PUBLIC_KEY = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
 

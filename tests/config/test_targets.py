@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from maintd.base.units import DAY
 from maintd.config import load
 from maintd.errors import UsageError
-from maintd.units import DAY
 
 
 def touch(path):

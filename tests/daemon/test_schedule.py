@@ -8,12 +8,13 @@ import pytest
 from apscheduler.schedulers.background import BackgroundScheduler
 from freezegun import freeze_time
 
+from maintd.base.clock import now
 from maintd.config.settings import Schedule
 from maintd.daemon import schedule
 from maintd.daemon.trigger import CronTrigger
 from maintd.errors import Exit
-from maintd.model import JOBS, Status, now
-from maintd.report.standing import Standing
+from maintd.model import JOBS, Status
+from maintd.report.status import DatabaseStatus
 from tests.support import runs
 
 BERLIN = "Europe/Berlin"
@@ -24,18 +25,18 @@ class Machine:
 
     def __init__(self, clock, **settings):
         self.clock, self.settings = clock, Schedule(**{"timezone": BERLIN} | settings)
-        self.standing = Standing(database="hermes", path="", first_seen_at=now(), seen_at=now())
+        self.db_status = DatabaseStatus(database="hermes", path="", first_seen_at=now(), seen_at=now())
         self.results, self.started = {}, []
 
     def tick(self):
-        schedule.begin(self.standing, now())
-        while work := schedule.due(self.settings, self.standing, now()):
+        schedule.begin(self.db_status, now())
+        while work := schedule.due(self.settings, self.db_status, now()):
             local = now().astimezone(ZoneInfo(self.settings.timezone))
             self.started.append((f"{local:%a %d %H:%M}", work.reason if work.reason != "retry" else work.jobs))
             names = [*work.jobs, *(["offsite"] if "backup" in work.jobs and "offsite" in self.results else [])]
             run = runs.run(*(self.results.get(name, runs.job(name)) for name in names))
-            self.standing.absorb(run, incident_open=False)
-            schedule.settle(self.standing, work, run, now())
+            self.db_status.absorb(run, incident_open=False)
+            schedule.settle(self.db_status, work, run, now())
 
     def run_for(self, **span):
         self.started.clear()
@@ -130,7 +131,7 @@ def test_a_failed_backup_is_retried_ever_more_slowly_until_it_works(clock):
     assert times == ["12:00", "12:05", "12:25", "13:45", "19:05"]
     machine.results.clear()
     assert machine.run_for(hours=7) == [("Sat 06 01:05", ("backup",))]
-    assert machine.standing.retries == {}
+    assert machine.db_status.retries == {}
 
 
 def test_a_deferred_vacuum_gets_a_few_more_tries_and_a_deferred_prune_none(clock):
@@ -150,10 +151,10 @@ def test_work_stopped_by_damage_waits_for_health_and_prunes_behind_a_backup(cloc
     machine = Machine(clock)
     machine.tick()
     run = runs.run(runs.job("check", Status.FAILED, Exit.ATTENTION), diagnosis=runs.diagnosis("table", quick=False))
-    machine.standing.absorb(run, incident_open=True)
-    schedule.settle(machine.standing, schedule.Work("maintain", JOBS), run, now())
+    machine.db_status.absorb(run, incident_open=True)
+    schedule.settle(machine.db_status, schedule.Work("maintain", JOBS), run, now())
     assert machine.run_for(hours=2) == []
-    machine.standing.absorb(runs.probe(), incident_open=False)
+    machine.db_status.absorb(runs.probe(), incident_open=False)
     assert [reason for _, reason in machine.run_for(hours=1)] == [JOBS]
 
 
@@ -161,7 +162,7 @@ def test_a_run_by_hand_makes_the_retry_needless(clock):
     machine = Machine(clock)
     machine.results["backup"] = runs.job("backup", Status.DEFERRED, Exit.BUSY)
     machine.run_for(minutes=2)
-    machine.standing.absorb(runs.run(runs.job("backup")), incident_open=False)
+    machine.db_status.absorb(runs.run(runs.job("backup")), incident_open=False)
     assert machine.run_for(hours=1) == []
 
 
@@ -171,13 +172,13 @@ def test_a_run_by_hand_makes_the_retry_needless(clock):
 )
 def test_the_scrub_comes_monthly_and_again_only_if_it_was_cut_short(clock, exit_code, figures, runs_in_all):
     settings = Schedule(backup=None, maintain=None, timezone="UTC")
-    standing, started = Machine(clock).standing, []
-    schedule.begin(standing, now())
+    db_status, started = Machine(clock).db_status, []
+    schedule.begin(db_status, now())
     for _ in range(40 * 24):
-        if work := schedule.due(settings, standing, now()):
+        if work := schedule.due(settings, db_status, now()):
             started.append((f"{now():%m-%d %H}", work))
             result = runs.job("verify", Status.FAILED if exit_code else Status.OK, exit_code, **figures)
-            schedule.settle(standing, work, runs.run(result), now())
+            schedule.settle(db_status, work, runs.run(result), now())
         clock.tick(3600)
     assert started[0] == ("07-01 00", schedule.VERIFY) and len(started) == runs_in_all
-    assert "backup" not in standing.slots
+    assert "backup" not in db_status.slots

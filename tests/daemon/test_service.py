@@ -11,8 +11,10 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from maintd import config, files
-from maintd.model import JOBS, now
+from maintd import config
+from maintd.base import files
+from maintd.base.clock import now
+from maintd.model import JOBS
 from maintd.report import history
 from tests.support import app, stores
 from tests.support.cli import maintd
@@ -26,7 +28,7 @@ BACKUPS_ONLY = "schedule = { probe = '200ms', backup = '@yearly', maintain = 'ne
 def served(**slots):
     """As if a daemon had last served those slots at those times."""
     for target in config.load().targets:
-        history.update(target, lambda standing: standing.slots.update(slots))
+        history.update(target, lambda db_status: db_status.slots.update(slots))
 
 
 def held_lock(store):
@@ -63,7 +65,7 @@ def test_a_first_start_backs_up_once_and_then_idles_small(store, configure):
 
         with Daemon() as daemon:
             (target,), started = config.load().targets, now()
-            wait_for(lambda: history.standing(target).seen_at > started + timedelta(seconds=1))
+            wait_for(lambda: history.db_status(target).seen_at > started + timedelta(seconds=1))
         assert daemon.events("work.started") == []
 
 
@@ -74,7 +76,7 @@ def test_the_weekly_run_starts_on_sunday_beside_a_live_hermes(store, configure):
     served(backup=sunday - timedelta(days=1), maintain=sunday - timedelta(days=1))
     almost = (sunday - timedelta(seconds=4)).isoformat()
     source = f"""if True:
-        import freezegun, maintd.cli.service, maintd.daemon.service
+        import freezegun, maintd.cli.service, maintd.daemon.main
         freezegun.configure(default_ignore_list=[])
         freezegun.freeze_time({almost!r}, tick=True).start()
         maintd.cli.main()
@@ -194,7 +196,7 @@ def test_a_database_lost_while_the_daemon_was_down_is_reported(store):
 def test_probes_and_pings_go_on_after_the_clock_steps_back(store, configure, tmp_path):
     configure(QUIET)
     source = """if True:
-        import signal, freezegun, maintd.cli.service, maintd.daemon.service as service, time, types
+        import signal, freezegun, maintd.cli.service, maintd.daemon.main as service, time, types
         from datetime import timedelta
         real = types.SimpleNamespace(monotonic=time.monotonic, sleep=time.sleep)
         freezegun.configure(default_ignore_list=["threading", "queue"])
@@ -214,7 +216,7 @@ def test_probes_and_pings_go_on_after_the_clock_steps_back(store, configure, tmp
             assert daemon.wait_for("daemon.clock_moved")["by_s"] == pytest.approx(-86_400, abs=60)
             assert [systemd.recv(1000) for _ in range(30)][-1] == b"WATCHDOG=1"
             (target,) = config.load().targets
-            wait_for(lambda: history.standing(target).diagnosis.checked_at < now() - timedelta(hours=12))
+            wait_for(lambda: history.db_status(target).diagnosis.checked_at < now() - timedelta(hours=12))
 
 
 @pytest.mark.parametrize(

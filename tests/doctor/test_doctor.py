@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from maintd import files, runner
+from maintd import runner
+from maintd.base import files
 from maintd.control import Control
-from maintd.doctor import machine
+from maintd.doctor import system
 from maintd.doctor.examine import examine
 from maintd.sqlite.connection import LIBRARY_VERSION
 from tests.support import managed, stores
@@ -21,7 +22,7 @@ def store(make_store):
 @pytest.fixture
 def advice(store, make_target):
     def look(check, expect=0):
-        run = runner.attend(make_target(store), Control(), "doctor", examine)
+        run = runner.run(make_target(store), Control(), "doctor", examine)
         assert run.exit_code == expect, run.jobs
         found = run.jobs[0].figures["advice"]
         assert all(item["remedy"] for item in found if item["level"] != "ok")
@@ -59,7 +60,7 @@ def test_a_pinned_and_a_huge_wal(store, advice, monkeypatch):
         assert f"pid {app.pid}) keeps a read open" in advice("wal")[0][1]
         app.sql("COMMIT")
         assert advice("wal")[0][0] == "ok"
-        monkeypatch.setattr(machine, "HUGE_WAL_BYTES", 100)
+        monkeypatch.setattr(system, "HUGE_WAL_BYTES", 100)
         assert advice("wal")[0][0] == "warning"
 
 
@@ -76,20 +77,20 @@ def test_modes_and_space(store, advice, monkeypatch):
 def test_a_folder_of_another_owner(store):
     os.chown(store, 4242, 4242)
     store.parent.chmod(0o700)
-    assert "chown 4242" in next(machine.of_ownership(store)).remedy
+    assert "chown 4242" in next(system.of_ownership(store)).remedy
 
 
 def test_wal_on_a_shared_filesystem(tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text("a / ext4 rw 0 0\nb /my\\040share nfs4 rw 0 0\nc /my\\040share/disk xfs rw 0 0\n")
-    monkeypatch.setattr(machine, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(system, "MOUNTS", tmp_path / "mounts")
     cases = [("/my share/a.db", True), ("/my share/a.db", False), ("/my share/disk/a.db", True), ("/my shares/a", True)]
-    assert [next(machine.of_filesystem(Path(p), wal)).level for p, wal in cases] == ["warning", "ok", "ok", "ok"]
+    assert [next(system.of_filesystem(Path(p), wal)).level for p, wal in cases] == ["warning", "ok", "ok", "ok"]
 
 
 def test_which_versions_have_the_wal_reset_bug():
     versions = (3_040_001, 3_044_005, 3_044_006, 3_045_000, 3_050_007, 3_051_002, 3_051_003, LIBRARY_VERSION)
-    assert [v for v in versions if list(machine.of_library(v, True))] == [3_040_001, 3_044_005, 3_045_000, 3_051_002]
-    assert not list(machine.of_library(3_040_001, False))
+    assert [v for v in versions if list(system.of_library(v, True))] == [3_040_001, 3_044_005, 3_045_000, 3_051_002]
+    assert not list(system.of_library(3_040_001, False))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import subprocess
 import apsw
 import pytest
 
-from maintd.backups import catalog
 from maintd.config.settings import BackupSettings
+from maintd.repository import catalog
 from tests.support import app, managed, stores, tools
 from tests.support.app import App
 from tests.support.cli import maintd

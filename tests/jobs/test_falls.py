@@ -9,12 +9,13 @@ from functools import partial
 import pytest
 from freezegun import freeze_time
 
-from maintd import files, report, state
-from maintd.backups import catalog, pins, sources, timeline
+from maintd import report, state
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, PruneSettings, Schedule
 from maintd.errors import NoSpaceError
-from maintd.model import now
 from maintd.report import alerts, history
+from maintd.repository import catalog, pins, sources, timeline
 from maintd.restore.accepting import accept
 from maintd.restore.store import restore
 from maintd.state import Incident
@@ -55,7 +56,7 @@ def reset(target):
 
 
 def kinds(target):
-    return [key.partition(":")[0] for key in history.standing(target).problems]
+    return [key.partition(":")[0] for key in history.db_status(target).problems]
 
 
 def test_the_backup_before_stays_here_and_off_site_until_accept(notes, tmp_path, monkeypatch):
@@ -82,9 +83,9 @@ def test_each_deletion_is_told_once(notes, monkeypatch):
     vanished(notes, "DELETE FROM notes")
     with freeze_time(now() + timedelta(days=3)):
         report.publish(notes, None)
-    assert len(history.standing(notes).outbox) == 1
+    assert len(history.db_status(notes).outbox) == 1
     vanished(notes, "DELETE FROM work")
-    assert [alert.title.partition(": ")[2] for alert in history.standing(notes).outbox] == ["rows have vanished"] * 2
+    assert [alert.title.partition(": ")[2] for alert in history.db_status(notes).outbox] == ["rows have vanished"] * 2
 
 
 def test_half_a_table_a_small_table_and_a_queue_are_no_news(notes):
@@ -223,7 +224,7 @@ def test_stored_marks_still_read(notes):
     pin = '{"falls":[{"table":"t","before":1000,"after":1}],"seen_at":"2026-12-27T12:00:00Z","incident":false}'
     backup.path.with_name(f"{backup.path.name}.pin").write_text(pin)
     backup.path.with_name(f"{backup.path.name}.gone").write_text('{"t":7}')
-    assert pins.deletions(notes)[backup.path.name].falls == [pins.Fall("t", 1000, 1)]
+    assert pins.deletions(notes)[backup.path.name].falls == [pins.RowLoss("t", 1000, 1)]
     assert pins.expected(notes, backup) == {"t": 7}
     backup.path.with_name(f"{backup.path.name}.pin").write_bytes(bytes(9))
     assert pins.reason(notes, backup.path.name) == "before deletion"

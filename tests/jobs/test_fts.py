@@ -85,7 +85,7 @@ def test_states_that_hermes_makes_on_purpose_are_left_alone(make_store, make_tar
 
 @pytest.mark.parametrize(("job", "lock"), [("fts", "fts_rebuild"), ("fts", "repair"), ("prune", "auto-maintenance")])
 def test_hermes_lock_files_are_honoured(store, make_target, monkeypatch, job, lock):
-    monkeypatch.setattr("maintd.profiles.hermes.locks.PATIENCE_S", 0.1)
+    monkeypatch.setattr("maintd.apps.hermes.locks.PATIENCE_S", 0.1)
     before = shadows(store)
     with store.with_name(f"state.db.{lock}.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -6,10 +6,10 @@ import pytest
 from freezegun import freeze_time
 
 from maintd import state
-from maintd.backups import catalog, container
 from maintd.config.settings import BackupSettings, PruneSettings
 from maintd.control import Control
 from maintd.jobs import clock
+from maintd.repository import catalog, container
 from maintd.state import ClockReading
 from tests.support import app, managed, stores
 from tests.support.app import App

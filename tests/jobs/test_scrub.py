@@ -7,15 +7,16 @@ from dataclasses import replace
 import pytest
 
 from maintd import runner
-from maintd.backups import catalog, container, offsite_points, timeline
-from maintd.backups.offsite_ledger import Ledger
 from maintd.config.settings import BackupSettings, ExpireRule, Schedule
 from maintd.control import Control
 from maintd.daemon.child import Child
 from maintd.daemon.schedule import VERIFY
 from maintd.errors import BadCopyError
-from maintd.jobs import capture, scrub
+from maintd.jobs import capture
+from maintd.jobs import verify as scrub
 from maintd.report import history
+from maintd.repository import catalog, container, offsite_points, timeline
+from maintd.repository.offsite_ledger import Ledger
 from maintd.restore import origins
 from tests.support import app, managed, remotes
 from tests.support.cli import maintd
@@ -69,7 +70,7 @@ def rot(*files):
 
 
 def problems(target):
-    return history.standing(target).problems
+    return history.db_status(target).problems
 
 
 def test_what_rots_here_is_healed_from_off_site(notes):
@@ -95,7 +96,7 @@ def test_what_rots_or_goes_off_site_is_sent_again_by_the_daemon(notes, far):
 
     (result,) = Child(notes, VERIFY).result().jobs
     assert len(result.figures["healed_offsite"]) == 3 and "drill" in result.figures
-    assert problems(notes) == [] and history.standing(notes).jobs["verify"].last_ok_at
+    assert problems(notes) == [] and history.db_status(notes).jobs["verify"].last_ok_at
     assert verify(notes).figures["offsite_read"] == 3
 
 

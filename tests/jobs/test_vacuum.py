@@ -121,7 +121,7 @@ def test_no_vacuum_is_written_to_a_wal_that_a_reader_pins(bloated, make_target):
 
 
 def test_the_rebuild_keeps_the_free_list_short(store, make_target, monkeypatch):
-    monkeypatch.setattr("maintd.search.leftovers.LONGEST_FREE_LIST", 50)
+    monkeypatch.setattr("maintd.sqlite.leftovers.LONGEST_FREE_LIST", 50)
     managed.run(make_target(store), "vacuum")
     managed.run(make_target(store), "fts")
     assert 0 < free_pages(store) < 100

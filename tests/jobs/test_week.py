@@ -93,7 +93,7 @@ def test_without_room_for_the_check_nothing_is_merged(week, monkeypatch):
     def no_room(*args):
         raise NoSpaceError("There is no room.", "Free some.")
 
-    monkeypatch.setattr("maintd.backups.snapshot.copy_pages", no_room)
+    monkeypatch.setattr("maintd.copying.copy_pages", no_room)
     assert managed.run(week)["fts"].figures["rebuilt"] == INDEXES
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from maintd.backups import catalog
+from maintd.repository import catalog
 from tests.support import app
 from tests.support.situations import NOTES, Container, more_notes
 

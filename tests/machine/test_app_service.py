@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from maintd import app_service, state
+from maintd.base.clock import now
 from maintd.doctor import service
-from maintd.model import now
 from maintd.report import history
 from maintd.report.problems import find
 from maintd.restore import store as restoring
@@ -110,7 +110,7 @@ def test_an_application_that_does_not_start_again_fails_the_run_and_stays_in_sta
     target = make_target(notes, stop_command=("true",), start_command=("test", "-e", str(mended)))
 
     def problems():
-        return [problem.detail for problem in find(target, history.standing(target), now()) if problem.job == "start"]
+        return [problem.detail for problem in find(target, history.db_status(target), now()) if problem.job == "start"]
 
     managed.run(target, "backup")
     assert restore(target, expect=1).status == "ok"

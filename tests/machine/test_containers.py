@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from maintd.backups import catalog
 from maintd.control import Control
 from maintd.errors import AttentionError
+from maintd.repository import catalog
 from maintd.sqlite import holders, raw
 from maintd.sqlite.admission import admitted
 from maintd.sqlite.database import Database

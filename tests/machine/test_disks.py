@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import pytest
 
-from maintd import files
-from maintd.backups import catalog
+from maintd.base import files
 from maintd.config.settings import BackupSettings
+from maintd.repository import catalog
 from maintd.restore import store as restoring
 from maintd.sqlite import access, raw
 from tests.support import app, managed, tools

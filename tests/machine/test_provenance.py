@@ -3,8 +3,8 @@
 import shutil
 import socket
 
-from maintd.backups import catalog
 from maintd.config.settings import BackupSettings
+from maintd.repository import catalog
 from maintd.sqlite import raw
 from tests.support import managed
 

@@ -1,7 +1,7 @@
 """rclone takes any flag from the environment."""
 
-from maintd.backups.rclone import Remote
 from maintd.control import Control
+from maintd.repository.rclone import Remote
 from tests.support import tools
 
 HABITS = {

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from maintd import mounts
+from maintd.base import mounts
 from maintd.control import Control
 from maintd.errors import AttentionError
 from maintd.sqlite import holders, raw

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.model import Marks
+from maintd.model import Counters
 from maintd.points import Capturer, PointLog, append, materialise
 
 APPLICATION = [sys.executable, Path(__file__).with_name("application.py")]
@@ -35,7 +35,7 @@ def keep_capturing(log, seed, by_trail):
     capturer = Capturer(log, control, max_stall_s=60, audit_s=rng.choice((0.05, 600)))
     while True:
         try:
-            captured = capturer.capture(lambda reader: Marks())
+            captured = capturer.capture(lambda reader: Counters())
         except BusyError:
             continue
         by_trail.value += bool(captured.stored_bytes and not captured.swept)
@@ -81,7 +81,7 @@ def race(log, seed, steps, figures):
 def run(folder, seed, steps):
     log, control, figures = PointLog(folder / "points", folder / "app.db"), Control(), Counter(runs=1, steps=steps)
     committed = race(log, seed, steps, figures)
-    Capturer(log, control, max_stall_s=60).capture(lambda reader: Marks())
+    Capturer(log, control, max_stall_s=60).capture(lambda reader: Counters())
     assert not any(log.verify(control).values())
     at, out = 0, folder / "out.db"
     with subprocess.Popen([*APPLICATION, "judge"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as judge:

@@ -3,7 +3,7 @@
 import itertools
 
 from maintd.control import Control
-from maintd.model import Marks
+from maintd.model import Counters
 from maintd.points import Capturer, PointLog, materialise
 from tests.support.app import PROGRAMS, App
 
@@ -44,7 +44,7 @@ class Scene:
 
     def capture(self, statements="", **options):
         self.app.script(statements)
-        return self.capturer.capture(lambda reader: Marks(), **options)
+        return self.capturer.capture(lambda reader: Counters(), **options)
 
     def materialise(self, point):
         out = self.path.with_name(f"out-{next(_serials)}.db")

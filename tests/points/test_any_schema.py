@@ -8,7 +8,7 @@ import pytest
 
 from maintd import runner
 from maintd.control import Control
-from maintd.restore import diff
+from maintd.past import diff
 from maintd.restore.undelete import undelete
 from tests.schemas.generate import generate
 from tests.schemas.observe import complaints, observe

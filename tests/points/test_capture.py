@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from maintd.errors import AttentionError, DeferredError
-from maintd.model import Marks
+from maintd.model import Counters
 from maintd.points import UnwrittenChangeError, capture, describe
 from maintd.sqlite.connection import value
 from maintd.sqlite.database import Database
@@ -68,7 +68,7 @@ def test_a_wal_that_came_and_went_between_two_captures(scene):
     for row in (1, 900):
         scene.app.python("db.close()")
         app.script(scene.path, f"DELETE FROM notes WHERE id = {row}")
-        point = scene.capturer.capture(lambda reader: Marks()).point
+        point = scene.capturer.capture(lambda reader: Counters()).point
         scene.app.python("db = application.connect(path)")
         assert scene.restored(point) == digest(scene.app)
 
@@ -113,7 +113,7 @@ def test_damage_stores_nothing(blank, harm, mode):
     HARMS[harm](blank)
     for _ in ("this process", "a new one"):
         with pytest.raises(AttentionError):
-            blank.capturer.capture(lambda reader: Marks())
+            blank.capturer.capture(lambda reader: Counters())
         blank.restart()
     assert blank.stored() == stored
 
@@ -139,7 +139,7 @@ def test_the_audit_finds_it_while_the_application_writes(scene):
 def test_the_judge_sees_the_points_state_and_may_veto_it(scene):
     def judge(reader):
         scene.app.script("INSERT INTO tags VALUES ('late')")
-        return Marks(sequences={"tags": value(reader, "SELECT count(*) FROM tags")})
+        return Counters(sequences={"tags": value(reader, "SELECT count(*) FROM tags")})
 
     def veto(reader):
         raise AttentionError("History went missing.")

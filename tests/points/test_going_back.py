@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 
-from maintd.backups import timeline
 from maintd.control import Control
 from maintd.daemon import overview
 from maintd.daemon.presence import Presence
 from maintd.errors import AttentionError
 from maintd.jobs.capture import Recorder
-from maintd.restore import store
+from maintd.repository import timeline
+from maintd.restore import accepting, store
 from tests.support import managed, stores
 from tests.support.app import App, script, sql, value
 from tests.support.cli import maintd
@@ -145,7 +145,7 @@ def test_a_wipe_holds_captures_even_without_the_state_folder_until_a_person_deci
         restore(notes)
         assert stores.contents(notes.path) == truth
     else:
-        managed.attend(notes, partial(store.accept, yes=True))
+        managed.attend(notes, partial(accepting.accept, yes=True))
     capture(notes, ADD)
     assert count_points(notes) == 2
 

@@ -10,16 +10,16 @@ import psutil
 import pytest
 from freezegun import freeze_time
 
-from maintd.backups import lag, offsite_points, proof, timeline
+from maintd.base.clock import now
 from maintd.config.settings import BackupSettings
 from maintd.control import Control
 from maintd.daemon import overview, worker
 from maintd.daemon.presence import Presence
 from maintd.errors import DeferredError
 from maintd.jobs.capture import Recorder
-from maintd.model import now
 from maintd.points import append, describe
 from maintd.report import history, metrics
+from maintd.repository import lag, offsite_points, proof, timeline
 from tests.support import managed, remotes, stores
 from tests.support.app import App, script, sql
 from tests.support.cli import maintd
@@ -137,7 +137,7 @@ def test_a_remote_that_is_down_is_told_of_and_caught_up_with(sending, tmp_path):
         managed.check(sending, quick=True)
     behind = {
         tuple(labels): value
-        for name, labels, value in metrics._samples(history.standing(sending))
+        for name, labels, value in metrics._samples(history.db_status(sending))
         if name == "points_behind_seconds"
     }
     assert behind["offsite",] > behind["local",] > 1_000

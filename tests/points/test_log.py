@@ -8,9 +8,10 @@ from datetime import timedelta
 import pytest
 from freezegun import freeze_time
 
-from maintd import files, units
+from maintd.base import files, units
+from maintd.base.clock import now
 from maintd.errors import BadCopyError, MaintdError, NoSpaceError, UsageError
-from maintd.model import Marks, now
+from maintd.model import Counters
 from maintd.points import Capturer, PointLog, append, frames
 from tests.points.support import Scene, digest
 
@@ -171,7 +172,7 @@ def test_whose_chains_they_are(scene, tmp_path):
     shutil.copy(scene.path, moved)
     ours, theirs = replace(scene.log, shared=True), PointLog(scene.log.folder, moved, shared=True)
     for _ in range(2):
-        Capturer(theirs, scene.control, max_stall_s=9).capture(lambda reader: Marks(), new_base=True)
+        Capturer(theirs, scene.control, max_stall_s=9).capture(lambda reader: Counters(), new_base=True)
     assert len(theirs.expire(0, 0, scene.control)) == 1
     assert len(ours.chains()) == len(theirs.chains()) == 1 and ours.chains() != theirs.chains()
 

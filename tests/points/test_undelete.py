@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from maintd import runner
-from maintd.backups import timeline
 from maintd.config.settings import PruneSettings
 from maintd.control import Control
+from maintd.past import diff
 from maintd.points import append
-from maintd.restore import diff
+from maintd.repository import timeline
 from maintd.restore.undelete import undelete as undeleting
 from tests.support import managed, stores
 from tests.support.app import App, LiveWriter, script, sql, value

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from freezegun import freeze_time
 
-from maintd import files, runner, state
-from maintd.backups import catalog, raw_copies
+from maintd import runner, state
+from maintd.base import files
+from maintd.base.clock import now
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
-from maintd.model import now
+from maintd.repository import catalog, raw_copies
 from tests.support import app, managed, stores, wounds
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd

@@ -1,6 +1,6 @@
 import pytest
 
-from maintd import files
+from maintd.base import files
 from maintd.report import history, publisher
 
 

@@ -7,11 +7,12 @@ from freezegun import freeze_time
 from structlog.testing import capture_logs
 
 from maintd import report
+from maintd.base.clock import now
 from maintd.config.settings import AlertSettings, Schedule
 from maintd.errors import Exit
-from maintd.model import Status, now
+from maintd.model import Status
 from maintd.report import alerts, delivery, history, publisher
-from maintd.report.standing import Measures
+from maintd.report.status import Measures
 from tests.support import runs
 from tests.support.receiver import SECRET, Receiver, free_port
 
@@ -44,13 +45,13 @@ def told(alerted, clock, monkeypatch):
 
     def publish(*published, after=timedelta(minutes=1), **settings):
         target = alerted("json://unused", **settings)
-        history.update(target, lambda standing: standing.outbox.clear())
+        history.update(target, lambda db_status: db_status.outbox.clear())
         for run in published:
             clock.tick(after)
             if run:
                 run.started_at = now()
             report.publish(target, run)
-        return [alert.title.partition(": ")[2] for alert in history.standing(target).outbox]
+        return [alert.title.partition(": ")[2] for alert in history.db_status(target).outbox]
 
     return publish
 
@@ -91,7 +92,7 @@ def test_a_crash_is_over_once_a_run_ends(told):
 def test_a_mistyped_path_alerts_nobody(alerted, receiver):
     target = replace(alerted(receiver.url), ad_hoc=True)
     report.publish(target, runs.run(runs.job("check", Status.FAILED, Exit.USAGE)))
-    assert receiver.alerts == history.standings(target.state_home) == []
+    assert receiver.alerts == history.db_statuses(target.state_home) == []
 
 
 def test_a_job_deferred_for_weeks(told):
@@ -138,7 +139,7 @@ def test_a_failed_delivery_is_retried_in_order_and_only_where_it_failed(alerted,
         clock.tick(120)
         report.publish(target, None)
     assert receiver.titles == flaky.titles == ["the database is damaged", "all clear"]
-    assert history.standing(target).outbox == []
+    assert history.db_status(target).outbox == []
     assert "alert.failed" in str(logs) and SECRET not in str(logs)
     assert SECRET.encode() not in history.file_in(target.state_home).read_bytes()
 

@@ -8,8 +8,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from maintd import report, state
+from maintd.base.clock import now
 from maintd.errors import Exit, UsageError
-from maintd.model import Health, Status, now
+from maintd.model import Health, Status
 from maintd.report import history
 from tests.support import app, runs
 
@@ -46,10 +47,10 @@ def test_a_probe_does_not_overrule_a_full_check(target):
     state.save(target, state.Record(incident=state.Incident(now())))
     report.publish(target, runs.run(diagnosis=runs.diagnosis("table", quick=False)))
     report.publish(target, runs.probe())
-    assert history.standing(target).diagnosis.health is Health.DAMAGED
+    assert history.db_status(target).diagnosis.health is Health.DAMAGED
     state.save(target, state.Record())
     report.publish(target, runs.probe())
-    assert history.standing(target).diagnosis.healthy
+    assert history.db_status(target).diagnosis.healthy
 
 
 def test_a_busy_database_does_not_push_out_a_quiet_one(target, monkeypatch):
@@ -111,5 +112,5 @@ def test_a_history_of_the_first_format_still_opens(make_target):
     )
     probe, run = kept(target)
     assert (probe.diagnosis.health, run.jobs[0].figures) == (Health.DAMAGED, {"size_bytes": 516930})
-    standing = history.standing(target)
-    assert standing.unhealthy and len(standing.outbox) == 1 and list(standing.retries) == ["vacuum"]
+    db_status = history.db_status(target)
+    assert db_status.unhealthy and len(db_status.outbox) == 1 and list(db_status.retries) == ["vacuum"]

@@ -9,8 +9,9 @@ from freezegun import freeze_time
 from prometheus_client.parser import text_string_to_metric_families
 
 from maintd import report
+from maintd.base.clock import now
 from maintd.config.settings import MetricsSettings
-from maintd.model import Status, now
+from maintd.model import Status
 from maintd.report import metrics
 from tests.support import runs, tools
 

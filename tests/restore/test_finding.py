@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from maintd import runner
-from maintd.backups import catalog
 from maintd.config.settings import BackupSettings
 from maintd.control import Control
-from maintd.restore import finding
+from maintd.past import finding
+from maintd.repository import catalog
 from tests.support import managed, points, remotes
 from tests.support.app import App, script, sql
 from tests.support.cli import in_terminal, maintd

@@ -157,7 +157,7 @@ def test_the_service_is_started_again_even_after_maintd_was_killed(store, backed
     target = make_target(store, service="hermes-gateway")
     if (child := os.fork()) == 0:
         die = At("writing the store back", lambda: os._exit(9))
-        runner.attend(target, die, "restore", lambda visit: restore.restore(visit, None, None, yes=True))
+        runner.run(target, die, "restore", lambda visit: restore.restore(visit, None, None, yes=True))
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
     assert service.verbs[-1] == "stop"

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from maintd.backups import catalog, container
 from maintd.config.settings import ExpireRule
 from maintd.control import Control
+from maintd.repository import catalog, container
 from maintd.restore import sessions
 from tests.support import managed, stores
 from tests.support.app import App

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from maintd.backups import catalog
+from maintd.repository import catalog
 from maintd.restore import sessions
 from tests.support import app, managed, points, stores
 from tests.support.app import App, LiveWriter
@@ -135,7 +135,7 @@ class Dying(Control):
             self.left or os.kill(os.getpid(), 9)
 
 pacer.WORK_S = 0
-runner.attend(load(None).targets[0], Dying(), "restore", lambda visit: restore_session(visit, "old", None))
+runner.run(load(None).targets[0], Dying(), "restore", lambda visit: restore_session(visit, "old", None))
 """
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from maintd.backups import catalog
 from maintd.config.settings import BackupSettings
+from maintd.repository import catalog
 from tests.support import app, managed, points, remotes, stores
 from tests.support.app import App
 from tests.support.cli import in_terminal, maintd

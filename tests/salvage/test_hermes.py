@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from maintd.apps.hermes.recovery import REBUILT_MARK
 from maintd.errors import AttentionError
-from maintd.profiles.hermes.recovery import REBUILT_MARK
 from maintd.sqlite import raw
 from tests.salvage import bench
 from tests.support import app, stores

@@ -107,7 +107,7 @@ class _Play:
 
     def restore_to(self):
         copy = self.folder / "restored.db"
-        run = self.maintd(runner.attend, "restore-to", partial(store.restore, backup=None, to=copy, yes=False))
+        run = self.maintd(runner.run, "restore-to", partial(store.restore, backup=None, to=copy, yes=False))
         if run.exit_code:
             raise WrongError("a verified backup does not restore", _summary(run))
         judge.require_same(self.app, self.original, self.look(copy))
@@ -135,7 +135,7 @@ class _Play:
         self.app.work(self.path, 1)
         before = self.folder / "before-restore.db"
         shutil.copy(self.path, before)
-        run = self.maintd(runner.attend, "restore", partial(store.restore, backup=None, to=None, yes=True))
+        run = self.maintd(runner.run, "restore", partial(store.restore, backup=None, to=None, yes=True))
         self.require(self.look(before) if run.exit_code else self.original, self.look())
         return _outcome(run)
 
@@ -152,7 +152,7 @@ class _Play:
         return DONE
 
     def repair(self):
-        run = self.maintd(runner.attend, "repair", partial(ladder.climb, options=ladder.Options(allow_loss=True)))
+        run = self.maintd(runner.run, "repair", partial(ladder.climb, options=ladder.Options(allow_loss=True)))
         job = run.jobs[0]
         if run.exit_code not in (0, 1, 3):
             raise WrongError(f"exit {run.exit_code} on an idle file", job.summary)

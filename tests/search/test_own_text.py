@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from maintd.profiles.layout import Layout
+from maintd.apps.layout import Layout
 from maintd.sqlite.connection import open_writer, transaction
 from maintd.sqlite.edits import Editor
 from maintd.sqlite.relations import Selection

@@ -44,7 +44,7 @@ def check(target, quick=False):
 
 
 def attend(target, work, control=None, expect=0, **options):
-    done = runner.attend(target, control or Control(), "repair", work, **options)
+    done = runner.run(target, control or Control(), "repair", work, **options)
     assert done.exit_code == expect and not crashed(done), done.jobs
     assert getattr(control, "fired", True)
     return done.jobs[0]

@@ -12,9 +12,9 @@ from structlog.testing import capture_logs
 from time_machine import travel
 
 from maintd import cli, config, runner
-from maintd.backups import proof
 from maintd.control import Control
 from maintd.jobs import capture
+from maintd.repository import proof
 from tests.support import tools
 from tests.support.app import App
 from tests.support.wounds import numbers
@@ -55,5 +55,5 @@ def _live_through(home):
                 runs = [runner.beside(target, Control(), "capture", capture.run)] if days <= 7 else []
                 runs.append(runner.run_jobs(target, Control(), ["backup"], full_check=True))
                 if not days:
-                    runs.append(runner.attend(target, Control(), "verify", proof.of_everything))
+                    runs.append(runner.run(target, Control(), "verify", proof.of_everything))
                 assert not any(run.exit_code for run in runs), runs

@@ -3,9 +3,9 @@
 from functools import partial
 
 from maintd import runner
+from maintd.base.clock import now
 from maintd.control import Control
 from maintd.jobs import capture as capturing
-from maintd.model import now
 from maintd.restore import store
 from tests.support import managed
 from tests.support.app import script

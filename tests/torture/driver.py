@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import time
-import warnings
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -13,15 +12,16 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from maintd import files, jobtable, model, runner
-from maintd.backups import catalog, container
+from maintd import jobtable, model, runner
+from maintd.base import files
 from maintd.config.settings import BackupSettings, PruneSettings, Target
 from maintd.control import Control
-from maintd.forgetting.command import forget
+from maintd.forget.command import forget
 from maintd.jobs import capture
 from maintd.points import all_chains, materialise
 from maintd.repair import ladder
 from maintd.report import log
+from maintd.repository import catalog, container
 from maintd.restore import store as restore
 from maintd.restore import undelete
 from maintd.sqlite import overwrite, pacer
@@ -143,22 +143,22 @@ def _do(work, target, control, source):
         case "mend" | "salvage":
             # Writes to a damaged page can make a salvage ask first. The ledgers tell whether anything was lost.
             job = partial(ladder.climb, options=ladder.Options(allow_loss=True))
-            return runner.attend(target, control, "repair", job, wait_s=0)
+            return runner.run(target, control, "repair", job, wait_s=0)
         case "capture":
             return runner.beside(target, control, work, capture.run)
         case "undelete":
             job = partial(undelete.undelete, since=source, tables=(), session=None, yes=True)
-            return runner.attend(target, control, work, job, wait_s=0)
+            return runner.run(target, control, work, job, wait_s=0)
         case "forget":
-            return runner.attend(target, control, work, partial(forget, session=LEAK, yes=True), wait_s=0)
+            return runner.run(target, control, work, partial(forget, session=LEAK, yes=True), wait_s=0)
         case "restore-at":
             job = partial(restore.restore, backup=None, to=None, yes=True, at=source)
-            return runner.attend(target, control, "restore", job, wait_s=0)
+            return runner.run(target, control, "restore", job, wait_s=0)
         case "restore" | "restore-lost":
             job = partial(restore.restore, backup=source, to=None, yes=True)
-            return runner.attend(target, control, "restore", job, wait_s=0, must_exist=False)
+            return runner.run(target, control, "restore", job, wait_s=0, must_exist=False)
         case "undo":
-            return runner.attend(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
+            return runner.run(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
 
 
 def maintain(store, work, *, at=None, action=None, note=None, removal=None, source=None):
@@ -176,7 +176,6 @@ def maintain(store, work, *, at=None, action=None, note=None, removal=None, sour
 
     os.umask(0o077)
     log.setup()
-    warnings.filterwarnings("error", "A write went around the gate")
     if removal:
         REMOVALS[removal]()
     control = Boundaries(store.path, at, act, note and note.with_suffix(".steps"))

@@ -8,17 +8,17 @@ from pathlib import Path
 import apsw
 import structlog
 
-from maintd import files, visit
-from maintd.backups.rotation import Rotation
+from maintd import visit
+from maintd.apps.hermes.pruning import SessionRetention
+from maintd.base import files
 from maintd.errors import BusyError
 from maintd.health import incident
 from maintd.health.probe import Probe
 from maintd.jobs import backup, clock, fts, prune
 from maintd.model import Finding, Harm
-from maintd.profiles.hermes.pruning import SessionRetention
 from maintd.repair import on_copy
-from maintd.search import leftovers
-from maintd.sqlite import connection, holders, raw, wal
+from maintd.repository.rotation import Rotation
+from maintd.sqlite import connection, holders, leftovers, raw, wal
 from maintd.sqlite.database import Database
 
 REMOVALS = {}

@@ -47,6 +47,6 @@ def play(seed):
         return both
 
     runner.run_jobs = killed_first(runner.run_jobs, lambda jobs=None: "backup" if jobs == ["backup"] else "run")
-    runner.attend = killed_first(runner.attend, lambda command, job: command)
+    runner.run = killed_first(runner.run, lambda command, job: command)
     result = schemas.play(seed)
     return sum(kills), str(result) if result.cause else None

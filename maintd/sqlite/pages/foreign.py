@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maintd import files
+from maintd.base import files
 from maintd.control import Control
 from maintd.sqlite import raw
 from maintd.sqlite.pages import image, logs, master

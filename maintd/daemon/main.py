@@ -1,0 +1,223 @@
+"""The daemon's main loop: the scheduler, signals, reloading and stopping."""
+
+import ctypes
+import functools
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC
+
+import structlog
+from apscheduler.executors.pool import ThreadPoolExecutor
+from apscheduler.schedulers.background import BackgroundScheduler
+
+from maintd import __version__
+from maintd.base import units
+from maintd.base.clock import now
+from maintd.config import Config, load
+from maintd.config.settings import Target
+from maintd.control import Control
+from maintd.daemon import presence, signals
+from maintd.daemon.capturing import Capturing
+from maintd.daemon.notify import Notifier
+from maintd.daemon.trigger import CronTrigger
+from maintd.daemon.watcher import Watcher
+from maintd.errors import MaintdError, UsageError
+from maintd.report import history
+from maintd.report.status import DatabaseStatus
+
+RUNS_AT_ONCE = 2
+"""Every profile has the same slot, and the applications need the disk too. Probes and repairs do not count."""
+TICK_S = 2.0
+CLOCK_JUMP_S = 5.0
+STOP_S = signals.GRACE_S + 0.3
+M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 131_072
+
+log = structlog.get_logger()
+
+
+def _give_large_blocks_back() -> None:
+    """glibc starts keeping them once one has been freed, as Python's table of interned strings now and then is."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.control = Control()
+        self.watchers: dict[str, Watcher] = {}
+        self._leaving: list[Watcher] = []
+        self._capturing = Capturing()
+        self._notifier = Notifier()
+        self._turns = threading.Semaphore(RUNS_AT_ONCE)
+        self._ports: dict[str, Callable[[], None]] = {}
+        self._started_at = now()
+        self._wake = threading.Event()
+        self._reload_wanted = False
+        # By default APScheduler drops whatever is a second late.
+        self.scheduler = BackgroundScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None, "coalesce": True})
+        # It would warn of every probe that it skips because the last one is still going.
+        logging.getLogger("apscheduler").setLevel(logging.ERROR)
+
+    def run(self) -> None:
+        signals.handle({signal.SIGHUP: self._ask_to_reload} | dict.fromkeys(signals.STOP_SIGNALS, self._ask_to_stop))
+        self._vet(self.config)
+        _give_large_blocks_back()
+        with presence.claimed(self.config.state_home):
+            self.start()
+            try:
+                self._loop()
+            finally:
+                self.stop()
+
+    def _ask_to_stop(self) -> None:
+        self.control.stop.set()
+        self._wake.set()
+
+    def _ask_to_reload(self) -> None:
+        self._reload_wanted = True
+        self._wake.set()
+
+    def _vet(self, config: Config) -> None:
+        config.require_secrets()
+        if not config.targets and not config.discover:
+            raise UsageError(f"{config.file} says discover = false and lists no database.", "Add a [[database]].")
+        with suppress(OSError):
+            history.db_statuses(config.state_home)
+
+    def start(self) -> None:
+        self._open_ports(self.config)
+        log.info("daemon.started", version=__version__, pid=os.getpid(), config=self.config.file)
+        if not self.config.targets:
+            log.warning(
+                "daemon.idle", message="There is no database yet. Hermes's stores are picked up as they appear."
+            )
+        self.scheduler.start()
+        self._manage(self.config.targets)
+        self._plan_watchdog()
+        self._notifier.send("READY=1")
+
+    def _loop(self) -> None:
+        looked_at, drift = time.monotonic(), time.time() - time.monotonic()
+        while not self.control.stop.is_set():
+            self._wake.wait(min(TICK_S, self.config.schedule.probe_s))
+            self._wake.clear()
+            if self._reload_wanted:
+                self._reload_wanted = False
+                self.reload()
+            before, drift = drift, time.time() - time.monotonic()
+            if abs(drift - before) > CLOCK_JUMP_S:
+                # APScheduler sleeps through a suspend, and after a step back it would wait for the old time.
+                log.info("daemon.clock_moved", by_s=round(drift - before))
+                self._plan_watchdog()
+                for watcher in self.watchers.values():
+                    self._plan(watcher)
+            if not self.control.stop.is_set():
+                self._capturing.tend()
+            for key, watcher in self.watchers.items():
+                if watcher.wants_turn:
+                    self.scheduler.add_job(watcher.start_due, executor=key, id=f"{key} turn", replace_existing=True)
+            if time.monotonic() - looked_at >= self.config.schedule.probe_s:
+                looked_at = time.monotonic()
+                self._manage(self.config.find_targets())
+
+    def reload(self) -> None:
+        self._notifier.send("RELOADING=1")
+        try:
+            config = load(self.config.file, self.config.selected)
+            self._vet(config)
+            self._open_ports(config)
+        except (MaintdError, OSError) as error:
+            log.error("config.rejected", message=f"{error} The old settings stay in force.")
+            self._notifier.send("STATUS=The configuration file is bad; the old settings stay in force")
+        else:
+            self.config = config
+            self._manage(config.targets)
+            log.info("config.reloaded", config=config.file)
+            self._report_status()
+        self._notifier.send("READY=1")
+
+    def _manage(self, targets: list[Target]) -> None:
+        """Make the keepers match the targets. A run under way ends with the settings that it began with."""
+        wanted = {target.key: target for target in targets}
+        changed = wanted.keys() != self.watchers.keys()
+        for key in self.watchers.keys() - wanted.keys():
+            watcher = self.watchers.pop(key)
+            watcher.retired = True
+            self._leaving = [other for other in (*self._leaving, watcher) if other.busy]
+            self._unplan(key)
+            self.scheduler.remove_executor(key, shutdown=False)
+            log.info("database.removed", database=watcher.target.name, path=watcher.target.path)
+        for key, target in wanted.items():
+            if key not in self.watchers:
+                self.watchers[key] = Watcher(target, self.control, self._turns)
+                # A thread each, so that a database on a hung disk holds up no other.
+                self.scheduler.add_executor(ThreadPoolExecutor(1), key)
+                log.info("database.added", database=target.name, path=target.path)
+            elif self.watchers[key].target == target:
+                continue
+            self.watchers[key].target = target
+            self._plan(self.watchers[key])
+        self._capturing.manage(targets)
+        presence.announce(self.config.state_home, self._started_at, targets)
+        if changed:
+            self._report_status()
+
+    def _report_status(self) -> None:
+        self._notifier.send(f"STATUS=Managing {units.count(len(self.watchers), 'database')}")
+
+    def _unplan(self, key: str) -> None:
+        for job in self.scheduler.get_jobs():
+            if job.executor == key:
+                job.remove()
+
+    def _plan(self, watcher: Watcher) -> None:
+        key, settings = watcher.target.key, watcher.target.schedule
+        self._unplan(key)
+        add = functools.partial(self.scheduler.add_job, executor=key)
+        add(watcher.probe, "interval", seconds=settings.probe_s, next_run_time=now(), id=f"{key} probe")
+        for name, line in (("backup", settings.backup), ("maintain", settings.maintain)):
+            if line:
+                add(watcher.start_due, CronTrigger(line, settings.timezone), id=f"{key} {name}")
+
+    def _plan_watchdog(self) -> None:
+        """A scheduled job, so that the pings end if the scheduler does. It has the default executor to itself."""
+        if seconds := self._notifier.watchdog_s:
+            ping = functools.partial(self._notifier.send, "WATCHDOG=1")
+            self.scheduler.add_job(
+                ping, "interval", seconds=seconds / 4, next_run_time=now(), id="watchdog", replace_existing=True
+            )
+
+    def _open_ports(self, config: Config) -> None:
+        wanted = {scope.metrics.listen for scope in config.scopes if scope.metrics.listen}
+        for address in wanted - self._ports.keys():
+            from maintd.report import metrics
+
+            self._ports[address] = metrics.serve(address, functools.partial(self._db_statuses, address))
+        for address in self._ports.keys() - wanted:
+            self._ports.pop(address)()
+
+    def _db_statuses(self, address: str) -> list[DatabaseStatus]:
+        targets = [watcher.target for watcher in list(self.watchers.values())]
+        return [history.db_status(target) for target in targets if target.metrics.listen == address]
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + STOP_S
+        self._notifier.send("STOPPING=1")
+        self.control.stop.set()
+        self._capturing.ask_to_stop()
+        self.scheduler.shutdown(wait=False)
+        watchers = [*self.watchers.values(), *self._leaving]
+        for child in [child for watcher in watchers for child in watcher.children]:
+            child.process.terminate()
+        while any(watcher.busy or watcher.probing for watcher in watchers) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for child in [child for watcher in watchers for child in watcher.children]:
+            child.process.kill()
+        self._capturing.stop(deadline)
+        log.info("daemon.stopped")

@@ -1,0 +1,50 @@
+"""What maintd has pruned since some moment, which `undelete` leaves alone."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from maintd import copying
+from maintd.apps import editing
+from maintd.apps.layout import Layout
+from maintd.model import Run
+from maintd.report import history
+from maintd.repository import catalog, sources
+from maintd.sqlite import raw
+from maintd.sqlite.connection import open_frozen
+from maintd.visit import Visit
+
+
+def archives_since(visit: Visit, moment: datetime) -> Iterator[Path]:
+    """Each unpacked in turn. For a prune whose archive was not kept, the archive that it would have made."""
+    plain, unarchived = visit.scratch("archive.db"), []
+    archives = {str(archive.path): archive for archive in catalog.backups(visit.target, "archive") if archive.good}
+    wanted = {name for name, archive in archives.items() if sources.taken_at(archive) >= moment}
+    for run in history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE):
+        prune = next((result for result in run.jobs if result.job == "prune"), None)
+        if prune and run.started_at + timedelta(seconds=run.duration_s) >= moment:
+            if (name := prune.figures.get("archive")) in archives:
+                wanted.add(name)  # it is made before the first row goes
+            elif any(prune.figures.get("deleted", {}).values()):
+                unarchived.append(run)
+    for name in wanted:
+        yield sources.open_copy(visit, archives[name], plain).plain
+    for run in unarchived:
+        if _plan_again(visit, run, max(moment, run.started_at), plain):
+            yield plain
+
+
+def _plan_again(visit: Visit, run: Run, moment: datetime, out: Path) -> bool:
+    before = sources.open_copy(visit, sources.point_at(visit, moment), visit.scratch("unpruned.db")).plain
+    raw.remove(out)
+    with closing(open_frozen(before)) as model:
+        layout = Layout(model, [])
+        context = editing.of(visit.target, visit.record, layout)
+        retention = layout.app.retention(replace(context, now_s=run.started_at.timestamp() + run.duration_s))
+        if retention is None:
+            return False
+        retention.plan(model)
+    copying.copy_planned(visit.db, retention, before, out)
+    return True

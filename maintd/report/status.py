@@ -1,0 +1,148 @@
+"""How one database stands: all its runs so far, folded into what status, alerts, metrics and the schedule need."""
+
+from datetime import datetime, timedelta
+
+from msgspec import Struct, field
+
+from maintd.errors import Exit
+from maintd.model import Diagnosis, JobResult, Run, Status
+from maintd.repository.lag import Lag, Place
+from maintd.repository.pins import Pin
+from maintd.repository.timeline import Hold
+
+TREND_DAYS = 31
+
+
+class Outcome(Struct, kw_only=True):
+    """The latest result of one job."""
+
+    status: Status
+    exit_code: Exit
+    summary: str
+    duration_s: float
+    at: datetime
+    since: datetime
+    """When the job first ended this way, without a break."""
+    last_ok_at: datetime | None = None
+
+
+class Notice(Struct):
+    """A problem that alerts know about."""
+
+    since: datetime
+    told_at: datetime | None = None
+
+
+class Alert(Struct, kw_only=True):
+    id: str
+    severity: str
+    title: str
+    body: str
+    raised_at: datetime
+    delivered_to: list[str] = []
+    """Digests, because the URLs are secret."""
+    attempts: int = 0
+    attempted_at: datetime | None = None
+
+
+class Retry(Struct):
+    at: datetime
+    count: int
+    set_at: datetime
+
+
+class Measures(Struct):
+    size_bytes: int = 0
+    free_bytes: int | None = None
+    """On the fuller of the database's and the backups' filesystems."""
+    backup_at: datetime | None = None
+    backup_bytes: int = 0
+    bad_copies: list[str] = []
+    """Archives that failed verification, and such backups and points until a good one has been taken since."""
+    points: dict[Place, Lag] = {}
+    hold: Hold | None = None
+    deletions: dict[str, Pin] = {}
+    """The backups that are kept from before a mass deletion, by name."""
+
+
+class DatabaseStatus(Struct, kw_only=True):
+    database: str
+    path: str
+    first_seen_at: datetime
+    seen_at: datetime
+    diagnosis: Diagnosis | None = None
+    health_since: datetime | None = None
+    jobs: dict[str, Outcome] = {}
+    measures: Measures = field(default_factory=Measures)
+    sizes: list[tuple[datetime, int]] = []
+    """One sample a day, oldest first."""
+    problems: list[str] = []
+    textfile: str | None = None
+    notices: dict[str, Notice] = {}
+    outbox: list[Alert] = []
+    heartbeat_at: datetime | None = None
+    slots: dict[str, datetime] = {}
+    """When the daemon last served each line of the schedule."""
+    retries: dict[str, Retry] = {}
+    troubles: dict[str, str] = {}
+    """What the doctor's checks found, each until it is made again."""
+
+    @property
+    def unhealthy(self) -> bool:
+        return self.diagnosis is not None and not self.diagnosis.healthy
+
+    @property
+    def probe_fails(self) -> bool:
+        """For a reason other than damage: the file is missing, say, or cannot be written."""
+        return "probe" in self.jobs and self.jobs["probe"].exit_code in (Exit.FAILED, Exit.USAGE)
+
+    def absorb(self, run: Run, *, incident_open: bool) -> bool:
+        """Take a run in, and say whether the health, or our ability to probe it, has changed."""
+        before = self._state()
+        self._forget_what_is_over(run)
+        for result in run.jobs:
+            self._note(result, run.started_at)
+            troubles = self.troubles | result.figures.get("troubles", {})
+            self.troubles = {check: text for check, text in troubles.items() if text}
+        # A probe cannot see all that a full check found, so its word does not end an incident.
+        diagnosis = run.diagnosis
+        if diagnosis and not (diagnosis.quick and diagnosis.healthy and incident_open and self.unhealthy):
+            if self.diagnosis is None or self.diagnosis.health is not diagnosis.health:
+                self.health_since = run.started_at
+            self.diagnosis = diagnosis
+        return self._state() != before
+
+    def _forget_what_is_over(self, run: Run) -> None:
+        """Drop failures that this run disproves, although it has no result by the same name."""
+        named = {result.job for result in run.jobs}
+        for job, outcome in list(self.jobs.items()):
+            could_not_look = job == "probe" or outcome.exit_code is Exit.USAGE
+            is_over = (could_not_look and run.diagnosis is not None) or job == run.command == "run"
+            if is_over and job not in named and outcome.status is not Status.OK:
+                del self.jobs[job]
+
+    def _state(self) -> tuple[object, bool]:
+        return self.diagnosis and self.diagnosis.health, self.probe_fails
+
+    def _note(self, result: JobResult, at: datetime) -> None:
+        last = self.jobs.get(result.job)
+        # Being kept from trying again does not make a failure go away.
+        if last and result.exit_code is Exit.BUSY and last.exit_code in (Exit.FAILED, Exit.USAGE):
+            return
+        same = last and (last.status, last.exit_code) == (result.status, result.exit_code)
+        done = result.status in (Status.OK, Status.SKIPPED)
+        self.jobs[result.job] = Outcome(
+            status=result.status,
+            exit_code=result.exit_code,
+            summary=result.summary,
+            duration_s=result.duration_s,
+            at=at,
+            since=last.since if last and same else at,
+            last_ok_at=at if done else last.last_ok_at if last else None,
+        )
+
+    def note_measures(self, measures: Measures, at: datetime) -> None:
+        self.measures, self.seen_at = measures, at
+        self.sizes = [sample for sample in self.sizes if timedelta() <= at - sample[0] <= timedelta(days=TREND_DAYS)]
+        if measures.size_bytes and (not self.sizes or at - self.sizes[-1][0] >= timedelta(days=1)):
+            self.sizes.append((at, measures.size_bytes))

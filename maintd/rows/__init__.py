@@ -1,0 +1,1 @@
+"""Work on the rows of any application: what belongs together, expiring it, erasing it and putting it back."""
