@@ -19,13 +19,16 @@ class _EveryTable(frozenset[str]):
         return True
 
 
-def heaps(visit: Visit, chain: Chain) -> Iterator[tuple[Connection, Scan]]:
-    """One for each schema, with the only way to read it. Damage is raised after all that lies before it."""
+def row_versions(visit: Visit, chain: Chain) -> Iterator[tuple[Connection, Scan]]:
+    """A connection for each schema, with the only way to read it. Damage is raised after all that lies before it."""
     visit.control.step("reading the points")
-    path = visit.scratch("heap.db")
+    path = visit.scratch("versions.db")
     versions = Versions(_EveryTable(), path, visit.control)
-    for _ in versions.heaps(next(chain.points()), []):
-        with closing(open_frozen(path)) as heap:
-            yield heap, partial(scan, heap, "main", alias="version")
+    for _ in versions.written(next(chain.points()), []):
+        with closing(open_frozen(path)) as connection:
+            yield connection, partial(scan, connection, "main", alias="version")
     if versions.damage:
         raise BadCopyError(versions.damage[0])
+
+
+heaps = row_versions

@@ -1,7 +1,7 @@
 """Every version that rows have had since some point: what `undelete` chooses from.
 
-They come as *heaps*, which are SQLite files with the schema of their time. A heap's tables hold the versions oldest
-first, so keys repeat and are out of order, and its indexes are empty. Read one only by `scan`.
+They come as files of row versions: SQLite files with the schema of their time, whose tables hold the versions oldest
+first. So keys repeat and are out of order, and the indexes are empty. Read such a file only by `scan`.
 """
 
 import tempfile
@@ -36,9 +36,9 @@ def scan(connection: Connection, database: str, table: str, alias: str) -> str:
 
 
 class Versions:
-    def __init__(self, tables: Collection[str], heap: Path, control: Control) -> None:
+    def __init__(self, tables: Collection[str], path: Path, control: Control) -> None:
         self._tables = tables
-        self._heap = heap
+        self._path = path
         self._control = control
         self._points = 0
         self.left_at: dict[str, dict[int, int]] = defaultdict(dict)
@@ -49,22 +49,24 @@ class Versions:
         """Those that came back as another row."""
         self.damage: list[str] = []
 
-    def heaps(self, first: Point, later: list[Chain]) -> Iterator[Facts]:
-        """Write one for each chain and schema, to the same path. Each comes with the facts of its first point."""
+    def written(self, first: Point, later: list[Chain]) -> Iterator[Facts]:
+        """Write a file for each chain and schema, to the same path. Each comes with the facts of its first point."""
         for chain in (first.chain, *later):
-            with tempfile.TemporaryFile(dir=self._heap.parent) as scratch:
-                spill = Spill(scratch, self._heap.parent, self._control)
+            with tempfile.TemporaryFile(dir=self._path.parent) as scratch:
+                spill = Spill(scratch, self._path.parent, self._control)
                 for facts, trees in self._fold(chain, first.number if chain == first.chain else 0, spill):
-                    raw.remove(self._heap)
-                    with files.create(self._heap) as file:
-                        write_trees(file, self._heap.parent, facts, trees, spill)
+                    raw.remove(self._path)
+                    with files.create(self._path) as file:
+                        write_trees(file, self._path.parent, facts, trees, spill)
                     yield facts
-        raw.remove(self._heap)
+        raw.remove(self._path)
+
+    heaps = written
 
     def _fold(self, chain: Chain, first: int, spill: Spill) -> Iterator[tuple[Facts, _Trees]]:
         flat: Flat = {}
         trees: _Trees = defaultdict(bytearray)
-        facts, heap = None, trees
+        facts, versions = None, trees
         step = _Step()
         for number, frame in self._frames(chain):
             body = frame.body()
@@ -79,19 +81,19 @@ class Versions:
             self._points += 1
             for name in (step.dropped.keys() | step.put.keys()) - {MASTER}:
                 if facts:
-                    heap[name] += step.dropped[name]
+                    versions[name] += step.dropped[name]
                 if number >= first and flat["trees"].get(name) and (facts.trees.get(name) if facts else not number):
                     self._note(name, step, spill)
             if facts and body.facts.keys() & {"schema", "header"}:
-                yield facts, heap
+                yield facts, versions
                 facts = None
             if facts is None and number >= first:
-                facts, heap = unflatten(flat), defaultdict(bytearray, {MASTER: trees[MASTER].copy()})
+                facts, versions = unflatten(flat), defaultdict(bytearray, {MASTER: trees[MASTER].copy()})
             step = _Step()
         if facts:  # the rows of the last point may be gone by now too
             for name in trees.keys() - {MASTER}:
-                heap[name] += trees[name]
-            yield facts, heap
+                versions[name] += trees[name]
+            yield facts, versions
 
     def _frames(self, chain: Chain) -> Iterator[tuple[int, Frame]]:
         """Those of whole points."""
