@@ -33,7 +33,8 @@ def init(invocation: Invocation, dry_run: bool) -> None:
     """
     file = (invocation.config_file or source.user_file()).expanduser().absolute()
     text = resources.files("maintd.config").joinpath("template.toml").read_text()
-    text += "".join(display.database_entry(path.expanduser().absolute()) for path in invocation.databases)
+    for path in invocation.databases:
+        text += display.database_entry({"path": display.written_path(path.expanduser().absolute())})
     if not dry_run:
         if os.path.lexists(file):
             raise UsageError(f"{file} exists already.", "Edit it, or move it away first.")

@@ -27,6 +27,16 @@ def _write_size(count: int | None) -> str | None:
     return f"{count // values.BYTES[unit.lower()]}{unit}"
 
 
+def _file_patterns(value: object) -> tuple[str, ...]:
+    patterns = tuple(values.text(item) for item in (value if isinstance(value, list) else [value]))
+    for pattern in patterns:
+        if pattern == "!":
+            raise ValueError('has a "!" with no name after it. Write something like "!cache/".')
+        if pattern.startswith(("/", "~/", "$")) or ".." in pattern.removeprefix("!").split("/"):
+            raise ValueError('names something outside the database\'s folder. Write names within it, such as "media/".')
+    return patterns
+
+
 @dataclass(frozen=True)
 class Key:
     read: Callable[..., Any]
@@ -101,6 +111,8 @@ DATABASE = {
     "service": Key(values.unit_name),
     "stop_command": Key(values.command),
     "start_command": Key(values.command),
+    "files": Key(_file_patterns),
+    "upkeep": _FLAG,
 }
 EXPIRE = {
     "table": Key(values.text),
