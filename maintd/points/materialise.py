@@ -14,7 +14,7 @@ from maintd.errors import NoSpaceError
 from maintd.points.chain import Point, replay
 from maintd.points.facts import MASTER, Facts, Header
 from maintd.points.frames import ROWID
-from maintd.sqlite import faults, raw
+from maintd.sqlite import faults, raw, standins
 from maintd.sqlite.connection import Connection, cap_growth, open_scratch, quote, rows, transaction, value
 from maintd.sqlite.pages import record
 from maintd.sqlite.pages.master import ENCODINGS
@@ -158,13 +158,19 @@ def _fill_indexes(path: Path, names: list[str], control: Control) -> None:
         cap_growth(copy, path)
         copy.set_progress_handler(control.stop.is_set, _PROGRESS_OPS)
         for name in names:
-            try:
-                copy.execute(f"REINDEX main.{quote(name)}")
-            except faults.SqliteError as error:
-                if faults.classify(error) is not faults.Fault.CONSTRAINT:
-                    raise
-                _fill_despite_duplicates(copy, name)
+            fill_index(copy, name)
             control.advance(1)
+
+
+def fill_index(copy: Connection, name: str) -> None:
+    """One that a point leaves empty. It compares only bytes, but its table may name the application's collations."""
+    standins.lend_collations(copy)
+    try:
+        copy.execute(f"REINDEX main.{quote(name)}")
+    except faults.SqliteError as error:
+        if faults.classify(error) is not faults.Fault.CONSTRAINT:
+            raise
+        _fill_despite_duplicates(copy, name)
 
 
 def _fill_despite_duplicates(copy: Connection, name: str) -> None:

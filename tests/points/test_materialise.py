@@ -20,6 +20,13 @@ SCHEMAS = {
     "CREATE INDEX i ON t (b)",
     "own collation on a column": f"CREATE TABLE t (a COLLATE backwards UNIQUE, b); {ROWS};"
     "CREATE INDEX i ON t (a COLLATE NOCASE)",
+    "own collation beside a key": "CREATE TABLE t (a PRIMARY KEY, b, c COLLATE backwards DEFAULT 'c') WITHOUT ROWID;"
+    f"{ROWS}; CREATE INDEX i ON t (b); CREATE UNIQUE INDEX j ON t (c COLLATE BINARY, a)",
+    "own collation that a key overrides": "CREATE TABLE t (a COLLATE backwards, b, UNIQUE (b, a COLLATE BINARY),"
+    f"PRIMARY KEY (a COLLATE BINARY)) WITHOUT ROWID; {ROWS}",
+    "own collation and function beside a key": "CREATE TABLE t (a PRIMARY KEY, b, v COLLATE backwards AS (twice(a)),"
+    f"s COLLATE backwards AS (twice(a)) STORED, CHECK (a > '' COLLATE backwards OR 1)) WITHOUT ROWID; {ROWS};"
+    "CREATE INDEX i ON t (b)",
     "own function": "CREATE TABLE t (a UNIQUE, v AS (twice(length(b))), s AS (twice(length(a))) STORED,"
     f"b CHECK (twice(2) = 4), c DEFAULT (twice(3))); {ROWS}; CREATE INDEX i ON t (v); CREATE INDEX j ON t (s, b);"
     "CREATE INDEX k ON t (twice(length(a))); CREATE INDEX l ON t (a) WHERE twice(length(b)) > 99",
