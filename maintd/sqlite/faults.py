@@ -49,7 +49,10 @@ _BY_TYPE: dict[type[BaseException], Fault] = {
     apsw.SQLError: Fault.STATEMENT,
     UnicodeDecodeError: Fault.STATEMENT,
 }
-_UNSUPPORTED = re.compile(r"no such (tokenizer|module|function|collation)|unknown (function|tokenizer)")
+_UNSUPPORTED = re.compile(
+    r"no such (tokenizer|module|function|collation)|unknown (function|tokenizer)"
+    r"|no query solution"  # of a WITHOUT ROWID table whose key has a collation that we lack
+)
 
 
 def classify(error: BaseException) -> Fault:
