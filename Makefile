@@ -13,6 +13,7 @@ demo: .venv/installed
 	$(BIN)/maintd demo
 
 test: .venv/installed-dev $(HERMES) $(APPLICATIONS)
+	bash .ci/install-programs --where-possible
 	$(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/installed-dev

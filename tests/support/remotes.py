@@ -1,6 +1,7 @@
 """Real rclone servers on loopback, and the addresses that reach them."""
 
 import os
+import re
 import socket
 import subprocess
 import time
@@ -9,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyrage
+import pytest
 
-from tests.support.tools import require
+from tests.support.tools import require, unavailable
 
 SECRET = "s3cr3t-of-the-test"
+START_S = 20
 
 
 @dataclass
@@ -47,6 +50,9 @@ def s3_address(port, secret=SECRET):
 @contextmanager
 def serving(protocol, root):
     rclone = require("rclone")
+    offered = subprocess.run([rclone, "serve", "--help"], capture_output=True, text=True).stdout
+    if not re.search(rf"(?m)^ +{protocol} ", offered):
+        unavailable(f"{rclone} is too old for `rclone serve {protocol}`; run .ci/install-programs")
     (root / "bucket").mkdir(parents=True)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
@@ -58,14 +64,20 @@ def serving(protocol, root):
         address = f":sftp,host=127.0.0.1,port={port},user=tester,pass={hidden}:bucket/copies"
     # The server caches listings, so change its files only through it. With --dir-cache-time=0s it spins on a core.
     command = [rclone, "serve", protocol, root, "--addr", f"127.0.0.1:{port}", *options]
-    with subprocess.Popen([*command, "--cache-dir", root.parent / "rclone-cache"], stderr=subprocess.DEVNULL) as server:
+    command += ["--cache-dir", root.parent / "rclone-cache"]
+    with (root.parent / "rclone.log").open("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
-            while True:
-                assert server.poll() is None, f"rclone serve {protocol} ended"
-                with socket.socket() as client:
-                    if client.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.05)
+            _wait_until_listening(server, port, Path(log.name))
             yield Served(address, root / "bucket" / "copies")
         finally:
             server.kill()
+
+
+def _wait_until_listening(server, port, log):
+    deadline = time.monotonic() + START_S
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as client:
+            if client.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.05)
+    pytest.fail(f"rclone did not start to serve:\n{log.read_text()}")
