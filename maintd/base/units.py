@@ -1,6 +1,6 @@
 """Sizes, times and counts, written for people."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 MINUTE, HOUR, DAY = 60, 3_600, 86_400
 
@@ -19,8 +19,16 @@ def span(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
 
 
-def when(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+def when(moment: datetime, *, weekday: bool = False, zone: bool = False) -> str:
+    """A local time that can be typed back. In an hour that the clocks repeat, it has its offset from UTC.
+
+    It is rounded up to the second, so that it picks the copy of that moment and not the one before.
+    """
+    local = (moment + timedelta(microseconds=999_999)).astimezone().replace(microsecond=0)
+    on_the_wall = local.replace(tzinfo=None)
+    is_repeated = on_the_wall.replace(fold=0).timestamp() != on_the_wall.replace(fold=1).timestamp()
+    written = (local if zone or is_repeated else on_the_wall).isoformat(" ")
+    return f"{local:%a} {written}" if weekday else written
 
 
 def count(number: int, noun: str) -> str:
