@@ -73,7 +73,7 @@ SECTIONS: dict[str, dict[str, Key]] = {
         "keep_monthly": Key(values.at_least(0)),
         "keep_points": Key(values.span, "keep_points_s", _write_duration),
         "indexes": _FLAG,
-        "dir": _PATH,
+        "dir": Key(values.folder_here, write=_PATH.write),
         "max_size": Key(values.size, "max_size_bytes", _write_size),
         "max_points": Key(values.size, "max_points_bytes", _write_size),
         "max_files": Key(values.size, "max_files_bytes", _write_size),
@@ -165,6 +165,7 @@ class Reader:
                 except values.UnsetError as error:
                     # A shell without the daemon's secrets must still be able to back up and restore.
                     self.missing_secrets.append(self.refusal(full_name, str(error)))
+                    found |= error.instead
         if absent := [name for name in needs if name not in value]:
             raise self.refusal(where, f"has no `{absent[0]}`. Add it.")
         return found

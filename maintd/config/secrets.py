@@ -8,7 +8,6 @@ from maintd.errors import UsageError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,30}://")
 _SECRET_KEY = "age-secret-key-1"
-_BECH32 = "qpzry9x8gf2tvdw0s3jn54khce6mua7l"
 
 
 def resolve(value: object, folder: Path) -> list[str]:
@@ -36,10 +35,19 @@ def _single(value: object, folder: Path) -> str:
 
 
 def alert_urls(value: object, folder: Path) -> tuple[str, ...]:
-    urls = [url for entry in (value if isinstance(value, list) else [value]) for url in resolve(entry, folder)]
+    """One whose secret is missing does not take the others with it: the error carries them."""
+    urls, missing = [], []
+    for entry in value if isinstance(value, list) else [value]:
+        try:
+            urls += resolve(entry, folder)
+        except values.UnsetError as error:
+            missing.append(error)
     if not all(map(_URL.match, urls)):
         raise ValueError('holds something that is not a URL. Write Apprise URLs, such as "ntfys://HOST/TOPIC".')
-    return tuple(dict.fromkeys(urls))
+    usable = tuple(dict.fromkeys(urls))
+    if missing:
+        raise values.UnsetError(str(missing[0]), instead={"urls": usable, "some_left_out": True})
+    return usable
 
 
 def web_url(value: object, folder: Path) -> str:
@@ -49,13 +57,17 @@ def web_url(value: object, folder: Path) -> str:
 
 
 def remote(value: object, folder: Path) -> str:
-    """An rclone destination. One with no remote's name in front is a folder on this machine."""
+    """An rclone destination. A folder must be written as one, or a remote that lacks its colon would become one."""
     place = _single(value, folder)
-    if _URL.match(place) or place.startswith("-"):
+    if _URL.match(place) or place.startswith(("-", *values.SHARES)):
         raise ValueError('is not an rclone destination. Run `rclone config`, then write "REMOTE:bucket/path".')
-    if re.match(r"[^/~]*:|[^/~]*,.*:", place):
+    if values.names_a_remote(place):
         return place
-    return str(folder / Path(place).expanduser())
+    if not place.startswith(("/", "~", "./", "../")):
+        raise ValueError(
+            'has no colon, so it names no remote. Write "REMOTE:path", or the full path of a folder on another disk.'
+        )
+    return str(folder / values.path(place.replace("$", "$$")))
 
 
 def public_keys(value: object, folder: Path) -> tuple[str, ...]:
@@ -67,22 +79,21 @@ def public_keys(value: object, folder: Path) -> tuple[str, ...]:
     if any(_SECRET_KEY in key for key in keys):
         raise ValueError(f"holds a secret key, which belongs elsewhere than on this machine. {advice}")
     for number, key in enumerate(keys, start=1):
-        if not re.fullmatch(f"age1[{_BECH32}]{{58}}", key):
+        if not re.fullmatch("age1[a-z0-9]{58}", key):
             raise ValueError(f"holds something that is not an age public key of 62 characters. {advice}")
-        if not _checksum_fits(key):
+        if not _is_recipient(key):
             raise ValueError(f"has a typing error in key {number}: its checksum does not fit. Copy it again.")
     return tuple(dict.fromkeys(keys))
 
 
-def _checksum_fits(key: str) -> bool:
-    """Bech32, as BIP 173 defines it."""
-    prefix, _, data = key.rpartition("1")
-    total = 1
-    for symbol in (*(ord(c) >> 5 for c in prefix), 0, *(ord(c) & 31 for c in prefix), *map(_BECH32.index, data)):
-        top, total = total >> 25, (total & 0x1FFFFFF) << 5 ^ symbol
-        for bit, generator in enumerate((0x3B6A57B2, 0x26508E6D, 0x1EA119FA, 0x3D4233DD, 0x2A1462B3)):
-            total ^= generator * (top >> bit & 1)
-    return total == 1
+def _is_recipient(key: str) -> bool:
+    import pyrage  # type: ignore[import-untyped]  # here, so that only those who encrypt load it
+
+    try:
+        pyrage.x25519.Recipient.from_str(key)
+    except pyrage.RecipientError:
+        return False
+    return True
 
 
 def mask(secret: str) -> str:

@@ -63,6 +63,8 @@ class RepairSettings:
 class AlertSettings:
     urls: tuple[str, ...] = field(default=(), repr=False)
     heartbeat_url: str | None = field(default=None, repr=False)
+    some_left_out: bool = False
+    """The file has more URLs, whose secrets this process cannot see."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tomllib
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def read_toml(file: Path) -> dict[str, Any]:
     if re.search(r"(?m)^(?:[^.\n=#]*\.){100}", text):
         raise UsageError(f"{file} has a key of over 100 parts.", "Check that it is the right file.")
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=Decimal)  # a float would turn 1.000, which may be a thousand, into 1
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{file} is not valid TOML: {error}.", _hint(text, str(error))) from None
     except (RecursionError, ValueError):

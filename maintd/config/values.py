@@ -16,6 +16,8 @@ from maintd.base.units import DAY, HOUR, MINUTE
 from maintd.config import cron
 
 NEVER = ("never", "off")
+SHARES = ("//", "\\")
+"""How the address of a network share starts."""
 MAX_SECONDS = 1000 * 365 * DAY
 SECONDS = {
     spelling: seconds
@@ -37,11 +39,17 @@ BYTES = {"b": 1} | {
     for suffix, base in (("b", 1000), ("", 1000), ("ib", 1024))
 }
 _QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*([a-z]+)\s*")
+_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}\.\d{3}(?!\d)")
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 
 
 class UnsetError(ValueError):
     """The value is well formed, but refers to something that this process cannot see."""
+
+    def __init__(self, problem: str, instead: dict[str, object] | None = None) -> None:
+        super().__init__(problem)
+        self.instead = instead or {}
+        """The settings to go on with, by attribute name."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -93,6 +101,9 @@ def _quantities(value: object, noun: str, examples: str) -> list[tuple[float, st
         raise ValueError(f"has no unit. Write {examples}.")
     if not written or len(written) > 100 or _QUANTITY.sub("", written):
         raise ValueError(f"is not {noun}. Write {examples}.")
+    if grouped := _THOUSANDS.search(written):
+        either = f"{grouped[0].replace('.', '')} or {grouped[0]}0"
+        raise ValueError(f"is ambiguous: the point could mark thousands or a fraction. Write {either}.")
     return [(float(number), unit) for number, unit in _QUANTITY.findall(written)]
 
 
@@ -216,3 +227,19 @@ def path(value: object) -> Path:
         return Path(expand(text(value))).expanduser()
     except RuntimeError:
         raise ValueError("names the home folder of an unknown user. Write the full path.") from None
+
+
+def folder_here(value: object) -> Path:
+    """A remote written in this key would quietly become a folder beside the configuration file."""
+    written = expand(text(value))
+    if names_a_remote(written) or written.startswith(SHARES):
+        raise ValueError(
+            "names a remote or a share, and this key takes a folder on this machine. "
+            "Put a remote in backup.offsite; give a share by the folder where it is mounted."
+        )
+    return path(value)
+
+
+def names_a_remote(place: str) -> bool:
+    """As rclone reads it: a name, perhaps with options, and then a colon."""
+    return re.match(r"[^/~]*:|[^/~]*,.*:", place) is not None

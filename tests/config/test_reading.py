@@ -92,6 +92,14 @@ def test_spellings(configure, line, attribute, expected):
         ('prune.older_than = "0d"', ["ambiguous"]),
         ("prune.older_than = 60", ["no unit"]),
         ('prune.older_than = "1,5d"', ["not a duration"]),
+        ('prune.older_than = "1.000 days"', ["ambiguous", "1000 or 1.0000"]),
+        ('backup.max_size = "2.500 MB"', ["ambiguous"]),
+        ("backup.keep_last = 1.000", ["whole number"]),
+        ('backup.offsite = "cloud/laptop"', ["no colon"]),
+        ('backup.offsite = "cloud"', ["no colon"]),
+        ('backup.offsite = "//nas/share"', ["rclone"]),
+        ('backup.dir = "cloud:laptop"', ["backup.offsite"]),
+        ('backup.dir = "me@nas:/backups"', ["backup.offsite"]),
         ('prune.older_than = "5 parsecs"', ["unknown unit"]),
         ('prune.older_than = "99999999999y"', ["thousand years"]),
         ('prune.sources = { cron = "1m" }', ["prune.sources.cron", "ambiguous"]),
@@ -193,6 +201,12 @@ def test_a_missing_alert_secret_stops_only_those_who_insist(configure):
     assert (config.alerts.urls, config.alerts.heartbeat_url, len(config.missing_secrets)) == ((), None, 2)
     with pytest.raises(UsageError, match=r"alerts\.urls uses a variable, which is not set"):
         config.require_secrets()
+
+
+def test_a_url_whose_secret_is_missing_leaves_the_others(configure):
+    configure('alerts.urls = ["ntfy://first", "tgram://${NO_TOKEN}/1", "ntfy://last"]')
+    alerts = load().alerts
+    assert (alerts.urls, alerts.some_left_out) == (("ntfy://first", "ntfy://last"), True)
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.stem)
