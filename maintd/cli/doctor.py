@@ -42,7 +42,7 @@ def _render_advice(console: Console, run: Run) -> None:
     console.print(Text.assemble((run.database, "bold"), f"  {run.path}"), soft_wrap=True)
     table = output.table("", "", "", indent=2)
     for item in advice:
-        text = f"{item['finding']}\n{item['remedy']}".strip()
+        text = output.lines(*filter(None, [item["finding"], item["remedy"]]))
         table.add_row(item["check"].replace("_", " "), Text(item["level"], STYLES[item["level"]]), text)
     console.print(table)
     console.print(f"  {run.jobs[0].summary}")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 import msgspec
 import structlog
-from rich.console import Console, ConsoleOptions, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
@@ -30,18 +30,43 @@ _printed_document = False
 
 
 class PlainConsole(Console):
-    """Shows text as text: no markup, and no control sequence but its own. Use `rich.text.Text` for colour."""
+    """Shows text as text: no markup, no control sequence but its own, and no line break inside a string.
+
+    Use `rich.text.Text` for colour, and `lines` for several lines.
+    """
 
     def __init__(self, *, stderr: bool = False) -> None:
         width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPE_WIDTH
         super().__init__(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
     def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(log.printable(text), **options)
+        return _on_one_line(super().render_str(log.without_controls(text), **options))
 
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        if isinstance(renderable, Text):
+            renderable = _on_one_line(renderable)
         for segment in super().render(renderable, options):
-            yield segment if segment.control else Segment(log.printable(segment.text), segment.style)
+            yield segment if segment.control else Segment(log.without_controls(segment.text), segment.style)
+
+
+def _on_one_line(text: Text) -> Text:
+    """Empty lines before it are layout, and stay. A later break may be a user's, and could forge a line of ours."""
+    words = text.plain.lstrip("\n")
+    if "\n" not in words:
+        return text
+    shown = text.copy()
+    shown.plain = text.plain.removesuffix(words) + log.printable(words)
+    return shown
+
+
+def lines(*parts: str | Text) -> Group:
+    """Each on a line of its own, for `console.print` or a table's cell."""
+    return Group(*parts)
+
+
+def verbatim(text: str) -> Group:
+    """A whole file of maintd's own making, with its line breaks."""
+    return Group(*text.removesuffix("\n").split("\n"))
 
 
 def print_json(document: object) -> None:
@@ -88,9 +113,15 @@ def fail(error: MaintdError, *, as_json: bool) -> Exit:
     return error.exit_code
 
 
+class _Table(Table):
+    def add_row(self, *cells: RenderableType | None, **options: Any) -> None:
+        """A column is measured before it is drawn, so it must have its cells as they will be shown."""
+        super().add_row(*(_on_one_line(cell) if isinstance(cell, Text) else cell for cell in cells), **options)
+
+
 def table(*headers: str, indent: int = 0) -> Table:
     """Columns without lines, which fold long words instead of cutting them. Empty headers are not shown."""
-    result = Table(box=None, show_header=any(headers), pad_edge=bool(indent), padding=(0, 0, 0, 2))
+    result = _Table(box=None, show_header=any(headers), pad_edge=bool(indent), padding=(0, 0, 0, 2))
     for header in headers:
         result.add_column(header, overflow="fold")
     return result
@@ -103,7 +134,7 @@ def distance(at: datetime) -> str:
 
 
 def moment(at: datetime) -> str:
-    return f"{at.astimezone():%a %Y-%m-%d %H:%M} ({distance(at)})"
+    return f"{units.when(at, weekday=True)} ({distance(at)})"
 
 
 def render_run(console: Console, run: Run) -> None:

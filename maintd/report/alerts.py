@@ -3,6 +3,7 @@
 import hashlib
 import socket
 import uuid
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 import structlog
@@ -24,6 +25,7 @@ PATIENCE = {"backup_overdue": timedelta(hours=1)}
 FIRST_RETRY = timedelta(seconds=30)
 """Longer than a delivery can take, so that two processes never send the same alert."""
 SLOWEST_RETRY = timedelta(hours=1)
+TRIES_IN_ORDER = 3
 OUTBOX_SIZE = 20
 OUTBOX_AGE = timedelta(days=7)
 MILD = ("job_deferred", "low_disk")
@@ -41,7 +43,7 @@ def _compose(targets: list[Target], severity: str, title: str, lines: list[str],
         id=uuid.uuid4().hex,
         severity=severity,
         title=printable(f"maintd on {about}: {title}"),
-        body=printable("\n".join([*lines, *facts, f"Time: {at.astimezone():%Y-%m-%d %H:%M %Z}", f"Next: {command}"])),
+        body="\n".join(map(printable, [*lines, *facts, f"Time: {units.when(at, zone=True)}", f"Next: {command}"])),
         raised_at=at,
     )
 
@@ -119,21 +121,33 @@ def send_due(target: Target, db_status: DatabaseStatus) -> None:
             alert.attempted_at = now()
 
     history.update(target, claim)
-    failing: set[str] = set()
-    for alert in claimed:
-        urls = [url for url in target.alerts.urls if _digest(url) not in alert.delivered_to and url not in failing]
-        for url, result in zip(urls, delivery.send(urls, alert), strict=True):
-            if result == delivery.SENT:
-                alert.delivered_to.append(_digest(url))
-                log.info("alert.sent", title=alert.title, url=mask(url))
-            else:
-                failing.add(url)
-                log.warning("alert.failed", title=alert.title, url=mask(url), reason=result, attempts=alert.attempts)
+    _deliver(claimed, target.alerts.urls)
 
     def settle(current: DatabaseStatus) -> None:
         tried = {alert.id: alert for alert in claimed}
-        everywhere = set(map(_digest, target.alerts.urls))
-        outbox = [tried.get(alert.id, alert) for alert in current.outbox]
-        current.outbox = [alert for alert in outbox if not everywhere <= set(alert.delivered_to)]
+        current.outbox = [tried.get(alert.id, alert) for alert in current.outbox]
+        if not target.alerts.some_left_out:  # else a maintd that has their secrets is still to serve those
+            everywhere = set(map(_digest, target.alerts.urls))
+            current.outbox = [alert for alert in current.outbox if not everywhere <= set(alert.delivered_to)]
 
     history.update(target, settle)
+
+
+def _deliver(outbox: list[Alert], urls: Sequence[str]) -> None:
+    """An alert that a service refuses again and again holds back no other: it is given up once the next arrives."""
+    failing: set[str] = set()
+    passed_over: dict[str, Alert] = {}
+    for alert in outbox:
+        waiting = [url for url in urls if _digest(url) not in alert.delivered_to and url not in failing]
+        for url, result in zip(waiting, delivery.send(waiting, alert), strict=True):
+            if result == delivery.SENT:
+                alert.delivered_to.append(_digest(url))
+                log.info("alert.sent", title=alert.title, url=mask(url))
+                if refused := passed_over.pop(url, None):
+                    refused.delivered_to.append(_digest(url))
+                continue
+            log.warning("alert.failed", title=alert.title, url=mask(url), reason=result, attempts=alert.attempts)
+            if alert.attempts > TRIES_IN_ORDER and url not in passed_over:
+                passed_over[url] = alert
+            else:
+                failing.add(url)

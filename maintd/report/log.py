@@ -19,7 +19,12 @@ _writing = threading.Lock()
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal. Line breaks stay."""
+    """One line that cannot steer a terminal. Any message may quote a user's text, which must not start a line."""
+    return without_controls(text).replace("\n", "\N{SYMBOL FOR LINE FEED}")
+
+
+def without_controls(text: str) -> str:
+    """Line breaks stay, and so does the length."""
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text.replace("\t", " "))
 
 

@@ -173,3 +173,33 @@ def test_a_dead_monitor_is_logged_once_without_its_url(alerted):
 def test_urls_can_be_judged_without_sending(receiver):
     assert delivery.send(["nonsense://x", receiver.url], None) == [delivery.INVALID, delivery.VALID]
     assert receiver.alerts == []
+
+
+def test_a_long_alert_arrives_in_parts(alerted, receiver):
+    report.publish(alerted(receiver.url), runs.probe("search", name="word " * 8000))
+    assert len(receiver.alerts) > 1 and "Next: maintd repair" in receiver.alerts[-1]["message"]
+
+
+def test_an_alert_that_is_always_refused_does_not_hold_back_the_next(alerted, clock, monkeypatch):
+    arrived = []
+
+    def send(urls, alert):
+        if "damaged" in alert.title:
+            return [delivery.UNDELIVERED] * len(urls)
+        arrived.extend(alert.title.partition(": ")[2] for _ in urls)
+        return [delivery.SENT] * len(urls)
+
+    monkeypatch.setattr(delivery, "send", send)
+    target = alerted("json://unused")
+    for run in (runs.probe("search"), runs.probe(), None, None):
+        report.publish(target, run)
+        clock.tick(3600)
+    assert arrived == ["all clear"] and history.db_status(target).outbox == []
+
+
+def test_a_url_that_one_process_cannot_see_is_served_by_the_next(alerted, receiver, clock):
+    with Receiver() as secret:
+        report.publish(alerted(receiver.url, some_left_out=True), runs.probe("search"))
+        clock.tick(120)
+        report.publish(alerted(receiver.url, secret.url), None)
+    assert receiver.titles == secret.titles == ["the database is damaged"]
