@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import structlog
 
+from maintd.base import umask
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
 from maintd.visit import Visit
@@ -125,7 +126,9 @@ def _starts(visit: Visit, command: Sequence[str]) -> bool:
 def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
     """Its output may hold credentials, and Ctrl-C is not meant for it."""
     nothing = subprocess.DEVNULL
-    return subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True)
+    return subprocess.Popen(
+        command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True, umask=umask.inherited()
+    )
 
 
 def _is_running(scope: str, unit: str) -> bool:

@@ -1,14 +1,15 @@
 """The command line: parse, call, print. This is the one place where an error becomes a message and an exit code."""
 
 import errno
-import os
 import sys
+from collections import UserDict
 from pkgutil import resolve_name
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from maintd import __version__
+from maintd.base import umask
 from maintd.cli import guide
 from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 
@@ -55,14 +56,15 @@ _NEXT_STEPS = {
 }
 
 
+class _ImportedOnUse(UserDict[str, Any]):
+    def __init__(self, places: dict[str, str]) -> None:
+        self.data = places
+
+    def __getitem__(self, name: str) -> Any:
+        return resolve_name(self.data[name])
+
+
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        command: click.Command | None = resolve_name(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
-        return command
-
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, summaries in guide.SECTIONS.items():
             with formatter.section(title):
@@ -70,18 +72,12 @@ class _Commands(click.Group):
         with formatter.section("Examples"):
             formatter.write_dl(list(guide.EXAMPLES.items()))
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            from maintd.config.values import suggestion
-
-            ctx.fail(f"No such command {args[0]!r}. {suggestion(args[0], COMMANDS)}")
-        return super().resolve_command(ctx, args)
-
 
 @click.group(
-    "maintd", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    "maintd",
+    cls=_Commands,
+    commands=_ImportedOnUse(COMMANDS),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="maintd %(version)s")
 def group() -> None:
@@ -99,7 +95,7 @@ def group() -> None:
 
 
 def main() -> NoReturn:
-    os.umask(0o077)
+    umask.restrict()
     try:
         code = group.main(prog_name="maintd", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

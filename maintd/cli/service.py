@@ -6,12 +6,14 @@ import sys
 import click
 from rich.console import Console
 
+from maintd.base import units
 from maintd.base.clock import now
+from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import cron
 from maintd.config.settings import Target
 from maintd.daemon import installation
-from maintd.errors import UsageError
+from maintd.errors import Exit, UsageError
 from maintd.report import log
 
 system_option = click.option("--system", is_flag=True, help="The system's unit, not this user's. Needs root.")
@@ -23,7 +25,8 @@ def daemon(invocation: Invocation) -> None:
     """Run the schedule in the foreground.
 
     Probes every database, takes the daily backup, does the weekly upkeep and repairs what it may.
-    SIGTERM stops it within 5 seconds. SIGHUP makes it read the configuration again.
+    It takes up a changed configuration file and a newly installed maintd by itself; SIGHUP makes it read the
+    file at once. SIGTERM stops its work within 5 seconds, and it then sends its last points off-site.
     """
     from maintd.daemon.main import Daemon
 
@@ -64,7 +67,7 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
     unit = installation.unit_for(config, account, name_the_file=invocation.config_file is not None)
     document = {"unit_file": manager.unit_file, "unit": unit.text(), "dry_run": dry_run}
     if dry_run:
-        invocation.emit(document, lambda console: console.print(unit.text(), end="", soft_wrap=True))
+        invocation.emit(document, lambda console: console.print(output.verbatim(unit.text()), soft_wrap=True))
         return
 
     manager.require()
@@ -72,12 +75,14 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
     first_prune = {target.name: _first_prune(invocation, target) for target in targets}
     variables = installation.variables_for(config)
     manager.install(unit, variables)
-    lingering = system or installation.lingers()
+    lingering = system or installation.linger()
 
     def render(console: Console) -> None:
         lines = [f"Installed {manager.unit_file}.", "The daemon is running and ready."]
         if variables:
             lines.append(f"Copied {', '.join(variables)} from this shell to {manager.environment_file}.")
+        for name in filter(variables.__contains__, installation.PASSING):
+            lines.append(f"{name} may end with this login. For lasting access, give rclone a key of its own.")
         for target in targets:
             lines += ["", f"{target.name}  {target.path}", f"  {first_prune[target.name]}"]
         lines.append("")
@@ -88,12 +93,14 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
         else:
             lines.append("There is no database yet. Hermes's stores are picked up as they appear.")
         if not lingering:
-            command = f"loginctl enable-linger {installation.login()}"
-            lines.append(f"Lingering is off, so the daemon stops when you log out. Run `{command}`.")
-        console.print("\n".join([*lines, "Next: `maintd status`."]), soft_wrap=True)
+            command = f"sudo loginctl enable-linger {installation.login()}"
+            lines.append(f"Lingering could not be turned on, so the daemon stops when you log out. Run `{command}`.")
+        console.print(output.lines(*lines, "Next: `maintd status`."), soft_wrap=True)
 
     facts = {"ready": True, "lingering": lingering, "first_prune": first_prune, "variables": list(variables)}
-    invocation.emit(document | facts, render)
+    code = Exit.OK if lingering else Exit.FAILED
+    invocation.emit(document | facts | {"exit_code": code}, render)
+    invocation.exit(code)
 
 
 def _first_prune(invocation: Invocation, target: Target) -> str:
@@ -105,7 +112,7 @@ def _first_prune(invocation: Invocation, target: Target) -> str:
     invocation.control.check()
     results = [result for result in run.jobs if result.job == "prune"] or run.jobs
     slot = cron.next_slot(target.schedule.maintain, target.schedule.timezone, now())
-    return f"The next weekly run is on {slot.astimezone():%a %Y-%m-%d at %H:%M}. As of now: {results[-1].summary}"
+    return f"The next weekly run is on {units.when(slot, weekday=True)}. As of now: {results[-1].summary}"
 
 
 @click.command()

@@ -10,14 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maintd.base import files
-from maintd.config import Config, source
+from maintd.config import Config, source, values
 from maintd.daemon.unit import NAME, Unit
 from maintd.errors import MaintdError, UsageError
 
-LOCATIONS = ("HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "TZ")
+XDG_FOLDERS = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME")
+LOCATIONS = ("HERMES_HOME", *XDG_FOLDERS, "TZ")
 """Variables that decide where things are, and which the service must therefore share with the shell."""
 SET_BY_SYSTEMD = ("HOME", "USER", "LOGNAME", "PATH", "SHELL", "XDG_RUNTIME_DIR")
 USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
+_FOR_THE_NETWORK = re.compile(r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
+_FOR_A_REMOTE = re.compile(r"(AWS|AZURE|OS|ST)_\w+|GOOGLE_APPLICATION_CREDENTIALS|SSH_AUTH_SOCK")
+"""What rclone takes from the environment with `env_auth`, or for SFTP."""
+_FOR_COMMANDS = re.compile(r"DOCKER_\w+|CONTAINER_HOST|COMPOSE_\w+|KUBECONFIG")
+PASSING = ("SSH_AUTH_SOCK", "AWS_SESSION_TOKEN")
+"""Variables whose values end with a login."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +110,7 @@ def become(account: str) -> None:
         raise UsageError(f"There is no user {account!r}.", "Give the databases' owner with --user.") from None
     if entry.pw_uid != os.geteuid():
         os.environ["HOME"] = entry.pw_dir
-        for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        for name in XDG_FOLDERS:
             os.environ.pop(name, None)
 
 
@@ -118,6 +125,14 @@ def lingers() -> bool:
     return Path("/var/lib/systemd/linger", login()).exists()
 
 
+def linger() -> bool:
+    """Have this user's services run without a login. Returns whether they now do."""
+    if not lingers() and shutil.which("loginctl"):
+        command = ["loginctl", "--no-ask-password", "enable-linger", login()]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    return lingers()
+
+
 def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Unit:
     script = Path(sys.executable).with_name("maintd")
     command = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "maintd"]
@@ -126,18 +141,38 @@ def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Uni
     environment = {name: os.environ[name] for name in LOCATIONS if os.environ.get(name)}
     if "HERMES_HOME" in environment:
         environment["HERMES_HOME"] = str(Path(environment["HERMES_HOME"]).expanduser().absolute())
-    if (rclone := shutil.which("rclone")) and not shutil.which("rclone", path=USUAL_PATH):
-        environment["PATH"] = f"{Path(rclone).absolute().parent}:{USUAL_PATH}"
+    commands = [command for target in config.targets for command in (target.stop_command, target.start_command)]
+    if folders := _unusual_folders(["rclone", *(command[0] for command in commands if command)]):
+        environment["PATH"] = os.pathsep.join([*folders, USUAL_PATH])
     if account:
         # So that it can reach that user's systemd, to stop and start the application.
         environment["XDG_RUNTIME_DIR"] = f"/run/user/{pwd.getpwnam(account).pw_uid}"
-    return Unit(command, environment, account)
+    return Unit(command, environment, account, runs_commands=any(commands))
+
+
+def _unusual_folders(programs: list[str]) -> list[str]:
+    """Where this shell finds those that a service would not find, or would find in another version."""
+    folders = []
+    for program in programs:
+        found, usual = shutil.which(program), shutil.which(program, path=USUAL_PATH)
+        if found and not (usual and Path(found).samefile(usual)):
+            folders.append(str(Path(found).absolute().parent))
+    return list(dict.fromkeys(folders))
 
 
 def variables_for(config: Config) -> dict[str, str]:
     """What the configuration and rclone take from this shell's environment, which a service does not inherit."""
     text = re.sub(r"(?m)^\s*#.*", "", source.read_text(config.file)) if config.file else ""
     names = set(re.findall(r"(?:\$\{?|env:)([A-Za-z_]\w*)", text))
-    if any(scope.backup.offsite for scope in config.scopes):
-        names |= {name for name in os.environ if name.startswith("RCLONE_")}
+    places = [scope.backup.offsite for scope in config.scopes if scope.backup.offsite]
+    has_remote = any(map(values.names_a_remote, places))
+    has_alerts = any(scope.alerts.urls or scope.alerts.heartbeat_url for scope in config.scopes)
+    if places:
+        names.update(name for name in os.environ if name.startswith("RCLONE_"))
+    if has_remote:
+        names.update(filter(_FOR_A_REMOTE.fullmatch, os.environ))
+    if has_remote or has_alerts:
+        names.update(filter(_FOR_THE_NETWORK.fullmatch, os.environ))
+    if any(target.stop_command for target in config.targets):
+        names.update(filter(_FOR_COMMANDS.fullmatch, os.environ))
     return {name: os.environ[name] for name in sorted(names - {*LOCATIONS, *SET_BY_SYSTEMD}) if name in os.environ}

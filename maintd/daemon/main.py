@@ -9,7 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC
+from pathlib import Path
 
 import structlog
 from apscheduler.executors.pool import ThreadPoolExecutor
@@ -18,10 +20,10 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from maintd import __version__
 from maintd.base import units
 from maintd.base.clock import now
-from maintd.config import Config, load
+from maintd.config import Config, load, source
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.daemon import presence, signals
+from maintd.daemon import presence, renewal, signals
 from maintd.daemon.capturing import Capturing
 from maintd.daemon.notify import Notifier
 from maintd.daemon.trigger import CronTrigger
@@ -34,6 +36,7 @@ RUNS_AT_ONCE = 2
 """Every profile has the same slot, and the applications need the disk too. Probes and repairs do not count."""
 TICK_S = 2.0
 CLOCK_JUMP_S = 5.0
+TRIAL_GAP_S = 60.0
 STOP_S = signals.GRACE_S + 0.3
 M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 131_072
 
@@ -58,7 +61,12 @@ class Daemon:
         self._ports: dict[str, Callable[[], None]] = {}
         self._started_at = now()
         self._wake = threading.Event()
-        self._reload_wanted = False
+        self._reload_wanted = self._restart_wanted = self._stop_wanted = False
+        self._settings = renewal.Change(lambda: self._named_file() or source.default_file())
+        self._program = renewal.of_program()
+        self._next_trial_s: float | None = None
+        self._rejection = ""
+        """Why the configuration file, as it is now, is not in force."""
         # By default APScheduler drops whatever is a second late.
         self.scheduler = BackgroundScheduler(timezone=UTC, job_defaults={"misfire_grace_time": None, "coalesce": True})
         # It would warn of every probe that it skips because the last one is still going.
@@ -74,8 +82,11 @@ class Daemon:
                 self._loop()
             finally:
                 self.stop()
+        if self._restart_wanted and not self._stop_wanted:
+            renewal.restart(self._notifier.handover)
 
     def _ask_to_stop(self) -> None:
+        self._stop_wanted = True
         self.control.stop.set()
         self._wake.set()
 
@@ -84,7 +95,10 @@ class Daemon:
         self._wake.set()
 
     def _vet(self, config: Config) -> None:
-        config.require_secrets()
+        if not any(scope.alerts.urls for scope in config.scopes):
+            config.require_secrets()
+        for missing in config.missing_secrets:  # one address must not silence the others
+            log.warning("config.secret_missing", message=f"Going on without it: {missing.cause}")
         if not config.targets and not config.discover:
             raise UsageError(f"{config.file} says discover = false and lists no database.", "Add a [[database]].")
         with suppress(OSError):
@@ -107,7 +121,11 @@ class Daemon:
         while not self.control.stop.is_set():
             self._wake.wait(min(TICK_S, self.config.schedule.probe_s))
             self._wake.clear()
-            if self._reload_wanted:
+            if self._is_outdated():
+                log.info("daemon.restarting", message="Another maintd has been installed, and takes over.")
+                self._restart_wanted = True
+                return
+            if self._reload_wanted or self._settings.has_settled():
                 self._reload_wanted = False
                 self.reload()
             before, drift = drift, time.time() - time.monotonic()
@@ -126,24 +144,48 @@ class Daemon:
                 looked_at = time.monotonic()
                 self._manage(self.config.find_targets())
 
+    def _is_outdated(self) -> bool:
+        """Our children are the new program already. But a daemon that works is better than one that cannot start."""
+        is_time_to_retry = self._next_trial_s is not None and time.monotonic() >= self._next_trial_s
+        if not (self._program.has_settled() or is_time_to_retry):
+            return False
+        self._program.take()
+        if renewal.new_program_works(self._named_file()):
+            return True
+        if not is_time_to_retry:
+            message = "The newly installed maintd does not start, so the old one goes on. See `maintd config check`."
+            log.error("daemon.restart_failed", message=message)
+        self._next_trial_s = time.monotonic() + TRIAL_GAP_S
+        return False
+
+    def _named_file(self) -> Path | None:
+        """Also one that has vanished: going on with the defaults could prune what it kept."""
+        file = self.config.file
+        return file if file and (self.config.named or not os.path.lexists(file)) else None
+
     def reload(self) -> None:
         self._notifier.send("RELOADING=1")
+        self._settings.take()
         try:
-            config = load(self.config.file, self.config.selected)
+            config = load(self._named_file(), self.config.selected)
             self._vet(config)
             self._open_ports(config)
         except (MaintdError, OSError) as error:
-            log.error("config.rejected", message=f"{error} The old settings stay in force.")
+            self._rejection = str(error)
+            self._manage(self.config.targets)
+            log.error("config.rejected", message=f"{error} The old settings stay in force, and the weekly run waits.")
             self._notifier.send("STATUS=The configuration file is bad; the old settings stay in force")
         else:
-            self.config = config
+            self.config, self._rejection = config, ""
             self._manage(config.targets)
             log.info("config.reloaded", config=config.file)
             self._report_status()
         self._notifier.send("READY=1")
 
     def _manage(self, targets: list[Target]) -> None:
-        """Make the keepers match the targets. A run under way ends with the settings that it began with."""
+        """Make the watchers match the targets. A run under way ends with the settings that it began with."""
+        if self._rejection:  # the change may have been meant to keep what the old settings prune
+            targets = [replace(target, schedule=replace(target.schedule, maintain=None)) for target in targets]
         wanted = {target.key: target for target in targets}
         changed = wanted.keys() != self.watchers.keys()
         for key in self.watchers.keys() - wanted.keys():
@@ -208,7 +250,7 @@ class Daemon:
 
     def stop(self) -> None:
         deadline = time.monotonic() + STOP_S
-        self._notifier.send("STOPPING=1")
+        self._notifier.send("RELOADING=1" if self._restart_wanted else "STOPPING=1")
         self.control.stop.set()
         self._capturing.ask_to_stop()
         self.scheduler.shutdown(wait=False)

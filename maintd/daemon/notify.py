@@ -4,9 +4,13 @@ import os
 import socket
 from contextlib import suppress
 
+_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
 
 class Notifier:
     def __init__(self) -> None:
+        self.handover = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        """What a program that takes our place, in this process, must find in its environment."""
         # Taken out of the environment, or rclone in a child would report as the service.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address

@@ -25,12 +25,17 @@ Restart=on-failure
 RestartSec=10
 # The pings come from a scheduled job, so they prove the scheduler alive.
 WatchdogSec=120
-# The daemon stops its own children, between two slices of work.
-KillMode=mixed
-TimeoutStopSec=15
+# The daemon stops its own children between two slices of work, and then sends its last points.
+KillMode={kill_mode}
+TimeoutStopSec=45
 SyslogIdentifier=maintd
 # No Nice= or idle I/O class: a starved maintd would hold the application's write lock for longer.
 
+{sandbox}
+[Install]
+WantedBy={wanted_by}
+"""
+_SANDBOX = """\
 UMask=0077
 NoNewPrivileges=yes
 LockPersonality=yes
@@ -40,16 +45,17 @@ RestrictNamespaces=yes
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6
 SystemCallArchitectures=native
 SystemCallFilter=@system-service
-{sandbox}
-[Install]
-WantedBy={wanted_by}
+"""
+_NO_SANDBOX = """\
+# No sandbox: `stop_command` and `start_command` would inherit it, and sudo, snaps and Podman do not work in one.
+# KillMode=process lets what they start outlive maintd.
 """
 _USER_SANDBOX = """\
 # Nothing more: in a user unit, mount sandboxing implies PrivateUsers=, which hides who holds a database.
 """
 _SYSTEM_SANDBOX = """\
 # PrivateUsers=, ProcSubset=, ProtectProc= or another Group= would hide who holds a database.
-ProtectSystem=full
+# No ProtectSystem=: databases lie in /etc and /usr too, and one can be added at any time.
 PrivateDevices=yes
 ProtectClock=yes
 ProtectKernelModules=yes
@@ -62,6 +68,8 @@ class Unit:
     environment: Mapping[str, str] = field(default_factory=dict)
     account: str | None = None
     """Whom a system unit runs as. None makes it a user unit."""
+    runs_commands: bool = False
+    """Some database has a `stop_command`."""
 
     def text(self) -> str:
         identity = [f"User={self.account}\n"] if self.account else []
@@ -69,17 +77,25 @@ class Unit:
         program, *arguments = self.command
         # systemd expands variables in the arguments, but not in the program's path.
         command = " ".join([_word(program), *(_word(argument).replace("$", "$$") for argument in arguments)])
-        # Root needs its capabilities to read and hand over other people's files.
-        powerless = "CapabilityBoundingSet=\n" if self.account != "root" else ""
         return _TEMPLATE.format(
             flag=" --system" if self.account else "",
             scope="" if self.account else " --user",
             command=command,
             identity="".join(identity),
             environment_file="%E/maintd/environment",
-            sandbox=_SYSTEM_SANDBOX + powerless if self.account else _USER_SANDBOX,
+            kill_mode="process" if self.runs_commands else "mixed",
+            sandbox=self._sandbox(),
             wanted_by="multi-user.target" if self.account else "default.target",
         )
+
+    def _sandbox(self) -> str:
+        if self.runs_commands:
+            return _NO_SANDBOX
+        if not self.account:
+            return _SANDBOX + _USER_SANDBOX
+        # Root needs its capabilities to read and hand over other people's files.
+        powerless = "CapabilityBoundingSet=\n" if self.account != "root" else ""
+        return _SANDBOX + _SYSTEM_SANDBOX + powerless
 
 
 def _word(text: str) -> str:

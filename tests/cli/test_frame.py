@@ -55,7 +55,7 @@ def test_version_loads_no_heavy_library():
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
-    [(["stauts"], "Did you mean `status`"), (["status", "--bogus"], "--bogus"), (["status"], "no database")],
+    [(["stauts"], "Did you mean 'status'"), (["status", "--bogus"], "--bogus"), (["status"], "no database")],
 )
 def test_a_mistake_is_one_log_line_and_one_document(arguments, said):
     outcome = maintd(*arguments, "--json", expect=2)

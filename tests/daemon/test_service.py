@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
 import urllib.request
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -133,7 +135,6 @@ def test_reloading_and_a_bad_file(store, make_store, home, configure):
     configure(QUIET)
     with Daemon() as daemon:
         configure(BACKUPS_ONLY + "backup.dir = '~/elsewhere'")
-        daemon.process.send_signal(signal.SIGHUP)
         daemon.wait_for("config.reloaded")
         daemon.wait_for("run.finished")
 
@@ -145,6 +146,18 @@ def test_reloading_and_a_bad_file(store, make_store, home, configure):
         (home / "new").rename(home / ".hermes/profiles/new")
         daemon.wait_for("job.finished", database="hermes-new", job="backup", status="ok")
     assert len(list((home / "elsewhere").rglob("*.zst"))) == 2
+
+
+def test_a_newly_installed_version_takes_over_once_it_works(store, configure, tmp_path):
+    configure(QUIET + "backup.keep_last = 2")
+    package = shutil.copytree(Path(config.__file__).parents[1], tmp_path / "site" / "maintd")
+    environment = {"PYTHONPATH": str(package.parent)}
+    with Daemon(program=[sys.executable, "-P", "-m", "maintd"], environment=environment) as daemon:
+        (package / "__init__.py").write_text("half installed")
+        daemon.wait_for("daemon.restart_failed")
+        (package / "__init__.py").write_text('__version__ = "99.0"')
+        assert daemon.wait_for("daemon.started", version="99.0")["pid"] == daemon.pid
+        assert daemon.stop() == 0
 
 
 def test_sigterm_stops_the_child_and_the_slot_is_served_next_time(store, configure):

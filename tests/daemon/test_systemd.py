@@ -39,7 +39,27 @@ def test_the_unit_carries_what_decides_where_things_are(home):
     unit = installation.unit_for(config.load(None, [Path("a.db")]), "root", name_the_file=False)
     assert unit.command[-3:] == ["daemon", "--db", str(Path("a.db").resolve())]
     assert unit.environment["HERMES_HOME"] == os.environ["HERMES_HOME"]
+    assert unit.environment["XDG_DATA_HOME"] == os.environ["XDG_DATA_HOME"]
+    assert "ProtectSystem=full" not in unit.text() and "\nNoNewPrivileges=yes" in unit.text()
     assert "User=root\n" in unit.text() and "CapabilityBoundingSet" not in unit.text()
+
+
+def test_the_users_commands_run_as_in_their_shell(home, configure, monkeypatch):
+    (home / "my-stop").touch(0o755)
+    monkeypatch.setenv("PATH", f"{home}:/usr/bin")
+    configure("[[database]]\npath = 'a.db'\nstop_command = ['my-stop']\nstart_command = ['true']")
+    unit = installation.unit_for(config.load(), None, name_the_file=False)
+    assert "\nKillMode=process" in unit.text() and "NoNewPrivileges" not in unit.text()
+    assert unit.environment["PATH"].startswith(f"{home}:")
+
+
+@pytest.mark.parametrize(("place", "kept"), [("cloud:bucket", True), ("/mnt/usb", False)])
+def test_the_service_gets_what_a_remote_takes_from_the_shell(configure, monkeypatch, place, kept):
+    names = ("AWS_ACCESS_KEY_ID", "https_proxy", "SSH_AUTH_SOCK")
+    for name in names:
+        monkeypatch.setenv(name, "x")
+    configure(f"backup.offsite = '{place}'")
+    assert [name in installation.variables_for(config.load()) for name in names] == [kept] * 3
 
 
 def test_install_reload_watchdog_and_uninstall(store):
@@ -48,8 +68,10 @@ def test_install_reload_watchdog_and_uninstall(store):
     secret = 'http://127.0.0.1:9/a$b"c\\d'
     with Systemd() as systemd:
 
-        def maintd(*arguments):
-            return systemd.run(f"BEAT={secret}", *MAINTD, *arguments).stdout
+        def maintd(*arguments, expect=0):
+            done = systemd.run(f"BEAT={secret}", *MAINTD, *arguments, check=False)
+            assert done.returncode == expect, done.stdout + done.stderr
+            return done.stdout
 
         def logged(event):
             return [
@@ -67,7 +89,7 @@ def test_install_reload_watchdog_and_uninstall(store):
         printed = maintd("install", "--dry-run", *options)
         assert not unit_file.exists()
 
-        said = maintd("install", *options)
+        said = maintd("install", *options, expect=1)  # there is no logind to turn lingering on
         assert unit_file.read_text() == printed and "127.0.0.1" not in printed + said
         assert "enable-linger" in said and "session" in said
         state = [systemd.show(name) for name in ("ActiveState", "UnitFileState", "StatusText")]
@@ -81,7 +103,7 @@ def test_install_reload_watchdog_and_uninstall(store):
         wait_for(lambda: logged("config.reloaded"))
 
         override("WatchdogSec=4\nWatchdogSignal=SIGKILL")
-        maintd("install", *options)
+        maintd("install", *options, expect=1)
         pid, pings = systemd.show("MainPID"), set()
         wait_for(lambda: pings.add(systemd.show("WatchdogTimestampMonotonic")) or len(pings) > 6)
         assert systemd.show("MainPID") == pid
