@@ -11,6 +11,7 @@ from maintd.base import files, units
 from maintd.base.clock import now
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.cli.offsite import offsite
 from maintd.config import display, source
 from maintd.config.secrets import mask
 from maintd.errors import Exit, UsageError
@@ -20,7 +21,10 @@ from maintd.report import delivery
 
 @click.group()
 def config() -> None:
-    """Write, check and show the configuration."""
+    """Write, check and show the configuration, and set up off-site copies."""
+
+
+config.add_command(offsite)
 
 
 @config.command()

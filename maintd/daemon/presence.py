@@ -1,6 +1,8 @@
 """Whether a daemon is running. Its lock says that it lives; its note, left behind, says that it died."""
 
 import os
+import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -11,6 +13,9 @@ import msgspec
 from maintd.base import files
 from maintd.config.settings import Target
 from maintd.errors import BusyError
+from maintd.sqlite import proc
+
+ANSWER_S = 8
 
 
 class Presence(msgspec.Struct):
@@ -65,3 +70,28 @@ def announce(state_home: Path, started_at: datetime, targets: Sequence[Target]) 
         path = state_home / "daemon.json"
         if not path.exists() or path.read_bytes() != note:
             files.publish(path, note)
+
+
+def ask_to_reload(state_home: Path, takes: Sequence[Target] = (), drops: Sequence[Target] = ()) -> bool | None:
+    """Whether the daemon was told, and then took on and dropped these. None if none is running."""
+    deadline, signalled = time.monotonic() + ANSWER_S, None
+    while (daemon := look(state_home)).alive:
+        if daemon.pid and daemon.pid != signalled and _has_the_lock(daemon.pid, state_home):
+            with suppress(OSError):
+                os.kill(daemon.pid, signal.SIGHUP)
+                signalled = daemon.pid
+        has_all = all(target.key in daemon.databases for target in takes)
+        if signalled and has_all and not any(target.key in daemon.databases for target in drops):
+            return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return None
+
+
+def _has_the_lock(pid: int, state_home: Path) -> bool:
+    """The number in the note may be one of another container, and SIGHUP ends most programs."""
+    if not (proc.PROC / "self").exists():
+        return True
+    lock = (state_home / "daemon.lock").stat()
+    return any(os.path.samestat(file.status, lock) for file in proc.descriptors(pid, "daemon.lock"))

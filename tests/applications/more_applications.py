@@ -1,14 +1,12 @@
 """Applications too large or too slow for CI. `make applications` installs them, and names this file to pytest."""
 
-import re
-from pathlib import Path
-
 import pytest
 
+from maintd.config import display
+from maintd.config.discovery import known
 from tests.applications.round_trip import Application, connect, round_trip
 from tests.support.cli import maintd
 
-EXAMPLES = Path(__file__).parents[2] / "config" / "apps"
 YEAR_S = 365 * 86_400
 PROGRAM = """
 import json, os, subprocess, time, uuid
@@ -122,7 +120,7 @@ assert len(library.albums("album:'Ice 7'").get().items()) == 10
 
 class Opencode(Offline):
     folder, file, table = "opencode", ".local/share/opencode/opencode.db", "part"
-    example, chats = "opencode.toml", "session"
+    example, chats = "opencode", "session"
     start = (
         f"""{PROGRAM}
 os.environ.update(OPENCODE_DISABLE_MODELS_FETCH="1", OPENCODE_DISABLE_AUTOUPDATE="1")
@@ -161,7 +159,7 @@ class Crush(Offline):
     """It writes a session only for a prompt, so a stand-in for the model answers on the loopback."""
 
     folder, file, table = "crush", "app/.crush/crush.db", "messages"
-    example, chats = "crush.toml", "sessions"
+    example, chats = "crush", "sessions"
     start = (
         PROGRAM
         + """
@@ -210,7 +208,7 @@ class OpenWebUi(Offline):
     """Its migrations and its data layer, without the server, which needs several gigabytes of libraries."""
 
     folder, file, table = "open-webui", "app/webui.db", "chat"
-    example, chats = "open-webui.toml", "chat"
+    example, chats = "open-webui", "chat"
     start = """
 import asyncio, os, time
 os.environ.update(DATA_DIR=os.getcwd(), STATIC_DIR=os.getcwd() + "/static", VECTOR_DB="none", OFFLINE_MODE="true",
@@ -258,7 +256,7 @@ def test_the_example_rule_expires_the_old_chat_and_no_other(home, configure, kin
     app, tables = kind(home), (kind.chats, *dependants)
     app.add_old_chat()
     before = counts()
-    configure(re.sub(r"(?m)^path = .*", f'path = "{app.db}"', (EXAMPLES / kind.example).read_text()))
+    configure(display.database_entry({"path": str(app.db), "expire": list(known.applications()[kind.example].expire)}))
     maintd("run-now", "prune")
     after = counts()
     assert after[kind.chats] == before[kind.chats] - 1

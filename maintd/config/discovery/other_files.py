@@ -80,12 +80,16 @@ def rules_for(target: Target, schema: Iterable[Definition]) -> FileRules:
         folder = target.path.parent
     logins = application.logins if application else ()
     secrets = (*SECRETS, *(application.secrets if application else ()), *logins)
-    data_home = source.xdg_folder("XDG_DATA_HOME", ".local/share") / "maintd"
-    ours = [target.state_home, data_home, target.path.parent / "backups" / "maintd", target.backup.dir]
+    ours = [*our_folders(target.state_home), target.path.parent / "backups" / "maintd", target.backup.dir]
     if target.backup.offsite and target.backup.offsite.startswith("/"):
         ours.append(Path(target.backup.offsite))
     real = tuple(Path(os.path.realpath(path)) for path in ours if path)
     return FileRules(target.path, folder, application, tuple(from_the_top(patterns)), secrets, logins, real)
+
+
+def our_folders(state_home: Path) -> list[Path]:
+    data_home = source.xdg_folder("XDG_DATA_HOME", ".local/share") / "maintd"
+    return [Path(os.path.realpath(folder)) for folder in (state_home, data_home)]
 
 
 def _usual_files(database: Path, application: Application) -> tuple[Path, tuple[str, ...]]:
