@@ -108,6 +108,7 @@ TOP = {"discover": _FLAG}
 DATABASE = {
     "path": _PATH,
     "name": Key(values.file_name),
+    "managed": _FLAG,
     "service": Key(values.unit_name),
     "stop_command": Key(values.command),
     "start_command": Key(values.command),

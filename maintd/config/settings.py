@@ -105,6 +105,8 @@ class Target:
     """The application's other files. None: those that it is known to need."""
     upkeep: bool = True
     """False: copies and checks only, and no write unless a command asks for it."""
+    managed: bool = True
+    """False: left alone, although it would be discovered."""
     ad_hoc: bool = field(default=False, compare=False)
     """Known only from the command line."""
     stop_command: tuple[str, ...] | None = None

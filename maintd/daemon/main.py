@@ -74,6 +74,8 @@ class Daemon:
 
     def run(self) -> None:
         signals.handle({signal.SIGHUP: self._ask_to_reload} | dict.fromkeys(signals.STOP_SIGNALS, self._ask_to_stop))
+        if not self.config.targets and not self.config.discover:
+            raise UsageError(f"{self.config.file} says discover = false and lists no database.", "Add a [[database]].")
         self._vet(self.config)
         _give_large_blocks_back()
         with presence.claimed(self.config.state_home):
@@ -99,8 +101,6 @@ class Daemon:
             config.require_secrets()
         for missing in config.missing_secrets:  # one address must not silence the others
             log.warning("config.secret_missing", message=f"Going on without it: {missing.cause}")
-        if not config.targets and not config.discover:
-            raise UsageError(f"{config.file} says discover = false and lists no database.", "Add a [[database]].")
         with suppress(OSError):
             history.db_statuses(config.state_home)
 
