@@ -40,7 +40,7 @@ schemas: .venv/installed-dev
 
 applications: .venv/installed-dev $(MORE_APPLICATIONS)
 	bash .ci/install-programs --applications
-	$(BIN)/pytest tests/applications/more_applications.py $(ARGS)
+	$(BIN)/pytest tests/applications/more_applications.py tests/applications/adding_applications.py $(ARGS)
 
 clean:
 	rm -rf .venv .cache dist

@@ -1,4 +1,7 @@
-"""Finding databases by their content, and naming them. No connection is made to any of them."""
+"""Finding databases by their content, and naming them.
+
+It makes no connection, and is only for a process that has none: closing a file would drop that connection's locks.
+"""
 
 import os
 import re
@@ -84,7 +87,7 @@ def _is_folder(place: Path) -> bool:
         raise MaintdError(f"No permission to read {place}.", "Run maintd as its owner.")
     if place.is_dir():
         return True
-    if not (place.is_file() and raw.Header.of(place).valid):
+    if not (place.is_file() and _has_header(place)):
         what = (
             "is empty" if place.is_file() and not place.stat().st_size else "is not an SQLite database, or is encrypted"
         )
@@ -92,6 +95,12 @@ def _is_folder(place: Path) -> bool:
     if problem := _unwritable_name(place):
         raise UsageError(f"{place} cannot be added: {problem}.", "Rename it.")
     return False
+
+
+def _has_header(path: Path) -> bool:
+    """Not through SQLite's file layer, which takes no name that is not UTF-8."""
+    with path.open("rb") as file:
+        return raw.Header(file.read(raw.HEADER_BYTES)).valid
 
 
 def _unwritable_name(path: Path) -> str | None:
@@ -155,8 +164,8 @@ class _Search:
 
     def _is_database(self, path: Path) -> bool:
         try:
-            return path.is_file() and raw.Header.of(Path(os.path.realpath(path))).valid
-        except (OSError, SqliteError):
+            return path.is_file() and _has_header(path)
+        except OSError:
             if os.path.lexists(path):
                 self.findings.failed[path] = "it may be a database, but cannot be read"
             return False

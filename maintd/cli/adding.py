@@ -196,14 +196,15 @@ def _render(console: Console, one: Addition, runs: list[Run], *, dry_run: bool) 
         rows.add_row("saved with it", "its folder, but for what is left out" if "*" in wanted else _some(wanted))
     if one.uncovered:
         advice = "To save more, list all that is wanted as `files` in its [[database]]."
-        rows.add_row(Text("not covered", "yellow"), f"{_some(one.uncovered)}\n{advice}")
+        rows.add_row(Text("not covered", "yellow"), output.lines(_some(one.uncovered), advice))
     for need in one.elsewhere:
         rows.add_row(Text("not covered", "yellow"), need)
     for result in (result for run in runs for result in run.jobs):
         rows.add_row(Text(result.job, output.STYLES[result.status]), result.summary)
     if one.offered_rules:
         rules = tomlkit.dumps({"database": {"expire": one.offered_rules}}).strip()
-        rows.add_row("retention", f"To expire old rows, turn upkeep on and put this under its [[database]]:\n{rules}")
+        advice = "To expire old rows, turn upkeep on and put this under its [[database]]:"
+        rows.add_row("retention", output.lines(advice, *rules.splitlines()))
     console.print(rows)
     console.line()
 

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from maintd.base import files
 from maintd.base.clock import now
+from maintd.cli import output
 from maintd.cli.adding import ask, tell_daemon, yes_option
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import display, editing, load, secrets
@@ -85,7 +86,9 @@ def offsite(invocation: Invocation, remote: str, sheet: Path | None, yes: bool, 
     notes = [note for note in notes if note]
 
     def render(console: Console) -> None:
-        console.print("\n".join(notes if sheet else [text, *notes]), soft_wrap=True)
+        if not sheet:
+            console.print(output.verbatim(text), soft_wrap=True)
+        console.print(output.lines(*notes))
 
     document |= {"public_key": public, "sheet": None if sheet else text}
     invocation.emit(document | {"notes": notes, "exit_code": code}, render)
@@ -101,8 +104,6 @@ def _address(typed: str) -> str:
         raise UsageError("REMOTE holds a line break or another character that cannot be printed.", "Type it again.")
     if address.startswith("/"):
         folder = Path(address)
-        if "/" not in typed and not folder.is_dir():
-            raise UsageError(f"There is no folder {folder}.", f"For a remote of rclone's, write {typed}:PATH.")
         if not folder.parent.is_dir():
             raise UsageError(f"There is no folder {folder.parent}.", "Check the path, and that its disk is mounted.")
         return os.path.normpath(address)

@@ -46,7 +46,7 @@ def init(invocation: Invocation, dry_run: bool) -> None:
         files.publish(file, text.encode(errors="replace"))
     said = text.rstrip() if dry_run else f"Wrote {file}. Edit it, then run `maintd config check`."
     document = {"file": file, "text": text, "dry_run": dry_run}
-    invocation.emit(document, lambda console: console.print(said, soft_wrap=True))
+    invocation.emit(document, lambda console: console.print(output.verbatim(said), soft_wrap=True))
 
 
 @config.command()
@@ -93,7 +93,7 @@ def show(invocation: Invocation) -> None:
     notes += [f"Left out: {missing.cause}" for missing in loaded.missing_secrets]
     text = "".join(f"# {note}\n" for note in notes) + display.as_toml(loaded)
     document = {"file": loaded.file, "state_home": loaded.state_home} | display.as_document(loaded)
-    invocation.emit(document, lambda console: console.print(text, soft_wrap=True))
+    invocation.emit(document, lambda console: console.print(output.verbatim(text), soft_wrap=True))
 
 
 @click.group()
