@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.support import stores, tools
+from tests.support import remotes, stores
 from tests.support.app import PROGRAMS
 from tests.support.cli import MAINTD
 from tests.support.daemon import wait_for
@@ -35,7 +35,7 @@ with sqlite3.connect({STORE!r}, timeout=30) as db:
 
 
 def test_the_whole_path(store, tmp_path):
-    rclone = tools.require("rclone")
+    rclone = remotes.rclone_that_serves("s3")
     path = f"PATH={rclone.parent}:/usr/bin:/bin"
     with Systemd() as machine:
 
@@ -52,15 +52,14 @@ def test_the_whole_path(store, tmp_path):
         machine.run("mkdir", "-p", f"{ELSEWHERE}/bucket")
         machine.spawn(sys.executable, "-c", PHONE)
         machine.spawn(rclone, "serve", "s3", ELSEWHERE, "--addr=127.0.0.1:8002", "--auth-key", f"tester,{SECRET}")
-        machine.run(
-            "bash", "-c", "for port in 8001 8002; do until : </dev/tcp/127.0.0.1/$port; do sleep .1; done; done"
-        )
+        machine.wait_for_servers(8001, 8002)
         machine.write(STORE, store.read_bytes())
         configure()
         quiet = f"[Service]\nStandardOutput=append:{ELSEWHERE}/log\nStandardError=inherit\n"
         machine.write(f"{HOME}/.config/systemd/user/maintd.service.d/no-journal.conf", quiet.encode())
         log = machine.outside(f"{ELSEWHERE}/log").read_text
 
+        machine.linger()
         assert "Would prune" in maintd("install")
         wait_for(lambda: '"offsite"' in maintd("history", "--json"), describe=log)
         assert "healthy" in maintd("status")

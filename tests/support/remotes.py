@@ -47,12 +47,17 @@ def s3_address(port, secret=SECRET):
     return f":s3,provider=Rclone,{keys},endpoint='http://127.0.0.1:{port}':bucket/copies"
 
 
-@contextmanager
-def serving(protocol, root):
+def rclone_that_serves(protocol):
     rclone = require("rclone")
     offered = subprocess.run([rclone, "serve", "--help"], capture_output=True, text=True).stdout
     if not re.search(rf"(?m)^ +{protocol} ", offered):
         unavailable(f"{rclone} is too old for `rclone serve {protocol}`; run .ci/install-programs")
+    return rclone
+
+
+@contextmanager
+def serving(protocol, root):
+    rclone = rclone_that_serves(protocol)
     (root / "bucket").mkdir(parents=True)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]

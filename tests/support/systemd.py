@@ -12,6 +12,7 @@ from tests.support import tools
 from tests.support.daemon import wait_for
 
 HOME = "/run/h"
+SPAWNED_LOG, ENDED = "/run/u/spawned.log", "/run/u/spawned.ended"
 NAMESPACES = ["--pid", "--mount", "--net", "--ipc", "--uts"]
 AS_USER = [
     *("setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", "env", "-i"),
@@ -80,7 +81,19 @@ class Systemd:
 
     def spawn(self, *command):
         """Start a program in there, which ends with the namespace."""
-        self.run("sh", "-c", '"$@" >/dev/null 2>&1 &', "spawn", *command)
+        self.run("sh", "-c", f'("$@"; touch {ENDED}) >>{SPAWNED_LOG} 2>&1 &', "spawn", *command)
+
+    def wait_for_servers(self, *ports):
+        """Fails as soon as a spawned program has ended."""
+        for port in ports:
+            script = f"until : </dev/tcp/127.0.0.1/{port}; do [ -e {ENDED} ] && exit 1; sleep .1; done"
+            failed = self.run("timeout", "30", "bash", "-c", script, check=False).returncode
+            assert not failed, f"nothing listens on port {port}:\n{self.outside(SPAWNED_LOG).read_text()}"
+
+    def linger(self):
+        """There is no logind in there, so a private mount shows what it would have written."""
+        script = "mount -t tmpfs none /var/lib/systemd; cd /var/lib/systemd; mkdir linger; touch linger/$(id -nu 65534)"
+        subprocess.run(["nsenter", "--target", self._pid, "--mount", "sh", "-ec", script], check=True, umask=0o022)
 
     def start_loopback(self):
         """The private network has nothing else, and even this starts switched off."""
