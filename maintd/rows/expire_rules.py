@@ -36,17 +36,19 @@ class Condition:
 
 
 def subject(connection: Connection, context: EditContext, rule: ExpireRule) -> tuple[str, str]:
-    """The rule's table and column, as the schema spells them."""
+    """The rule's table as the schema spells it, and SQL for a row's time: a column, or an expression in brackets."""
     shadows = {shadow for index in context.indexes for shadow in index.shadows}
     tables = [table.name for table in context.schema.tables if table.name not in shadows]
     table = _spelt(rule.table, tables, f"{context.target.path} has no ordinary table")
     columns = [row[1] for row in rows(connection, f"PRAGMA main.table_xinfo({quote(table)})")]
-    return table, _spelt(rule.column, columns, f"{table} has no column")
+    if rule.column.startswith("(") and rule.column not in columns:
+        return table, _expression(connection, table, rule.column, "column")
+    return table, quote(_spelt(rule.column, columns, f"{table} has no column"))
 
 
 def condition(connection: Connection, context: EditContext, rule: ExpireRule) -> Condition:
-    table, name = subject(connection, context, rule)
-    column = f"({quote(name)} COLLATE BINARY)"
+    table, time = subject(connection, context, rule)
+    column = f"({time} COLLATE BINARY)"
     seconds = _seconds(column, rule.unit)
     counts = ", ".join(f"total({_seconds(column, unit)} {PLAUSIBLE})" for unit in ("s", "ms", "iso"))
     dated = f"{column} NOT IN (0, '')"
@@ -63,7 +65,7 @@ def condition(connection: Connection, context: EditContext, rule: ExpireRule) ->
         if rule.older_than_s is None
         else f"{seconds} {PLAUSIBLE} AND {seconds} < {context.now_s - rule.older_than_s}"
     )
-    kept = _kept(connection, table, rule.keep_where) if rule.keep_where else "0"
+    kept = f"({_expression(connection, table, rule.keep_where, 'keep_where')} IS TRUE)" if rule.keep_where else "0"
     dates = f"SELECT count(*), max({seconds}), total({kept}) FROM main.{quote(table)} WHERE {seconds} {PLAUSIBLE}"
     suspicion = _suspicion(rule, context.now_s, *rows(connection, dates)[0])
     return Condition(table, f"ifnull({old}, 0)", kept, f"NOT ifnull({seconds} {PLAUSIBLE}, 0)", suspicion)
@@ -121,12 +123,12 @@ def _other_zones(column: str) -> str:
     return f"unixepoch(substr({column}, 1, 19) || {offset})"
 
 
-def _kept(connection: Connection, table: str, expression: str) -> str:
+def _expression(connection: Connection, table: str, expression: str, key: str) -> str:
     """One expression inside a SELECT can only read. So it must not close our bracket or start a statement."""
     words = [token.word for token in sqltext.tokenize(expression)]
     depths = list(accumulate((word == "(") - (word == ")") for word in words))
     problem = None
-    sql = f"(({expression}\n) IS TRUE)"
+    sql = f"({expression}\n)"
     if not words or ";" in words or min(depths) < 0 or depths[-1]:
         problem = "it is not one expression"
     else:
@@ -134,5 +136,5 @@ def _kept(connection: Connection, table: str, expression: str) -> str:
             compile_strictly(connection, f"SELECT 1 FROM main.{quote(table)} WHERE {sql}")
         problem = str(refusal)
     if problem:
-        raise UsageError(f"keep_where of the rule for {table} is refused: {problem}. {UNCHANGED}", "Correct it.")
+        raise UsageError(f"{key} of the rule for {table} is refused: {problem}. {UNCHANGED}", "Correct it.")
     return sql

@@ -1,11 +1,11 @@
 import json
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from maintd.config import load
+from maintd.config import display, load
+from maintd.config.discovery import known
 from maintd.config.settings import ExpireRule
 from maintd.rows import expire
 from maintd.sqlite import pacer
@@ -273,9 +273,9 @@ def test_in_a_hermes_store_rules_cover_the_other_tables(make_store, make_target)
         ("crush", "sessions", "updated_at", OLD, NEW, "ON DELETE CASCADE"),
     ],
 )
-def test_the_examples(app, prune, name, table, columns, old, new, key):
-    example = Path(__file__).parents[2] / "config" / "apps" / f"{name}.toml"
-    assert ("UNTESTED against the real application" in example.read_text()) == (name == "goose")
+def test_the_rules_that_add_offers(app, prune, configure, name, table, columns, old, new, key):
+    rules = [rule for rule in known.applications()[name].expire if rule["table"] == table]
+    example = configure(display.database_entry({"path": "/app.db", "expire": rules}))
     app.script(f"""
         CREATE TABLE {table} (id TEXT PRIMARY KEY, {columns});
         CREATE TABLE said (owner REFERENCES {table} (id) {key});
@@ -285,3 +285,13 @@ def test_the_examples(app, prune, name, table, columns, old, new, key):
     (target,) = load(example).targets
     prune(*target.expire)
     assert ids(app, table) == ids(app, "said") == ["new"]
+
+
+def test_a_time_may_be_an_expression(app, prune):
+    app.script(f"""
+        CREATE TABLE event (id INTEGER PRIMARY KEY, data);
+        INSERT INTO event VALUES (1, '{{"time": {OLD}}}'), (2, '{{"time": {NEW}}}'), (3, '{{}}');
+    """)
+    assert "not one expression" in prune(ExpireRule("event", "(1)) OR ((1)", "s", DAY), expect=2).summary
+    prune(ExpireRule("event", "(data ->> '$.time')", "s", DAY))
+    assert ids(app, "event") == [2, 3]
