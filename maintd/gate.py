@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from maintd.apps import base
 from maintd.apps.permits import WHOLE, Operation, Permits
 from maintd.errors import AttentionError, DeferredError
-from maintd.health import continuity, incident, pages, preflight
+from maintd.health import continuity, incident, moment, pages, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
 from maintd.model import Harm
 from maintd.sqlite import admission, holders, leftovers, reserved
 from maintd.sqlite.pages import wal_is_foreign
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
@@ -104,5 +105,19 @@ def writing(visit: Visit, work: str, objects: Iterable[str] = (WHOLE,)) -> Itera
             incident.keep_raw_copy(visit)
         stack.enter_context(admission.admitted(path))
         if needs.sound_pages:
-            leftovers.sweep(visit.db)
+            sweep(visit)
         yield
+
+
+def sweep(visit: Visit) -> None:
+    """Remove our own objects, or only empty them while a change of schema has to wait."""
+    with visit.db.read() as reader:
+        if not leftovers.find(reader):
+            return
+        is_touchy = moment.minds_schema_changes(Schema.read(reader))
+    leftovers.sweep(visit.db, lambda: not (is_touchy and moment.is_open(visit.target.path)))
+
+
+def may_change_schema(visit: Visit) -> bool:
+    """Whether that is sure to get none of the application's statements refused. Only mending damage may ignore it."""
+    return not (moment.minds_schema_changes(visit.layout().stored) and moment.is_open(visit.target.path))

@@ -84,6 +84,8 @@ class Diagnosis(Struct, kw_only=True):
     notes: list[str] = []
     """What could not be checked, and what is worth knowing but is no damage."""
     figures: Figures = {}
+    unfinished: str | None = None
+    """Why a full check could not be finished. It then counts as quick: `healthy` says only that no harm was seen."""
 
     @classmethod
     def of(cls, findings: list[Finding], *, quick: bool) -> "Diagnosis":

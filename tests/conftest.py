@@ -94,3 +94,9 @@ def configure(home):
         return path
 
     return write
+
+
+@pytest.fixture
+def rebuilding(monkeypatch):
+    """Makes the fts job rebuild sound indexes, which it otherwise merges. Only those show that no search misses."""
+    monkeypatch.setattr("maintd.jobs.fts.to_rebuild", lambda visit, layout, indexes: indexes)

@@ -50,7 +50,8 @@ class PruneSettings:
 @dataclass(frozen=True)
 class VacuumSettings:
     max_stall_s: float = 5
-    incremental: bool = True
+    incremental: bool | None = None
+    """Unless it is set, only a file of Hermes's is put into incremental mode."""
     stop_service: bool = False
 
 

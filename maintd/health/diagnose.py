@@ -2,11 +2,13 @@
 
 from typing import Literal
 
+from maintd import apps
 from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
 from maintd.health import continuity, fts_full, incident, pages, preflight, set_aside
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health
 from maintd.sqlite.faults import catching_damage
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 SECOND_LOOK_S = 0.3
@@ -36,19 +38,20 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
         ):
             raise BusyError("The application is repairing or rebuilding the database itself.", "Try again later.")
     findings, layout = probe.findings, probe.layout
-    complete = not quick
+    unfinished = None
     if layout and not quick:
         try:
             findings = _in_depth(visit, probe, agreement_check)
         except (DeferredError, NoSpaceError) as error:
             findings = [*(visit.page_findings or []), *probe.findings]
             probe.notes.append(f"The check is incomplete. {error}")
-            complete = False
+            unfinished = str(error)
     if layout and probe.marks and not any(finding.rows_affected for finding in findings):
         findings += continuity.judge(visit, probe.marks, layout.app.counted)
         if not findings:
             continuity.remember(visit, layout, probe.marks)
-    diagnosis = Diagnosis.of(findings, quick=not complete)
+    diagnosis = Diagnosis.of(findings, quick=quick or unfinished is not None)
+    diagnosis.unfinished = unfinished
     diagnosis.notes, diagnosis.figures = [*set_aside.advice(visit), *probe.notes], probe.figures
     return incident.take_in(visit, diagnosis)
 
@@ -57,9 +60,19 @@ def _probe(visit: Visit) -> Probe:
     visit.reopen()
     probe = Probe(visit)
     probe.findings += preflight.look(visit)
-    if not probe.findings:
+    if probe.findings:
+        return probe
+
+    def read() -> Probe:
+        nonlocal probe
+        probe = Probe(visit)
         probe.read()
-        probe.write()
+        return probe
+
+    def may_lock() -> bool:
+        return apps.detect(probe.layout.stored if probe.layout else Schema(visit.record.schema)).stock
+
+    visit.db.without_locks(read, may_lock).write()
     return probe
 
 
@@ -90,6 +103,8 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
 
 def verdict(diagnosis: Diagnosis) -> str:
     """One line for people, with the next step."""
+    if diagnosis.healthy and diagnosis.unfinished:
+        return f"No damage was seen, but the check could not be finished. {diagnosis.unfinished}"
     if diagnosis.healthy:
         return "The probe passed." if diagnosis.quick else "The full check passed."
     if diagnosis.health is Health.DAMAGED:

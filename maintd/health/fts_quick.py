@@ -69,6 +69,13 @@ def opens(connection: Connection, index: SearchIndex) -> str | None:
     return None
 
 
+def search(connection: Connection, index: SearchIndex) -> None:
+    """A search for any word reads a leaf of every segment, and raises if one is garbled."""
+    if not index.option("compress"):
+        table = quote(index.name)
+        value(connection, f"SELECT rowid FROM {table} WHERE {table} MATCH 'the' LIMIT 1")
+
+
 def coverage(connection: Connection, index: SearchIndex, *, surplus_expected: bool = False) -> str | None:
     """Whether it lists exactly the source's rows and, if it keeps their text, the same text. Reads the whole source."""
     if not index.inline and "docsize" not in index.parts:

@@ -1,4 +1,8 @@
-"""The probe: will the next write work? It leaves no trace, and holds the write lock for milliseconds."""
+"""The probe: will the next write work? It leaves no trace.
+
+It tries a write, for milliseconds, only beside an application that is known to wait for the lock. Any other may begin
+a transaction by reading, and SQLite then refuses its write at once, whatever its busy timeout.
+"""
 
 import os
 import time
@@ -13,7 +17,7 @@ from maintd.model import Counters, Figures, Finding, Harm
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
 from maintd.sqlite.faults import PASSING, RAISED_BY_TRIGGER, SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.schema import Shape, name_list
+from maintd.sqlite.schema import Shape, garbled, name_list
 from maintd.visit import Visit
 
 PATIENCE_S = 2.0
@@ -38,6 +42,10 @@ class Probe:
         if damage:
             self.findings += definitions.diagnose(visit.target.path, str(damage))
             return
+        if not (layout.app.stock and visit.target.upkeep) and (bad := self._garbled_triggers(layout)):
+            self.findings += [Finding(Harm.SCHEMA, name, "its definition is garbled") for name in bad]
+            self.layout = None
+            return
         self.findings += [Finding(Harm.SEARCH, lost.name, f"this {lost.type} is missing") for lost in layout.lost]
         if complaint := self._attempt("its tables", partial(self._read_tables, layout=layout)):
             self.findings.append(Finding(Harm.TABLE, "its tables", complaint, rows_affected=True))
@@ -48,6 +56,14 @@ class Probe:
                 continue
             if complaint := self._attempt(index.name, partial(self._audit, layout=layout, index=index)):
                 self.findings.append(fts_quick.finding(index, complaint))
+
+    def _garbled_triggers(self, layout: Layout) -> list[str]:
+        """A read-only connection parses none, and here no write follows that would meet a bad one."""
+        known = set(self._visit.record.schema)
+        new = [trigger for trigger in layout.stored.of_type("trigger") if trigger not in known]
+        tables = {trigger.table.lower() for trigger in new}
+        owners = [owner for owner in layout.stored.definitions if owner.name.lower() in tables]
+        return [bad.name for bad in garbled([*owners, *new]) if bad in new]
 
     def _read_tables(self, reader: Connection, layout: Layout) -> None:
         """Also the rows that the audits read, so that damage to them is not put down to an index."""
@@ -68,6 +84,7 @@ class Probe:
         value(reader, f"SELECT rowid FROM {quote(index.name)} LIMIT 0")  # opening it reads its settings
         if index.rebuildable and index.reproducible and not index.left_alone:
             return fts_quick.known_rows(reader, index)
+        fts_quick.search(reader, index)
         return None
 
     def _attempt(self, name: str, look: Callable[[Connection], str | None]) -> str | None:
@@ -78,7 +95,6 @@ class Probe:
         return str(damage)
 
     def write(self) -> None:
-        """With nothing to write it takes no lock, which would fail a transaction that has read and then writes."""
         if self.layout is None:
             return
         try:
@@ -104,11 +120,14 @@ class Probe:
         usable = [index for index in usable if not index.option("compress")]  # by a function of the application's
         like_the_application, failure = layout.app.write_like_the_application, Catching()
         self.figures |= {"write_probe": "passed", "write_lock_s": 0}
+        visit = self._visit
+        if not (visit.private or (layout.app.stock and visit.target.upkeep)):
+            is_writable = all(os.access(place, os.W_OK) for place in (visit.db.path, visit.db.path.parent))
+            if visit.target.upkeep and not is_writable:
+                self._could_not_write("the file or its folder is read-only", "blocked")
+            return
         if layout.app.stock:
             failure = self._rolled_back(like_the_application)
-        elif not all(os.access(place, os.W_OK) for place in (self._visit.db.path, self._visit.db.path.parent)):
-            self._could_not_write("the file or its folder is read-only", "blocked")
-            return
         if failure or not layout.app.stock:
             for index in usable:
                 if error := self._rolled_back(partial(_insert_into, index=index)):

@@ -1,4 +1,4 @@
-"""Keep each search index compact: merge one that is sound, and rebuild it from its source rows when that is due."""
+"""Keep each search index compact: merge one that is sound, and rebuild one that is not from its source rows."""
 
 from maintd import gate
 from maintd.apps.layout import Layout
@@ -52,9 +52,9 @@ def run(visit: Visit) -> JobResult:
 
 
 def to_rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
-    """A rebuild changes the schema, so a routine run keeps it for an index that does not pass its check."""
+    """A rebuild changes the schema, which the application may notice. So it is kept for an index that is not sound."""
     derived = [index for index in indexes if index.derived and not index.left_alone]
-    if not _is_routine(visit, layout) or visit.record.index_debt:
+    if visit.record.incident or layout.lost or "fts" not in visit.jobs:
         return derived
     if visit.dry_run or not derived:
         return []
@@ -62,12 +62,14 @@ def to_rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list
     try:
         sound = fts_full.passing(visit, layout, derived)
     except (DeferredError, NoSpaceError):  # the check needs one long read, and room for the whole file
-        return derived
+        if gate.may_change_schema(visit):
+            return derived
+        raise
     return [index for index in derived if index not in sound]
 
 
 def _is_routine(visit: Visit, layout: Layout) -> bool:
-    """A run of every job on a healthy database. Whoever names this job gets a rebuild."""
+    """A run of every job on a healthy database. Whoever names this job gets every index checked and merged."""
     return set(WEEKLY) <= set(visit.jobs) and not (visit.record.incident or layout.lost)
 
 
@@ -81,9 +83,9 @@ def _work(
     with gate.writing(visit, "rebuild"):
         _require_agreement(visit, layout, rebuilt)
         rows = rebuild(visit, layout, rebuilt) if rebuilt else {}
-        if not any(index.inline and index.left_alone for index in layout.indexes):
-            notes.settle_debt(visit.record)
         sound = _merge(visit, merged) if merged else []
+        if all(index in rebuilt + sound for index in layout.indexes if index.inline and index.derived):
+            notes.settle_debt(visit.record)
     for index in (index for index in rebuilt + sound if index.derived):
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
             notes.note_rebuilt(visit.record, index, freshness.fingerprint(reader, index))

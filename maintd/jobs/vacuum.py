@@ -1,4 +1,4 @@
-"""Give free pages back to the disk: one full VACUUM, and from then on in slices."""
+"""Give free pages back to the disk: in slices in incremental mode, and otherwise by a full VACUUM, at its moment."""
 
 import os
 import time
@@ -13,29 +13,29 @@ from maintd.apps.layout import Layout
 from maintd.base import files, units
 from maintd.config.settings import VacuumSettings
 from maintd.errors import BusyError, DeferredError
+from maintd.health import moment
+from maintd.jobtable import WEEKLY
 from maintd.model import Figures, JobResult, Status
-from maintd.sqlite import holders, leftovers, wal
+from maintd.sqlite import holders, wal
 from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
-from maintd.sqlite.database import Database
+from maintd.sqlite.database import AUTO_VACUUM_INCREMENTAL, PAGES_PER_CUT, Database
 from maintd.sqlite.faults import Catching, Fault
 from maintd.sqlite.schema import OURS, Shape
 from maintd.visit import Visit
 
-BYTES_PER_S = 80e6
-"""A cautious rate for a full VACUUM. Where the machine is slower still, the stall guard ends it."""
 WORTH_A_WORD = 0.05
 """With a smaller share of the file free, a VACUUM that cannot run is not worth reporting as deferred."""
-PAGES_PER_STEP = 32
 _PAGES_WHEN_FULL = 128
 _TRIES = 20
-AUTO_VACUUM_NONE, AUTO_VACUUM_INCREMENTAL = 0, 2
+_STOP_IT = "To have it now, stop the application and run `maintd run-now vacuum`."
+AUTO_VACUUM_NONE = 0
 
 
 class Method(StrEnum):
     NONE = "none"
     INCREMENTAL = "incremental"
     FULL = "full"
-    TOO_LONG = "too_long"
+    WAITING = "waiting"
 
 
 @dataclass(frozen=True)
@@ -54,36 +54,57 @@ class Space:
 
     @property
     def stall_s(self) -> float:
-        return self.used_bytes / BYTES_PER_S
+        return self.used_bytes / moment.BYTES_PER_S
 
 
-def decide(space: Space, settings: VacuumSettings, *, held: bool) -> Method:
+def decide(space: Space, *, converts: bool, held: bool, must_wait: bool) -> Method:
     if space.auto_vacuum == AUTO_VACUUM_INCREMENTAL:
         return Method.INCREMENTAL if space.free_bytes else Method.NONE
     # Turning incremental mode on gains nothing today, so that alone is no reason to disturb a holder.
-    converts = settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE and not held
-    if not space.free_bytes and not converts:
+    if not space.free_bytes and (held or not converts):
         return Method.NONE
-    if not held or space.stall_s <= settings.max_stall_s:
+    if not must_wait:
         return Method.FULL
-    return Method.TOO_LONG if space.free_bytes > WORTH_A_WORD * space.used_bytes else Method.NONE
+    return Method.WAITING if space.free_bytes > WORTH_A_WORD * space.used_bytes else Method.NONE
+
+
+def _converts(space: Space, settings: VacuumSettings, layout: Layout) -> bool:
+    """An application that we do not know chose its file's mode itself."""
+    is_wanted = layout.app.stock if settings.incremental is None else settings.incremental
+    return is_wanted and space.auto_vacuum == AUTO_VACUUM_NONE
+
+
+def _awaited(visit: Visit, layout: Layout, space: Space) -> str | None:
+    """What a full VACUUM beside a holder has to wait for, and why. Whoever names the job has chosen the moment."""
+    path, limit_s = visit.target.path, visit.target.vacuum.max_stall_s
+    application = holders.names(holders.find(path))
+    if space.stall_s > limit_s:
+        return (
+            f"until {application} has closed the file: it would stall it for about {units.span(space.stall_s)}, "
+            f"more than vacuum.max_stall ({units.span(limit_s)})"
+        )
+    if moment.minds_schema_changes(layout.stored):
+        return f"until {application} has closed the file: beside a search index, it could get a statement refused"
+    if set(WEEKLY) <= set(visit.jobs) and moment.unwritten_s(path) < moment.QUIET_S:
+        return f"until {application} has written nothing for {units.span(moment.QUIET_S)}, or has closed the file"
+    return None
 
 
 def run(visit: Visit) -> JobResult:
     target, layout, before = visit.target, visit.layout(), Space.of(visit)
     held = visit.held()
-    method = decide(before, target.vacuum, held=held)
-    window = method is Method.TOO_LONG and target.vacuum.stop_service and app_service.can_stop(target)
+    awaited = _awaited(visit, layout, before) if held else None
+    method = decide(before, converts=_converts(before, target.vacuum, layout), held=held, must_wait=bool(awaited))
+    window = method is Method.WAITING and target.vacuum.stop_service and app_service.can_stop(target)
     figures: Figures = {"method": Method.FULL if window else method, "free_bytes": before.free_bytes}
     if method is Method.NONE:
         return JobResult(status=Status.SKIPPED, summary="There is no space worth giving back.", figures=figures)
-    if method is Method.TOO_LONG and not window:
-        raise DeferredError(
-            f"A full VACUUM would free {units.size(before.free_bytes)} but stall "
-            f"{holders.names(holders.find(target.path))} for about {units.span(before.stall_s)}, "
-            f"more than vacuum.max_stall ({units.span(target.vacuum.max_stall_s)}).",
-            "Stop the application and run `maintd run-now vacuum` once, or raise that limit.",
+    if method is Method.WAITING and not window:
+        summary = (
+            f"{units.size(before.free_bytes)} of the file is free, and new rows go there first. "
+            f"The full VACUUM that gives it back waits {awaited}. The daemon then does it by itself. {_STOP_IT}"
         )
+        return JobResult(status=Status.DEFERRED, summary=summary, figures=figures)
     if visit.dry_run:
         summary = (
             f"Would free {units.size(before.free_bytes)}, and whatever the jobs above leave free ({figures['method']})."
@@ -96,7 +117,7 @@ def run(visit: Visit) -> JobResult:
             _in_slices(visit)
     else:
         with gate.writing(visit, "vacuum"), app_service.stopped(visit) if window else nullcontext():
-            figures["stall_s"] = round(_full(visit, layout, before), 3)
+            figures["stall_s"] = round(_full(visit, layout, before, beside_holder=held and not window), 3)
     after = Space.of(visit)
     freed = max(before.used_bytes + before.free_bytes - after.used_bytes - after.free_bytes, 0)
     how = "in slices" if method is Method.INCREMENTAL else f"with a full VACUUM of {units.span(figures['stall_s'])}"
@@ -107,7 +128,8 @@ def run(visit: Visit) -> JobResult:
 def rewrite(visit: Visit) -> None:
     """A full VACUUM whatever it frees, so that no deleted byte is left in any page."""
     space, target = Space.of(visit), visit.target
-    too_long = space.stall_s > target.vacuum.max_stall_s and visit.held()
+    held = visit.held()
+    too_long = held and space.stall_s > target.vacuum.max_stall_s
     if too_long and not (target.vacuum.stop_service and app_service.can_stop(target)):
         waiting = holders.names(holders.find(target.path))
         raise DeferredError(
@@ -115,7 +137,7 @@ def rewrite(visit: Visit) -> None:
             "Stop the application, or raise vacuum.max_stall.",
         )
     with gate.writing(visit, "vacuum"), app_service.stopped(visit) if too_long else nullcontext():
-        _full(visit, visit.layout(), space)
+        _full(visit, visit.layout(), space, beside_holder=held and not too_long)
 
 
 def _require_unpinned(db: Database) -> None:
@@ -127,9 +149,9 @@ def _in_slices(visit: Visit) -> None:
     def steps(writer: Connection) -> Iterator[None]:
         left = value(writer, "PRAGMA freelist_count")
         visit.control.step("vacuuming", left)
-        for _ in range(0, left, PAGES_PER_STEP):
-            rows(writer, f"PRAGMA incremental_vacuum({PAGES_PER_STEP})")
-            visit.control.advance(PAGES_PER_STEP)
+        for _ in range(0, left, PAGES_PER_CUT):
+            visit.db.cut_off(writer, PAGES_PER_CUT)
+            visit.control.advance(PAGES_PER_CUT)
             yield
 
     # Each moved page passes through the log. Until there is room for many, every step gets a commit of its own.
@@ -139,11 +161,11 @@ def _in_slices(visit: Visit) -> None:
         if files.free_bytes(visit.db.path) >= files.RESERVE_BYTES:
             break
         with visit.db.slice() as writer:
-            rows(writer, f"PRAGMA incremental_vacuum({_PAGES_WHEN_FULL})")
+            visit.db.cut_off(writer, _PAGES_WHEN_FULL)
     visit.db.drain(steps)
 
 
-def _full(visit: Visit, layout: Layout, space: Space) -> float:
+def _full(visit: Visit, layout: Layout, space: Space, *, beside_holder: bool) -> float:
     """One transaction, so a crash leaves the database as it was. Returns how long it held the lock."""
     db, settings = visit.db, visit.target.vacuum
     _require_unpinned(db)
@@ -153,16 +175,19 @@ def _full(visit: Visit, layout: Layout, space: Space) -> float:
     files.need_space(temporary, space.used_bytes * 1.1, "VACUUM's temporary file (SQLITE_TMPDIR moves it)")
     _pin_rowids(visit, layout)
     visit.control.step("vacuuming")
+    if not beside_holder and moment.is_open(db.path):
+        raise DeferredError(f"The application opened {db.path} just as a full VACUUM was to begin.", _STOP_IT)
     # Only the first half of a VACUUM can be interrupted. One begun because nobody was there ends when somebody comes.
-    limit_s = settings.max_stall_s / 2 if space.stall_s <= settings.max_stall_s else 0
+    limit_s = settings.max_stall_s / 2 if beside_holder else 0
     try:
-        stall_s = _vacuum(db, limit_s, convert=settings.incremental and space.auto_vacuum == AUTO_VACUUM_NONE)
+        stall_s = _vacuum(db, limit_s, convert=_converts(space, settings, layout))
         if db.wal and not db.replicated:
             wal.checkpoint(db)  # or the application's next commit would have to
     finally:
         if not visit.control.stop.is_set():
-            leftovers.sweep(db)
-    if Space.of(visit).free_bytes:  # the pages of the indexes that pinned the rowids
+            gate.sweep(visit)
+    after = Space.of(visit)
+    if after.free_bytes and after.auto_vacuum == AUTO_VACUUM_INCREMENTAL:  # of the indexes that pinned the rowids
         _in_slices(visit)
     return stall_s
 

@@ -27,6 +27,7 @@ from maintd.points.view import View, damaged, viewing
 from maintd.sqlite import faults, raw
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
+from maintd.sqlite.lockfree import OvertakenError
 from maintd.sqlite.schema import master_rows
 
 _AUDIT_S = 10 * units.MINUTE
@@ -46,9 +47,9 @@ class Captured:
     """Every kept page was read, not only those that the trail named."""
     took_s: float
     read_s: float
-    """How long the read transaction lasted. In rollback-journal mode commits waited for that long."""
+    """How long the read transaction lasted."""
     stalled_s: float = 0.0
-    """The same, but 0 in WAL mode."""
+    """For how long commits had to wait."""
 
 
 class Capturer:
@@ -79,6 +80,8 @@ class Capturer:
         self._seen: tuple[object, float] = (None, 0.0)
         """How the files looked as the last capture began, and since when."""
         self._idle = False
+        self._application_waits = False
+        """It is known to have a busy timeout, so in rollback-journal mode we may take a reader's lock."""
         self._audit_at = self._base_at = float("-inf")
 
     def watch(self) -> None:
@@ -152,17 +155,37 @@ class Capturer:
     def _store(
         self, judge: Callable[[Connection], Counters], cuts_at_nul: bool | None, began: float, tip: ChainEnd | None
     ) -> Captured:
+        with closing(Database(self._path, self._control, self._max_stall_s)) as db:
+
+            def attempt() -> Captured:
+                spoilt = dict(self._memory.spoilt)
+                try:
+                    return self._store_from(db, judge, cuts_at_nul, began, tip)
+                except OvertakenError:
+                    self._memory.spoilt = spoilt  # a page that changed under us was written, after all
+                    raise
+
+            return db.without_locks(attempt, lambda: self._application_waits)
+
+    def _store_from(
+        self,
+        db: Database,
+        judge: Callable[[Connection], Counters],
+        cuts_at_nul: bool | None,
+        began: float,
+        tip: ChainEnd | None,
+    ) -> Captured:
         with ExitStack() as stack:
-            with closing(Database(self._path, self._control, self._max_stall_s)) as db, viewing(db) as view:
+            with viewing(db) as view:
                 read_began = time.monotonic()
                 appender = stack.enter_context(closing(Appender(self.log, tip, now(), view.position is not None)))
                 self.layout = None
                 marks = judge(view.reader)
                 self._require_pages(view)
                 header = read_header(view)
-                plan = make_plan(
-                    view.reader, master_rows(view.reader), self.layout or Layout(view.reader, []), self._plan
-                )
+                layout = self.layout or Layout(view.reader, [])
+                self._application_waits = layout.app.stock
+                plan = make_plan(view.reader, master_rows(view.reader), layout, self._plan)
                 self._plan = plan
                 swept = self._find_changed_pages(view) or tip is None
                 trees = {}
@@ -187,7 +210,8 @@ class Capturer:
             )
             self._tip = appender.commit(facts, trees)
         took_s = time.monotonic() - began
-        return Captured(self._tip.point, appender.written_bytes, swept, took_s, read_s, 0.0 if header.wal else read_s)
+        stalled_s = 0.0 if header.wal or db.still else read_s
+        return Captured(self._tip.point, appender.written_bytes, swept, took_s, read_s, stalled_s)
 
     def _require_pages(self, view: View) -> None:
         if view.page_count:

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from maintd.points import walindex
@@ -76,14 +75,14 @@ def _is_next_round(old: Position, new: Position) -> bool:
 def _rest_of_round(wal: int, old: Position) -> list[walindex.FrameHeader] | None:
     """The frames written after `old` and before the WAL started over.
 
-    None if they run to the end of the file, where `journal_size_limit` may have cut some off. The count of commits
-    does not always show that: it starts afresh when SQLite recovers the WAL.
+    Where they run to the end of the file, `journal_size_limit` may have cut some off. That shows in the count of
+    commits, unless SQLite has recovered the WAL since. It also shows in a last frame that is not whole.
     """
     rest: list[walindex.FrameHeader] = []
-    for number in count(old.frames + 1):
+    for number in range(old.frames + 1, old.frames + _MAX_FRAMES):
         frame = walindex.frame_header(wal, old, number)
-        if frame is None or len(rest) > _MAX_FRAMES:
-            break
+        if frame is None:
+            return rest if os.fstat(wal).st_size == old.offset(number) else None
         if frame.salts != old.salts:
             return rest
         rest.append(frame)

@@ -1,6 +1,7 @@
 """One committed state of a live database, seen both through SQL and as raw pages."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from maintd.points.walindex import Position
 from maintd.sqlite import faults, raw
 from maintd.sqlite.connection import Connection, value
 from maintd.sqlite.database import Database
+from maintd.sqlite.lockfree import Still
 from maintd.sqlite.pages.logs import FRAME_HEADER_BYTES
 
 _TRIES = 500
 _MAX_REFUSALS = 3
+_STILL_LOOK_S = 0.01
 
 
 @dataclass
@@ -38,6 +41,10 @@ def damaged(path: Path, detail: str) -> AttentionError:
 @contextmanager
 def viewing(db: Database) -> Iterator[View]:
     """Hold one read transaction. It keeps writers and checkpoints off every byte that the view reads."""
+    if db.still:
+        with _viewing_still(db, db.still) as view:
+            yield view
+        return
     refusals = 0
     for _ in range(_TRIES):
         before, begun = walindex.position(db.path), False
@@ -64,6 +71,22 @@ def viewing(db: Database) -> Iterator[View]:
             if begun or refusals > _MAX_REFUSALS or faults.classify(error) is not faults.Fault.FORBIDDEN:
                 raise
     raise BusyError(f"{db.path} is written to so often that no capture could begin.", "Try again later.")
+
+
+@contextmanager
+def _viewing_still(db: Database, still: Still) -> Iterator[View]:
+    look_at = 0.0
+
+    def check() -> None:
+        nonlocal look_at
+        db.control.check()
+        if time.monotonic() >= look_at:
+            still.require()
+            look_at = time.monotonic() + _STILL_LOOK_S
+
+    with db.read() as reader, db.long_read(reader, "a capture"), still.bytes_at() as read:
+        size, page_count = value(reader, "PRAGMA page_size"), value(reader, "PRAGMA page_count")
+        yield View(db.path, reader, None, page_count, lambda number: read(size, (number - 1) * size), check)
 
 
 def _require_shared_index(path: Path) -> None:

@@ -136,6 +136,8 @@ def _jobs(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[P
         again = command(target, f"run-now {row.follows or job}" if row else "doctor")
         if outcome.exit_code is not Exit.BUSY and (outcome.status is Status.FAILED or is_remote):
             yield Problem("job_failed", f"{job} failed", outcome.summary, again, job)
+        elif job == "vacuum" and outcome.exit_code is Exit.OK:
+            continue  # it waits for its moment, and meanwhile the free pages are used again
         elif outcome.at - outcome.since >= (LONGEST_BLIND if job == "probe" else LONGEST_DEFERRAL):
             title = f"{job} has been deferred for {units.span((at - outcome.since).total_seconds())}"
             yield Problem("job_deferred", title, outcome.summary, again, job)

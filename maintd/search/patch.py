@@ -2,6 +2,7 @@
 
 Those are rows that have entered or left its view without a trigger, and rows indexed by the NUL rule of an SQLite
 that the application has since left behind. The application's own deletion of any of them would spoil the index.
+An inline index may also hold rows that an interrupted prune has left in it.
 """
 
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ def level(visit: Visit, index: SearchIndex, schema: Schema) -> None:
         if index.other_source and not index.inline:
             shown, held = _ids(reader, index.rows), _ids(reader, index.shadow("docsize"))
             ids += shown ^ held
+        elif index.inline and record.index_debt:
+            ids += _ids(reader, index.shadow("docsize")) - _ids(reader, index.rows)
 
     def steps(writer: Connection) -> Iterator[None]:
         editor = Editor([index], record.cuts_at_nul)

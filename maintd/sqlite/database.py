@@ -1,18 +1,20 @@
 """A managed database for the length of one run: pooled readers, and one writer behind the pacer."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import apsw
 
 from maintd.base import files, mounts, units
 from maintd.control import Control
 from maintd.errors import BusyError, DeferredError
-from maintd.sqlite import access, admission, holders, locks, raw
+from maintd.sqlite import access, admission, holders, lockfree, locks, raw
 from maintd.sqlite.connection import Connection, open_reader, open_writer, roll_back, rows, transaction, value
 from maintd.sqlite.pacer import Pacer
 from maintd.sqlite.pool import ReaderPool
@@ -32,6 +34,13 @@ _WAL_GROWTH_BYTES = 64_000_000
 _LAST_BYTES = 4_000_000
 """With less free, not even work that gives space back is begun."""
 _READ_TRIES = 3
+LONGEST_FREE_LIST = 80_000
+"""In pages. An incremental vacuum searches the list for every page that it cuts off, so a long one takes for ever."""
+PAGES_PER_CUT = 32
+AUTO_VACUUM_INCREMENTAL = 2
+_TAIL_BYTES = 8 << 20
+
+T = TypeVar("T")
 
 
 class Database:
@@ -60,6 +69,10 @@ class Database:
         self._checkpoint_lock = locks.CheckpointLock(self._shm)
         self._first_bytes: int | None = None
         self._wal_limit_bytes: int | None = None
+        self._cut_to: int | None = None
+        self._warm_from = sys.maxsize
+        self.still: lockfree.Still | None = None
+        """What `read` reads, inside `without_locks`."""
 
     def close(self) -> None:
         self._pool.close()
@@ -102,11 +115,39 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """One snapshot. Keep it short, or wrap it in `long_read`: in rollback-journal mode it blocks commits."""
+        if self.still:
+            try:
+                yield self.still.reader
+            finally:
+                self.still.require()  # also in place of an error, which a torn read may have caused
+            return
         with self._pool.lease() as reader:
             if not reader.in_transaction:
                 self._begin_reading(reader)
             with transaction(reader, begin=None):
                 yield reader
+
+    def without_locks(self, work: Callable[[], T], may_lock: Callable[[], bool]) -> T:
+        """Do work that only reads so that it fails no commit. It may be begun several times.
+
+        `may_lock` says whether the application is known to wait for a reader. In WAL mode no commit has to.
+        """
+        if self.private or not lockfree.applies(self.path):
+            return work()
+        self._file.require()
+        with closing(lockfree.stills(self.path, self.control, may_lock)) as stills:
+            for self.still in stills:
+                try:
+                    with suppress(lockfree.OvertakenError):
+                        return work()
+                finally:
+                    self.still = None
+        if may_lock() or not lockfree.applies(self.path):
+            return work()
+        raise BusyError(
+            f"{self.path} is written to without a pause, and a reader's lock could fail one of those writes.",
+            "Try again later. In WAL mode the application would not notice a reader.",
+        )
 
     def _begin_reading(self, reader: Connection) -> None:
         """Beside a journal the lock is taken at once, so that a refusal comes where it can be tried again."""
@@ -201,9 +242,13 @@ class Database:
                     yield writer
             finally:
                 self._checkpoint_lock.release()
-                self.pacer.unlocked()
+                self.pacer.unlocked(alone=checkpoint and self._is_alone())
             if checkpoint:
                 _empty_wal(writer)
+
+    def _is_alone(self) -> bool:
+        """In WAL mode, where every connection keeps a lock."""
+        return sys.platform == "linux" and not locks.held_by_another(self.path, locks.SHARED_BYTE)
 
     def _require_room(self) -> None:
         """Work that does not make the files grow may use the reserve: it is what frees space."""
@@ -236,11 +281,13 @@ class Database:
         """Run a generator of small writes, as many to a slice as the clock allows. Each yield may be a commit.
 
         With `expecting`, the work is put off as soon as the application's schema is no longer that one.
+        In incremental mode, the pages that it frees beyond `LONGEST_FREE_LIST` are given back as it goes.
         """
         with self.writer() as writer:
-            pending = steps(writer)
+            pending = self._with_short_free_list(writer, steps(writer))
             checked_version = None
             while True:
+                self._warm_tail()
                 with self.slice():
                     version = value(writer, "PRAGMA main.schema_version")
                     if expecting and version != checked_version:
@@ -251,6 +298,31 @@ class Database:
                             break  # commit; the next slice goes on from here
                     else:
                         return
+
+    def _with_short_free_list(self, writer: Connection, steps: Iterator[object]) -> Iterator[object]:
+        """A list that was long before is only kept from growing: shortening it is the vacuum job's work."""
+        if value(writer, "PRAGMA main.auto_vacuum") != AUTO_VACUUM_INCREMENTAL:
+            yield from steps
+            return
+        longest = max(LONGEST_FREE_LIST, value(writer, "PRAGMA main.freelist_count"))
+        for step in steps:
+            yield step
+            while value(writer, "PRAGMA main.freelist_count") > longest:
+                self.cut_off(writer, PAGES_PER_CUT)
+                yield None
+
+    def cut_off(self, writer: Connection, pages: int) -> None:
+        """Give free pages back, in incremental mode and inside a slice."""
+        rows(writer, f"PRAGMA main.incremental_vacuum({pages})")
+        self._cut_to = value(writer, "PRAGMA main.page_count") * value(writer, "PRAGMA main.page_size")
+
+    def _warm_tail(self) -> None:
+        """Cutting reads the file backwards, which defeats read-ahead. So we read those pages outside the lock."""
+        if self._cut_to is not None and self._cut_to - _TAIL_BYTES < self._warm_from:
+            start = max(self._cut_to - 2 * _TAIL_BYTES, 0)
+            raw.warm_span(self.path, start, min(self._cut_to, self._warm_from))
+            self._warm_from = start
+        self._cut_to = None
 
     def lock(self, writer: Connection, patience_s: float = PATIENCE_S) -> None:
         """Begin a transaction that holds every lock its commit will need."""
@@ -317,7 +389,7 @@ class Database:
     @contextmanager
     def long_read(self, connection: Connection, work: str) -> Iterator["Stall"]:
         """Guard a long read. It is free in WAL mode; otherwise it blocks commits, so it counts as a slice."""
-        if self.wal or self.private:
+        if self.wal or self.private or self.still:
             with self.stalling(connection, work, None) as stall:
                 yield stall
             return

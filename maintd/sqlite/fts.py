@@ -216,11 +216,15 @@ class Feed:
     """Each column gets the table's column of the same name, unchanged."""
 
 
-def feed(index: SearchIndex) -> Feed | None:
-    """Read `... [WHEN c] BEGIN INSERT INTO index (...) VALUES (...); ...` as the query that it amounts to."""
-    if len(index.insert_triggers) != 1:
+def feed(index: SearchIndex, event: str = "INSERT") -> Feed | None:
+    """Read `... [WHEN c] BEGIN INSERT INTO index (...) VALUES (...); ...` as the query that it amounts to.
+
+    The condition of an update trigger says when it fires, not which rows are indexed, so it is left out.
+    """
+    triggers = [trigger for trigger in index.triggers if sqltext.trigger_event(trigger.sql) == event]
+    if len(triggers) != 1:
         return None
-    trigger = index.insert_triggers[0]
+    trigger = triggers[0]
     tokens = sqltext.tokenize(trigger.sql)
     begin = sqltext.find(tokens, "BEGIN") or 0
     inserts = [
@@ -244,7 +248,7 @@ def feed(index: SearchIndex) -> Feed | None:
     )
     select = f"SELECT new.{quote(key)} AS id, {values} FROM {quote(trigger.table)} AS new"
     when = sqltext.find(tokens[:begin], "WHEN")
-    if when is not None:
+    if when is not None and event == "INSERT":
         select += f" WHERE {sqltext.text_of(trigger.sql, tokens[when + 1 : begin])}"
     verbatim = all((_new_column(given.get(name.lower(), ())) or "").lower() == name.lower() for name in index.columns)
     return Feed(Source(select, trigger.table, key), conditional=when is not None, verbatim=verbatim)

@@ -28,6 +28,8 @@ def _may_be_alive(path: Path, seen_open: bool) -> bool:
     with raw.opened(path) as unlocked:
         if unlocked.xCheckReservedLock():  # as nearly always, and then no lock of ours gets in that writer's way
             return False
+    if raw.journal_header(path) != header:  # its writer has just committed, and our lock could fail the next commit
+        return False
     with raw.reading(path) as file:
         if file is None or file.xCheckReservedLock():
             return False

@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+RESERVED_BYTE = 0x4000_0001
+"""Of the database. In rollback-journal mode a writer keeps it locked until its transaction ends."""
 SHARED_BYTE = 0x4000_0002
 """Of the database. A connection in WAL mode keeps it locked for its whole life."""
 _CHECKPOINT_BYTE = 121

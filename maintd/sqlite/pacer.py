@@ -59,7 +59,8 @@ class Pacer:
     def has_time(self) -> bool:
         return time.monotonic() - self._began < (WORK_S if self._gentle else PRIVATE_WORK_S)
 
-    def unlocked(self) -> None:
+    def unlocked(self, *, alone: bool = False) -> None:
+        """With nobody else there, there is nobody to pause for."""
         ended = time.monotonic()
-        if self._gentle:
+        if self._gentle and not alone:
             self._rest_until = ended + pause_after(ended - self._began)

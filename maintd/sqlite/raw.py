@@ -81,6 +81,13 @@ def warm(path: Path, control: Control) -> None:
                 control.check()
 
 
+def warm_span(path: Path, start: int, end: int) -> None:
+    """As `warm`, for a part of the file."""
+    with suppress(apsw.IOError), opened(path) as file:
+        for offset in range(start, end, CHUNK_BYTES):
+            file.xRead(CHUNK_BYTES, offset)
+
+
 def _try_lock(file: RawFile, *levels: int) -> bool:
     try:
         for level in levels:

@@ -17,7 +17,7 @@ def shadows(path):
 
 
 @pytest.mark.parametrize("layout", BOTH)
-def test_changes_at_every_pause_are_caught_up_and_every_commit_is_whole(make_store, make_target, layout):
+def test_changes_at_every_pause_are_caught_up_and_every_commit_is_whole(make_store, make_target, layout, rebuilding):
     store = make_store(layout)
     definitions = stores.definitions(store)
     with App(store) as hermes:
@@ -45,7 +45,7 @@ def test_changes_at_every_pause_are_caught_up_and_every_commit_is_whole(make_sto
 
 @pytest.mark.parametrize("layout", BOTH)
 @pytest.mark.parametrize("step", ["indexing", "copying the index in", "swapping the index in"])
-def test_the_application_prunes_in_the_middle(make_store, make_target, layout, step):
+def test_the_application_prunes_in_the_middle(make_store, make_target, layout, step, rebuilding):
     store = make_store(layout)
     managed.run(
         make_target(store), "fts", control=At(step, lambda: app.sql(store, "DELETE FROM messages WHERE id < 900"))
@@ -53,7 +53,7 @@ def test_the_application_prunes_in_the_middle(make_store, make_target, layout, s
     stores.assert_sound(store)
 
 
-def test_a_migration_in_the_middle_defers_the_rebuild(store, make_target):
+def test_a_migration_in_the_middle_defers_the_rebuild(store, make_target, rebuilding):
     migrate = At("swapping the index in", lambda: app.sql(store, "ALTER TABLE messages ADD COLUMN extra"))
     assert managed.run(make_target(store), "fts", control=migrate)["fts"].status == "deferred"
     assert app.sql(store, "SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND name LIKE '%maintd%'") == []
@@ -95,6 +95,7 @@ def test_hermes_lock_files_are_honoured(store, make_target, monkeypatch, job, lo
 
 @pytest.mark.parametrize("layout", BOTH)
 @pytest.mark.parametrize("jobs", [("prune",), ("prune", "fts")], ids="+".join)
+@pytest.mark.usefixtures("rebuilding")
 def test_messages_that_start_with_nul_follow_the_applications_rule(make_store, make_target, tmp_path, layout, jobs):
     store = make_store(layout)
     target = make_target(store)
@@ -163,4 +164,4 @@ def test_a_quiet_week_needs_no_rebuild(make_store, make_target, layout, change, 
     app.script(store, change)
     assert "messages_fts_trigram" in managed.run(make_target(store))["fts"].figures[outcome]
     stores.assert_sound(store)
-    assert len(managed.run(make_target(store), "fts")["fts"].figures["rebuilt"]) == 2
+    assert len(managed.run(make_target(store), "fts")["fts"].figures["merged"]) == 2

@@ -73,6 +73,7 @@ def test_rowids_stay_in_step_with_an_external_index(tmp_path, make_target):
         CREATE VIRTUAL TABLE search USING fts5(body, content=notes);
         INSERT INTO notes (rowid, body) VALUES (10, 'apple'), (20, 'pear');
         INSERT INTO search (search) VALUES ('rebuild');
+        CREATE TABLE filler AS SELECT zeroblob(90000); DROP TABLE filler;
         """,
     )
     definitions = stores.definitions(path)
@@ -113,6 +114,8 @@ def test_what_litestream_left_behind_does_not_stop_checkpoints(store, make_targe
 
 
 def test_no_vacuum_is_written_to_a_wal_that_a_reader_pins(bloated, make_target):
+    managed.run(make_target(bloated), "vacuum")
+    app.script(bloated, "CREATE TABLE filler AS SELECT zeroblob(8000000); DROP TABLE filler")
     with App(bloated) as reader:
         reader.script("BEGIN; SELECT * FROM sessions")
         result = managed.run(make_target(bloated), "vacuum")["vacuum"]
@@ -120,11 +123,13 @@ def test_no_vacuum_is_written_to_a_wal_that_a_reader_pins(bloated, make_target):
         assert f"pid {reader.pid}" in result.summary
 
 
-def test_the_rebuild_keeps_the_free_list_short(store, make_target, monkeypatch):
-    monkeypatch.setattr("maintd.sqlite.leftovers.LONGEST_FREE_LIST", 50)
+def test_every_job_keeps_the_free_list_short(store, make_target, monkeypatch):
+    monkeypatch.setattr("maintd.sqlite.database.LONGEST_FREE_LIST", 50)
     managed.run(make_target(store), "vacuum")
-    managed.run(make_target(store), "fts")
-    assert 0 < free_pages(store) < 100
+    for job in ("prune", "fts"):
+        managed.run(make_target(store), job)
+        assert free_pages(store) <= 50
+    assert free_pages(store) > 0
     stores.assert_sound(store)
 
 

@@ -26,7 +26,7 @@ INLINE = pytest.mark.parametrize("store", ["0.19.0"], indirect=True)
 @pytest.fixture(params=["0.19.0", stores.NEWER])
 def store(request, make_store, make_target):
     store = make_store(request.param)
-    assert managed.run(make_target(store))["fts"].figures["rebuilt"] == INDEXES
+    assert managed.run(make_target(store))["fts"].figures["merged"] == INDEXES
     return store
 
 
@@ -47,7 +47,7 @@ def levels(store):
     return varints(app.value(store, "SELECT block FROM messages_fts_trigram_data WHERE id = 10")[COOKIE_BYTES:])[0]
 
 
-def test_the_schema_stays_and_the_indexes_are_as_small_as_after_a_rebuild(store, week):
+def test_the_schema_stays_and_the_indexes_are_as_small_as_after_a_rebuild(store, week, monkeypatch):
     before, height = cookie(store), levels(store)
     results = managed.run(week)
     assert results["prune"].figures["deleted"]["messages"] > 30
@@ -57,6 +57,7 @@ def test_the_schema_stays_and_the_indexes_are_as_small_as_after_a_rebuild(store,
     stores.assert_sound(store)
     assert managed.run(week)["fts"].figures["fresh"] == INDEXES
     merged = index_bytes(store)
+    monkeypatch.setattr("maintd.jobs.fts.to_rebuild", lambda visit, layout, indexes: indexes)
     assert managed.run(week, "fts")["fts"].figures["rebuilt"] == INDEXES
     assert merged == pytest.approx(index_bytes(store), rel=0.02)
 
@@ -94,6 +95,10 @@ def test_without_room_for_the_check_nothing_is_merged(week, monkeypatch):
         raise NoSpaceError("There is no room.", "Free some.")
 
     monkeypatch.setattr("maintd.copying.copy_pages", no_room)
+    with App(week.path) as holder:
+        before = holder.value("PRAGMA schema_version")
+        assert managed.run(week, expect=1)["fts"].summary == "There is no room. Free some."
+        assert holder.value("PRAGMA schema_version") == before
     assert managed.run(week)["fts"].figures["rebuilt"] == INDEXES
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from maintd.errors import AttentionError, DeferredError
+from maintd.errors import AttentionError, BusyError, DeferredError
 from maintd.model import Counters
 from maintd.points import UnwrittenChangeError, capture, describe
 from maintd.sqlite.connection import value
@@ -155,7 +155,33 @@ def test_the_judge_sees_the_points_state_and_may_veto_it(scene):
     scene.assert_current()
 
 
-def test_in_rollback_journal_mode_it_gives_up_rather_than_keep_a_holder_waiting(blank):
+def test_in_rollback_journal_mode_it_takes_no_lock_and_starts_again_after_a_write(blank):
+    blank.capture(NOTES)
+    blank.app.script("PRAGMA busy_timeout = 0")
+    tries = []
+
+    def write_meanwhile(reader):
+        reader.execute("SELECT count(*) FROM notes").fetchall()
+        tries.append(blank.app.sql("UPDATE notes SET body = body || 'x' WHERE id % 9 = 0"))
+        return Counters()
+
+    blank.capturer.capture(write_meanwhile)
+    assert len(tries) == 2  # the second reads a copy in memory, from before its own write
+    assert blank.capture().stored_bytes
+    blank.assert_current()
+
+
+def test_in_rollback_journal_mode_uncommitted_pages_in_the_file_are_never_captured(blank, monkeypatch):
+    monkeypatch.setattr("maintd.sqlite.lockfree.PATIENCE_S", 0.1)
+    first = blank.capture(NOTES).point
+    blank.app.script("PRAGMA cache_size = 2; BEGIN; UPDATE notes SET body = 'never committed'")
+    with pytest.raises(BusyError):
+        blank.capturer.capture(lambda reader: Counters())
+    assert blank.log.find() == first
+
+
+def test_on_a_share_it_takes_a_lock_and_gives_up_rather_than_keep_a_holder_waiting(blank, monkeypatch):
+    monkeypatch.setattr("maintd.base.mounts.is_shared", lambda path: True)
     blank.restart(max_stall_s=0)
     with pytest.raises(DeferredError, match="waiting"):
         blank.capture(NOTES)

@@ -96,9 +96,13 @@ def test_a_mistyped_path_alerts_nobody(alerted, receiver):
 
 
 def test_a_job_deferred_for_weeks(told):
-    weekly = [runs.run(runs.job("vacuum", Status.DEFERRED)) for _ in range(3)]
+    weekly = [runs.run(runs.job("fts", Status.DEFERRED)) for _ in range(3)]
     assert told(*weekly[:2], after=timedelta(days=7)) == []
-    assert told(weekly[2], after=timedelta(days=7)) == ["vacuum has been deferred for 14 days"]
+    assert told(weekly[2], after=timedelta(days=7)) == ["fts has been deferred for 14 days"]
+
+
+def test_a_vacuum_may_wait_for_its_moment_for_weeks(told):
+    assert told(*[runs.run(runs.job("vacuum", Status.DEFERRED)) for _ in range(4)], after=timedelta(days=7)) == []
 
 
 def test_an_overdue_backup_but_not_while_catching_up(told, monkeypatch):

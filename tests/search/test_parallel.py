@@ -39,6 +39,7 @@ def answers(path):
         (900, "UTF-8", ", detail=none, columnsize=0"),
     ],
 )
+@pytest.mark.usefixtures("rebuilding")
 def test_a_rebuilt_and_a_restored_index_answer_as_the_original_did(tmp_path, make_target, count, encoding, options):
     path, restored = tmp_path / "app.db", tmp_path / "restored.db"
     app.script(path, NOTES.format(count=count, encoding=encoding, options=options))
@@ -54,7 +55,7 @@ def test_a_rebuilt_and_a_restored_index_answer_as_the_original_did(tmp_path, mak
         )
 
 
-def test_the_applications_next_writes_do_not_merge_the_new_index_again(store, make_target, tmp_path):
+def test_the_applications_next_writes_do_not_merge_the_new_index_again(store, make_target, tmp_path, rebuilding):
     managed.run(make_target(store), "backup", "fts")
     maintd("restore", "--to", tmp_path / "restored.db")
     for path in (store, tmp_path / "restored.db"):

@@ -112,7 +112,7 @@ class Play:
         if self._fault.needs == "mount":
             scene.mount(home if self.round.fault.startswith("database") else home / "backups")
         shutil.copytree(source, home, dirs_exist_ok=True)
-        if self._work.maintained:  # without its record, maintd rebuilds to be on the safe side
+        if self._work.maintained:
             scene.adopt_record(source.parent)
         self._inode = scene.store.path.stat().st_ino
         self.must("probe")
@@ -191,10 +191,15 @@ class Play:
             outcome = self.must("jobs")
         self._judge_conduct(outcome)
         undone = {job: said for job, (status, said) in outcome["jobs"].items() if status not in ("ok", "skipped")}
-        # A checkpoint gives way to the writers by design.
-        self.expect(set(undone) <= {"checkpoint", "truncate"}, f"the next run left work undone: {undone}")
+        # A checkpoint gives way to the writers by design, and a full VACUUM waits until they have gone.
+        self.expect(set(undone) <= {"checkpoint", "truncate", "vacuum"}, f"the next run left work undone: {undone}")
         scene.let_write()
         scene.stop_writers(kill=False)
+        if self._has_objects_of_ours():  # so does dropping what a killed run left
+            self._judge_conduct(self.must("jobs"))
+
+    def _has_objects_of_ours(self):
+        return any(name.startswith("_maintd_") for name in self.scene.read()["names"])
 
     def _finish_return(self):
         """As a person would: run the command again unless it said that it was done. Then take the restore back."""
@@ -280,7 +285,7 @@ class Play:
     def _judge_what_is_left(self):
         scene, store = self.scene, self.scene.store
         found = self._judge_store("after the next run")
-        if self._work.maintained:
+        if self._work.routine:
             self._judge_refusals()
         self.expect("big" not in found["sessions"] or self.round.fault == "app-revives-sessions", "nothing was pruned")
         try:

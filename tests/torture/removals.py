@@ -63,7 +63,8 @@ def waiting_for_readers():
 
 @removal
 def rebuilding_every_week():
-    fts._is_routine = lambda visit, layout: False
+    fts._is_fresh = lambda visit, layout, index: False
+    fts.to_rebuild = lambda visit, layout, indexes: indexes
 
 
 @removal
@@ -167,4 +168,4 @@ def trusting_the_clock():
 
 @removal
 def no_sweeping():
-    leftovers.sweep = lambda db: 0
+    leftovers.sweep = lambda db, may_drop=None: 0

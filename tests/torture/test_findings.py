@@ -28,7 +28,7 @@ def test_a_job_waits_for_a_commit_in_rollback_journal_mode(store, make_target, j
         assert managed.run(make_target(store), job, control=managed.At(step, commit_slowly))
 
 
-def test_a_rebuild_changes_the_schema_in_three_commits(make_store, make_target, monkeypatch):
+def test_a_rebuild_changes_the_schema_in_three_commits(make_store, make_target, monkeypatch, rebuilding):
     """Each change can fail one statement of an application on an older SQLite."""
     store = make_store(sessions=16, messages=64)
     cookies, lock = set(), Database.lock

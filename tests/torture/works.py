@@ -41,11 +41,11 @@ class Work:
 
 
 class Jobs(Work):
-    copies = True
+    copies = routine = True
 
     def __init__(self, play):
         super().__init__(play)
-        if play.round.seed % 4 > 1:  # writers that optimize often leave the newer layout nothing to rebuild
+        if play.round.seed % 4 > 1:  # writers that optimize often leave the newer layout nothing to merge
             self.scene.optimize_every = 1000
 
 

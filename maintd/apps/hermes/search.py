@@ -39,11 +39,10 @@ def with_source(index: SearchIndex) -> SearchIndex | None:
     if index.name not in INDEXES or not index.insert_triggers:
         return None
     if index.inline:
-        feed, whole = fts.feed(index), fts.Source(f"SELECT id, {_WHOLE_TEXT} AS c0 FROM messages")
+        feed = fts.feed(index)
         if feed is None:
             return None
-        has_all = all(sqltext.mentions(feed.source.select, name) for name in TEXT_COLUMNS)
-        return replace(index, source=feed.source, derived=True, other_source=whole if has_all else None)
+        return replace(index, source=feed.source, derived=True, other_source=_other_forms(index, feed.source))
     index = replace(index, source=index.external(), derived=True)
     if index.trigram and index.option("content") != "messages":
         # Its view goes by the session's source, which Hermes rewrites without indexing again.
@@ -51,6 +50,17 @@ def with_source(index: SearchIndex) -> SearchIndex | None:
         every_message = fts.Source(f"SELECT id, {values} FROM messages")
         return replace(index, may_lack=_BEFORE_A_CHANGE_OF_SOURCE, other_source=every_message)
     return index
+
+
+def _other_forms(index: SearchIndex, inserted: fts.Source) -> fts.Source | None:
+    """What an inline index holds of a row that Hermes has refilled it with, or has edited under a newer trigger."""
+    forms = []
+    if all(sqltext.mentions(inserted.select, name) for name in TEXT_COLUMNS):
+        forms.append(f"SELECT id, {_WHOLE_TEXT} AS c0 FROM messages")
+    edited = fts.feed(index, "UPDATE")
+    if edited and edited.source != inserted and not sqltext.mentions(edited.source.select, "old"):
+        forms.append(edited.source.select)
+    return fts.Source(" UNION ALL ".join(forms)) if forms else None
 
 
 def with_hold(index: SearchIndex, keys: set[str]) -> SearchIndex:
