@@ -41,6 +41,10 @@ class Counters(Struct, frozen=True):
     filled: list[str] = []
     """The tables that have rows."""
     used_pages: int = 0
+    least_pages: int = 0
+    """The file cannot become shorter than this, short of a change to its schema. 0 with auto-vacuum."""
+    history_missing: str | None = None
+    """In a copy that was taken while that alarm stood: what was found."""
 
 
 class Harm(StrEnum):
@@ -121,6 +125,22 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+class Problem(Struct, frozen=True):
+    """Something that needs a person's attention."""
+
+    kind: str
+    title: str
+    detail: str
+    command: str
+    """What to run next."""
+    job: str = ""
+    """The job or check that found it, where a kind can have several."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}:{self.job}" if self.job else self.kind
+
+
 class JobResult(Struct, kw_only=True):
     job: str = ""
     """One of JOBS, or the command: probe, check, repair, restore, undo, accept and so on."""
@@ -128,8 +148,13 @@ class JobResult(Struct, kw_only=True):
     summary: str = ""
     """One line for people: what was done, or the cause and the next step."""
     figures: Figures = {}
+    """Output only: what maintd acts on has a field of its own."""
     duration_s: float = 0.0
     exit_code: Exit = Exit.OK
+    raised: list[Problem] = []
+    """Status and the alerts keep each until a later result clears its `job`."""
+    cleared: list[str] = []
+    """The checks that were made, by the `job` that their problems have. What is raised again stays."""
 
 
 class Run(Struct, kw_only=True):
