@@ -3,7 +3,7 @@
 import errno
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -93,22 +93,16 @@ class Spill:
 
 def write_trees(file: BinaryIO, folder: Path, facts: Facts, trees: dict[str, bytearray], spill: Spill) -> list[str]:
     """Into an empty file. Returns the names of the indexes that it left empty."""
-    file.write(_first_page(facts.header))
+    file.write(header_page(facts.header))
     writer = PageWriter(file, folder)
-    master, roots, omitted = [], {}, set(facts.omitted)
-    for entry in spill.get(trees[MASTER]):
-        if ROWID.unpack_from(entry)[0] in omitted:
-            continue
-        row = record.decode(entry[ROWID.size :], len(entry) - ROWID.size)
-        assert row
-        name, root = row.values[1], row.values[3]
-        assert isinstance(name, bytes)
-        if root:
-            tree = name.decode(facts.header.encoding)
-            root = roots[tree] = writer.add_root(is_table=facts.trees.get(tree, False))
-            entry = entry[: ROWID.size] + _master_record(row, root)
-        master.append(entry)
-    writer.fill_table(1, _rows(master))
+    omitted = set(facts.omitted)
+    roots = write_master(
+        writer,
+        spill.get(trees[MASTER]),
+        facts.header.encoding,
+        add_root=lambda name: writer.add_root(is_table=facts.trees.get(name, False)),
+        is_omitted=lambda rowid, name, table: rowid in omitted,
+    )
     for tree, number in roots.items():
         entries = spill.get(trees.get(tree, bytearray()))
         if facts.trees.get(tree):
@@ -119,11 +113,34 @@ def write_trees(file: BinaryIO, folder: Path, facts: Facts, trees: dict[str, byt
     return [name for name in roots if name not in facts.trees]
 
 
+def write_master(
+    writer: PageWriter,
+    entries: Iterable[bytes],
+    encoding: str,
+    add_root: Callable[[str], int],
+    is_omitted: Callable[[int, str, str], bool],
+) -> dict[str, int]:
+    """Fill `sqlite_master`, and return the new root pages. `is_omitted` is given a row's rowid, name and table."""
+    master, roots = [], {}
+    for entry in entries:
+        row = record.decode(entry[ROWID.size :], len(entry) - ROWID.size)
+        assert row
+        name, table = (text.decode(encoding, "replace") if isinstance(text, bytes) else "" for text in row.values[1:3])
+        if is_omitted(ROWID.unpack_from(entry)[0], name, table):
+            continue
+        if row.values[3]:
+            roots[name] = add_root(name)
+            entry = entry[: ROWID.size] + _master_record(row, roots[name])
+        master.append(entry)
+    writer.fill_table(1, _rows(master))
+    return roots
+
+
 def _rows(entries: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
     return ((ROWID.unpack_from(entry)[0], memoryview(entry)[ROWID.size :]) for entry in entries)
 
 
-def _first_page(header: Header) -> bytes:
+def header_page(header: Header) -> bytes:
     fields = {
         24: 1,  # the change counter, which must equal that at 92 for the page count to hold
         40: 1,  # the schema cookie

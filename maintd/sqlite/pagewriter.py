@@ -73,10 +73,21 @@ class PageWriter:
         cells = (self._cell(payload, None) for payload in payloads)
         self._fill(root, btree.INDEX_LEAF, btree.INDEX_INTERIOR, cells)
 
+    def write_interior(
+        self, number: int, children: list[int], dividers: list[tuple[int, _Payload]], *, is_table: bool
+    ) -> None:
+        """One page, on which they must fit. Between each two children lies a table's rowid, or an index's record."""
+        cells = [_Cell(pack_varint(rowid)) if is_table else self._cell(payload, None) for rowid, payload in dividers]
+        cells = [cell._replace(child=child) for cell, child in zip(cells, children[:-1], strict=True)]
+        self._write_page(number, btree.TABLE_INTERIOR if is_table else btree.INDEX_INTERIOR, cells, children[-1])
+
+    def state_page_count(self, count: int) -> None:
+        self.write_at(count.to_bytes(4), _PAGE_COUNT)
+
     def finish(self) -> None:
         for number, data in self._maps.items():
             self.write(number, data)
-        self.write_at(self.count.to_bytes(4), _PAGE_COUNT)
+        self.state_page_count(self.count)
         self.write_at(self._largest_root.to_bytes(4), LARGEST_ROOT)
 
     def _fill(self, root: int, kind: int, interior: int, cells: Iterable[_Cell]) -> None:
@@ -100,13 +111,14 @@ class PageWriter:
         held: list[_Cell] = []
         room = self._room(kind)
         for cell in cells:
-            if _bytes_on_page(kind, cell) > room:
+            size = _bytes_on_page(kind, cell)
+            if size > room:
                 # A table's leaves keep every row. Elsewhere the divider leaves the page.
                 divider = _Cell(pack_varint(held[-1].rowid)) if kind == btree.TABLE_LEAF else held.pop()
                 yield held, divider
                 held, room = [], self._room(kind)
             held.append(cell)
-            room -= _bytes_on_page(kind, cell)
+            room -= size
         yield held, None
 
     def _room(self, kind: int, number: int = 0) -> int:

@@ -66,6 +66,10 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 def pack_varint(number: int) -> bytes:
     if 0 <= number < 0x80:
         return bytes([number])
+    if 0 <= number < 0x4000:
+        return bytes([number >> 7 | 0x80, number & 0x7F])
+    if 0 <= number < 0x200000:
+        return bytes([number >> 14 | 0x80, number >> 7 & 0x7F | 0x80, number & 0x7F])
     number %= 2**64
     if number >> 56:
         return bytes([*(number >> shift & 0x7F | 0x80 for shift in range(57, 7, -7)), number & 0xFF])
