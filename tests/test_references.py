@@ -83,5 +83,8 @@ def test_the_readmes_picture_is_what_status_prints():
 
 def test_the_help_has_every_command_once_and_fits_a_terminal():
     said = maintd("--help").out
-    assert sorted(re.findall(r"(?m)^  ([a-z][a-z-]+)  ", said)) == sorted(cli.COMMANDS)
+    everyday = re.findall(r"(?m)^  ([a-z][a-z-]+)  ", said)
+    others = ", ".join(re.findall(r"(?m)^  [A-Z].{8} (.+)", said)).split(", ")
+    assert sorted(everyday + others) == sorted(cli.COMMANDS)
+    assert len(said.splitlines()) < 24
     assert max(map(len, said.splitlines())) <= 80 and "..." not in said.partition("\n")[2]

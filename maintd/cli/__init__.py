@@ -24,7 +24,7 @@ COMMANDS: dict[str, str] = {
     "config": "maintd.cli.settings:config",
     "daemon": "maintd.cli.service:daemon",
     "demo": "maintd.cli.maintain:demo",
-    "diff": "maintd.cli.changes:diff",
+    "diff": "maintd.cli.past:diff",
     "doctor": "maintd.cli.doctor:doctor",
     "find": "maintd.cli.find:find",
     "forget": "maintd.cli.forget:forget",
@@ -65,12 +65,8 @@ class _ImportedOnUse(UserDict[str, Any]):
 
 
 class _Commands(click.Group):
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, summaries in guide.SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl([(name.ljust(max(map(len, COMMANDS))), said) for name, said in summaries.items()])
-        with formatter.section("Examples"):
-            formatter.write_dl(list(guide.EXAMPLES.items()))
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(guide.HELP)
 
 
 @click.group(
@@ -81,14 +77,6 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__, message="maintd %(version)s")
 def group() -> None:
-    """Keep a live SQLite database backed up, small and writable.
-
-    Options such as --config, --db and --json follow the command.
-
-    \b
-    Exit codes: 0 done or healthy, 1 a job failed, 2 usage or configuration,
-    3 the database needs attention, 75 busy: try again later.
-    """
     from maintd.report import log
 
     log.setup()

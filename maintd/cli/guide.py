@@ -1,41 +1,27 @@
-"""What `maintd --help` says of the commands, by what a person wants to do. It imports none of them."""
+"""What `maintd --help` says: every command, the everyday ones first, on one screen of 80 by 24."""
 
-SECTIONS = {
-    "Look": {
-        "status": "How each database stands, and how far back it can go",
-        "check": "Diagnose the database, and change nothing",
-        "doctor": "What is wrong around the database, with remedies",
-        "size": "Where the bytes are, and what pruning would free",
-        "history": "Past runs",
-        "backups": "List the backups, or prove that they are good",
-        "archive": "List, search or export what has been pruned",
-    },
-    "Get back": {
-        "find": "Find a text, title or id in the database and its copies",
-        "diff": "What was added, changed and removed between two times",
-        "undelete": "Put back what was deleted, and keep all later work",
-        "restore": "Bring back a session, a moment, a backup or a machine",
-        "repair": "Heal a damaged database by the mildest means that works",
-        "undo": "Take back the last repair or restore",
-        "import-transcripts": "Add messages that reached only Hermes's transcripts",
-        "accept": "Say that a loss of rows or history was intended",
-    },
-    "Run": {
-        "run-now": "Back up, archive and delete old sessions, and shrink",
-        "forget": "Erase a conversation from the database and every copy",
-        "daemon": "Run the schedule in the foreground",
-        "demo": "The whole story on a sample store",
-    },
-    "Set up": {
-        "install": "Install the systemd unit and start the daemon",
-        "uninstall": "Stop the daemon and remove the unit",
-        "config": "Write, check or show the configuration",
-        "alerts": "Send a test alert",
-    },
-}
-EXAMPLES = {
-    "maintd run-now --dry-run": "What would be done, and what deleted",
-    'maintd find "tax return"': "Where a lost conversation still is",
-    'maintd restore --at "2h ago"': "The database as it was then",
-    "maintd check --db app.db": "Another application's file",
-}
+HELP = """\
+Usage: maintd COMMAND [--db PATH] [--config FILE] [--json] [OPTIONS]
+Keep a live SQLite database backed up, small and writable.
+
+Everyday commands:
+  add       Find databases, and start protecting them
+  status    How each database stands, and how far back it can go
+  log       When what changed, or every version of one row
+  diff      What differs between two times:     maintd diff --rows '1h ago'
+  sql       Query the past:                     maintd sql --at 14:05 QUERY
+  find      Find a text in any copy:            maintd find tax return
+  revert    Take back edits, keep later work:   maintd revert --since 14:05
+  undelete  Put back what was deleted, keep later work
+  restore   Bring back a session, a moment, a snapshot or a machine
+  snapshot  Take a named backup, as before an upgrade
+  run-now   Back up, archive and delete old sessions, and shrink
+
+More commands, each with its own --help:
+  Look      check, doctor, size, history, backups, archive, demo
+  Mend      repair, undo, accept, import-transcripts, forget
+  Set up    install, uninstall, remove, config, alerts, daemon, mcp
+
+Exit codes: 0 done or healthy, 1 a job failed, 2 usage or configuration,
+3 the database needs attention, 75 busy. `maintd --version` gives the version.
+"""

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from maintd import apps
 from maintd.base.units import when
@@ -13,7 +14,7 @@ from maintd.health import preflight
 from maintd.sqlite.connection import Connection, attached, open_scratch, quote, rows, value
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.relations import CHANGE, differences
-from maintd.sqlite.schema import Schema, Shape
+from maintd.sqlite.schema import Schema, Shape, name_list
 from maintd.visit import Visit
 
 
@@ -53,19 +54,39 @@ def changes_since(visit: Visit, other: Path) -> dict[str, Counter[str]] | None:
 
 def changes_in(connection: Connection, table: str, before: str, after: str) -> Counter[str]:
     """Between two attached databases, either of which may lack the table. Only columns that both have are compared."""
+    if changes := changed_keys(connection, table, before, after):
+        return Counter(dict(rows(connection, f"SELECT {CHANGE}, count(*) FROM ({changes.query}) GROUP BY 1")))
+    counts = Counter[str]()
+    for change, database in (("removed", before), ("added", after)):
+        if Shape.of(connection, table, database).columns:
+            counts[change] = value(connection, f"SELECT count(*) FROM {database}.{quote(table)}")
+    return counts
+
+
+class ChangedKeys(NamedTuple):
+    query: str
+    """It yields "added", "changed" or "removed", and then the row's key as `as_text` gives it."""
+    key: list[str]
+
+
+def changed_keys(connection: Connection, table: str, before: str, after: str) -> ChangedKeys | None:
+    """None where the rows of the two sides cannot be paired, so that all count as removed or added."""
     then, shape = Shape.of(connection, table, before), Shape.of(connection, table, after)
     if shape.primary_key:  # a VACUUM of the application's may have moved the rowids
         shape = replace(shape, rowid=None)
     if not (then.columns and shape.columns and shape.key and set(shape.key) <= {*then.columns, then.rowid}):
-        counts = Counter[str]()
-        for change, database, columns in (("removed", before, then.columns), ("added", after, shape.columns)):
-            if columns:
-                counts[change] = value(connection, f"SELECT count(*) FROM {database}.{quote(table)}")
-        return counts
+        return None
     shape = replace(shape, columns=[name for name in shape.columns if name in then.columns] or shape.key)
-    can_look_up = all(_has_binary_key(connection, table, database) for database in (before, after))
-    changes = (differences if can_look_up else _differences_by_sorting)(table, shape, before, after)
-    return Counter(dict(rows(connection, f"SELECT {CHANGE}, count(*) FROM ({changes}) GROUP BY 1")))
+    if not all(_has_binary_key(connection, table, database) for database in (before, after)):
+        return ChangedKeys(_differences_by_sorting(table, shape, before, after), shape.key)
+    changes = differences(table, shape, before, after)
+    return ChangedKeys(f"SELECT {CHANGE}, {as_text(shape.key)} FROM ({changes})", shape.key)
+
+
+def as_text(columns: list[str], alias: str = "") -> str:
+    """SQL for one text that is the same only where all these columns have the same types and bytes."""
+    names = [name_list([name], alias) for name in columns]
+    return " || ' ' || ".join(f"typeof({name}) || hex({name})" for name in names)
 
 
 def _has_binary_key(connection: Connection, table: str, database: str) -> bool:
@@ -76,13 +97,10 @@ def _has_binary_key(connection: Connection, table: str, database: str) -> bool:
 
 
 def _differences_by_sorting(table: str, shape: Shape, before: str, after: str) -> str:
-    def text(names: list[str]) -> str:
-        return " || ' ' || ".join(f"typeof({name}) || hex({name})" for name in map(quote, names))
-
     sides = " UNION ALL ".join(
-        f"SELECT '{change}' AS side, {text(shape.key)} AS id, {text(shape.columns)} AS body "
+        f"SELECT '{change}' AS side, {as_text(shape.key)} AS id, {as_text(shape.columns)} AS body "
         f"FROM {database}.{quote(table)}"
         for change, database in (("removed", before), ("added", after))
     )
     change = f"iif(min(side) = max(side), side, 'changed') AS {CHANGE}"
-    return f"SELECT {change} FROM ({sides}) GROUP BY id HAVING min(side) = max(side) OR min(body) != max(body)"
+    return f"SELECT {change}, id FROM ({sides}) GROUP BY id HAVING min(side) = max(side) OR min(body) != max(body)"

@@ -53,6 +53,7 @@ class PointDatabase:
     def fill_missed(self) -> None:
         """Of ordinary indexes only. Close the connection first."""
         for name in sorted(self.missed):
+            assert name not in (d.name for d in self.facts.schema if d.type == "table")
             self._control.step(f"indexing {name}")
             self._database.make_empty(name)
             with closing(self._database.connect(writable=True)) as writer:

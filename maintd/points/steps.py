@@ -68,7 +68,7 @@ class Fold:
     def facts(self) -> Facts:
         """Of the last step."""
         facts = unflatten(self._flat)
-        if any(len(tree) != facts.entries.get(name, 0) * TOKEN_BYTES for name, tree in self.trees.items()):
+        if any(len(self.trees[name]) != count * TOKEN_BYTES for name, count in facts.entries.items()):
             raise BadCopyError(f"The rows in {self.chain.path} do not add up to their counts.")
         return facts
 

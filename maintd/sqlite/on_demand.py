@@ -56,7 +56,7 @@ class OnDemandDatabase:
         self._pending: dict[int, tuple[Tree, int, int]] = {}
         self._absent: dict[int, str] = {}
         self.missed: set[str] = set()
-        """The absent trees that SQLite has tried to read. It took them for damaged, so it answered nothing from them."""
+        """The absent trees that SQLite has tried to read. It found them damaged, and so took no row from them."""
         self._name = f"maintd-{uuid.uuid4().hex}"
         self._stack.callback(_FileSystem(self._name, self).unregister)
 
@@ -128,7 +128,8 @@ class OnDemandDatabase:
     def _divide(self, number: int, tree: Tree, start: int, end: int) -> None:
         """The last entry of each part but the last divides it from the next. In an index it leaves its part."""
         bounds = [start + (end - start) * part // _CHILDREN for part in range(_CHILDREN + 1)]
-        children, dividers = [], []
+        children = []
+        dividers: list[tuple[int, bytes | memoryview]] = []
         for low, high in pairwise(bounds):
             has_divider = high != end
             if has_divider:

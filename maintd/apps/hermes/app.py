@@ -31,6 +31,9 @@ NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_gener
 
 
 class _Sessions:
+    table = "sessions"
+    title_column = "title"
+    id_columns: tuple[tuple[str, str], ...] = (("sessions", "id"), ("messages", "session_id"))
     listing_tables: tuple[str, ...] = ("sessions", "messages")
     newest_rows = staticmethod(newest_rows)
     holds = staticmethod(archived.holds)

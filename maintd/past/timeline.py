@@ -1,0 +1,176 @@
+"""The states of a database that are kept, oldest first: its points, and the backups that add to them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from maintd.base import units
+from maintd.base.clock import now
+from maintd.config import moments
+from maintd.errors import BadCopyError, NotHeldError, UsageError
+from maintd.points import Chain, Point
+from maintd.points.frames import Edit
+from maintd.points.steps import Fold, Step
+from maintd.repository import catalog, sources
+from maintd.repository import timeline as old
+from maintd.visit import Visit
+
+_QUICK_BYTES = 20_000_000
+"""Backups that unpack to no more than this together are read without being asked for."""
+
+
+@dataclass
+class Copy:
+    inner: Any
+    kind: str
+    title: str
+    taken_at: datetime
+    point: Point | None
+    manifest: Any = None
+    good: bool = True
+
+
+class repository:
+    def __init__(self, visit: Visit) -> None:
+        self.visit = visit
+
+    def _wrap(self, copy: Any) -> Copy:
+        point = copy if isinstance(copy, Point) else None
+        return Copy(
+            copy, "backup", sources.name_of(copy), sources.taken_at(copy), point, getattr(copy, "manifest", None)
+        )
+
+    def choose(self, text: str) -> Iterator[Copy]:
+        file = Path(text).expanduser().absolute()
+        if not (file.is_file() or text.endswith(catalog.SUFFIX) or "/" in text):
+            yield self._wrap(sources.point_at(self.visit, moments.parse(text, now())))
+            return
+        named = sources.find(self.visit, "backup", file if file.is_file() else Path(text))
+        if ("/" in text and not file.is_file()) or (copy := next(named, None)) is None:
+            raise UsageError(f"There is no backup {text}.", "`maintd backups list` shows them.")
+        yield self._wrap(copy)
+
+    def open(self, copy: Copy, plain: Path) -> sources.Origin:
+        return sources.open_copy(self.visit, copy.inner, plain)
+
+    def pick(self, text: str, plain: Path) -> sources.Origin:
+        return self.open(next(self.choose(text)), plain)
+
+    def copies(self, kind: str) -> list[Copy]:
+        return [self._wrap(copy) for copy in catalog.backups(self.visit.target) if copy.good]
+
+    def chains(self) -> Iterator[Chain]:
+        return reversed(old.log_of(self.visit.target).chains())
+
+
+class Reader(Protocol):
+    """Whoever is shown the states."""
+
+    def tokens(self, fold: Fold, edit: Edit) -> bytes | None:
+        """As `steps.Tokens`."""
+
+    def point(self, fold: Fold, step: Step) -> None:
+        """A chain's first step drops all that the chain before it held."""
+
+    def backup(self, copy: Copy) -> None:
+        """May raise BadCopyError."""
+
+
+class Timeline:
+    def __init__(self, visit: Visit, since: str | None, *, every_backup: bool) -> None:
+        """It begins with the last state at or before `since`, a time or a copy as a person typed it."""
+        self._visit = visit
+        self.since = _moment(visit, since) if since else None
+        self.times: list[datetime] = []
+        """Of the states that have been read."""
+        self.unreadable: list[str] = []
+        self._chains = _from(self.since, [(chain.based_by, chain) for chain in repository(visit).chains()])
+        backups = [copy for copy in repository(visit).copies("backup") if copy.good]
+        if not (self._chains or backups):
+            raise NotHeldError(
+                f"No past of {visit.target.path} is kept yet.",
+                "`maintd run-now capture` stores a point, and the daemon stores one every few seconds.",
+            )
+        backups = _from(self.since, [(copy.taken_at, copy) for copy in backups])
+        if self.since and self._chains and self._chains[0].based_by <= self.since and backups:
+            last_point = _last_point(self._chains[-1])
+            if backups[0].taken_at <= self.since and last_point and backups[0].taken_at <= last_point:
+                del backups[0]
+        self._backups = backups if every_backup else self._worth_reading(backups)
+        self.backups_not_read = len(backups) - len(self._backups)
+
+    def _worth_reading(self, backups: list[Copy]) -> list[Copy]:
+        """A large backup takes seconds, and one between two points shows little that they do not."""
+        if not self._chains:
+            return backups
+        each_costs = max(chain.size_bytes for chain in self._chains)  # it is compared with the points beside it
+        if sum(each_costs + (copy.manifest.plain_bytes if copy.manifest else 0) for copy in backups) <= _QUICK_BYTES:
+            return backups
+        first, last = self._chains[0].started_at, _last_point(self._chains[-1])
+        return [copy for copy in backups if not last or copy.taken_at > last or (self.since and copy.taken_at < first)]
+
+    def show(self, reader: Reader) -> None:
+        """What cannot be read is noted and passed over."""
+        self.times, self.unreadable = [], []
+        waiting = self._backups[::-1]
+        held: dict[str, bytearray] = {}
+        for chain in self._chains:
+            self._visit.control.step("reading the points")
+            fold = Fold(chain, self._visit.control)
+            try:
+                for step in fold.steps(partial(reader.tokens, fold)):
+                    while waiting and waiting[-1].taken_at < step.time:
+                        self._show_backup(reader, waiting.pop())
+                    reader.point(fold, step if step.number else step._replace(dropped=held))
+                    self.times.append(step.time)
+                    held = fold.trees
+            except BadCopyError as error:
+                self.unreadable.append(error.cause)
+        while waiting:
+            self._show_backup(reader, waiting.pop())
+
+    def _show_backup(self, reader: Reader, copy: Copy) -> None:
+        try:
+            reader.backup(copy)
+        except BadCopyError as error:
+            self.unreadable.append(error.cause)
+        else:
+            self.times.append(copy.taken_at)
+
+    def span(self) -> str:
+        """For a message."""
+        if not self.times:
+            return "in any copy that can be read"
+        return f"from {units.when(self.times[0])} to {units.when(self.times[-1])}"
+
+
+def _moment(visit: Visit, text: str) -> datetime:
+    """A time before all that is kept is fine here."""
+    try:
+        return moments.parse(text, now()) or now()
+    except UsageError:
+        for copy in repository(visit).choose(text):
+            return copy.taken_at
+        raise
+
+
+def _from(since: datetime | None, newest_first: list[tuple[datetime, Any]]) -> list[Any]:
+    """Oldest first, from the last that began at or before `since`."""
+    kept = []
+    for began_at, item in newest_first:
+        kept.append(item)
+        if since and began_at <= since:
+            break
+    return kept[::-1]
+
+
+def _last_point(chain: Chain) -> datetime | None:
+    with suppress(BadCopyError, OSError):
+        for first in reversed(chain.segments()):
+            if times := [point.time for point in chain.points(first)]:
+                return times[-1]
+    return None
