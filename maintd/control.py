@@ -10,12 +10,8 @@ class Control:
 
     def __init__(self) -> None:
         self.stop = threading.Event()
-        self.identities: tuple[str, ...] = ()
-        """The secret keys that a person has given for encrypted copies."""
-        self.host: str | None = None
-        """Whose off-site copies a person has asked for: HOST, or HOST:PATH."""
-        self.only_offsite = False
-        """A person has asked for the remote's copies, whatever this machine has."""
+        self.unattended = False
+        """The daemon started the work, and not a person or their script."""
 
     def check(self) -> None:
         if self.stop.is_set():

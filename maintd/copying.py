@@ -136,8 +136,3 @@ def _copy_internal_tables(copy: Connection) -> None:
             _copy_table(copy, table)
         elif table in STATISTICS:
             copy.execute(f"DROP TABLE main.{table}")
-
-
-def count_rows(connection: Connection) -> dict[str, int]:
-    tables = Schema.read(connection).tables
-    return {table.name: value(connection, f"SELECT count(*) FROM {quote(table.name)}") for table in tables}

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from maintd import jobtable
+from maintd import tasks
 from maintd.base.clock import now
 from maintd.errors import Exit, worst_exit
 
-JOBS = jobtable.WEEKLY
+JOBS = tasks.WEEKLY
 
 Figures = dict[str, Any]
 """What a job measured, as JSON values. Units go in the names."""
@@ -151,6 +151,8 @@ class JobResult(Struct, kw_only=True):
     """Output only: what maintd acts on has a field of its own."""
     duration_s: float = 0.0
     exit_code: Exit = Exit.OK
+    finished: bool = True
+    """False if it was cut short, so that trying again could tell more."""
     raised: list[Problem] = []
     """Status and the alerts keep each until a later result clears its `job`."""
     cleared: list[str] = []

@@ -5,13 +5,14 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TypeVar
 
 import structlog
 
-from maintd import app_service, jobtable, report, state
+from maintd import app_service, report, state, tasks
 from maintd.config import hints
 from maintd.config.settings import Target
 from maintd.control import Control
@@ -19,16 +20,38 @@ from maintd.doctor import routine
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit, MaintdError
 from maintd.health import continuity, incident, preflight
 from maintd.health.diagnose import diagnose, refuse_on, verdict
-from maintd.jobs import clock
 from maintd.model import JOBS, Diagnosis, Harm, JobResult, Run, Status
 from maintd.report.log import crash_fields
 from maintd.sqlite import raw
 from maintd.sqlite.faults import SqliteError, explain
-from maintd.visit import Visit, visiting
+from maintd.tasks import Task
+from maintd.visit import Visit, beside, visiting
 
 Job = Callable[[Visit], JobResult]
+Step = tuple[Task, Job]
 T = TypeVar("T")
 WAIT_S = 10.0
+
+
+def run(
+    target: Target,
+    control: Control,
+    command: str,
+    work: Job | None = None,
+    *,
+    dry_run: bool = False,
+    wait_s: float = WAIT_S,
+) -> Run:
+    """A recorded run of one task. It is for the work to look at the holders before it opens the database."""
+    task = tasks.named(command)
+    with _running(target, control, command, dry_run) as recorded:
+        _carry_out(recorded, target, control, [(task, work or resolve_name(task.entry))], wait_s)
+        is_sound = recorded.diagnosis is not None and recorded.diagnosis.healthy
+        if task.replaces and is_sound and not dry_run:
+            _protect(target, control, recorded.jobs[0])
+    if not task.locks and task.needs_file and recorded.exit_code is Exit.ATTENTION and not dry_run:
+        check(target, control, quick=False, wait_s=0)  # what it found must be on record
+    return recorded
 
 
 def run_jobs(
@@ -41,45 +64,81 @@ def run_jobs(
     wait_s: float = WAIT_S,
 ) -> Run:
     """Pruning needs a backup of the same run, so asking for one brings the other."""
-    asked = jobtable.in_order(jobs)
-    wanted = jobtable.in_order(asked if dry_run else jobtable.with_needs(asked))
-    with _running(target, control, "run", dry_run) as run:
-        if local := tuple(name for name in wanted if name not in jobtable.FOLLOWERS):
-            _run_locally(run, target, control, local, full_check, wait_s)
-        for row in map(jobtable.TABLE.__getitem__, jobtable.FOLLOWERS):
-            implied = row.follows in wanted and target.backup.offsite and not control.stop.is_set()
-            if row.name in wanted or implied:
-                # After the visit: a slow remote must hold neither the database nor its run lock.
-                unlocked = Visit(target, control, state.Record(), dry_run=dry_run)
-                _attempt(run, target, row.name, partial(resolve_name(row.entry), unlocked))
-    return run
-
-
-def _run_locally(
-    run: Run, target: Target, control: Control, names: tuple[str, ...], full_check: bool, wait_s: float
-) -> None:
-    with _opening(run, target, names[0]):
-        preflight.require_file(target)
-        with _visit(run, target, control, wait_s) as visit:
-            visit.jobs = names
-            if not run.dry_run:
-                clock.observe(visit.record)
-            if (
-                full_check
-                and _attempt(run, target, "check", lambda: _check(visit, quick=False)).exit_code is Exit.ATTENTION
-            ):
-                # A backup changes nothing, and judges for itself.
-                names = tuple(name for name in names if name == "backup")
-            for name in names:
-                result = _attempt(run, target, name, partial(_job, visit, name))
-                no_backup = name == "backup" and result.status is Status.FAILED
-                stopped = control.stop.is_set() and result.exit_code is Exit.BUSY
-                if no_backup or stopped or result.exit_code in (Exit.ATTENTION, Exit.USAGE):
-                    break
+    asked = tasks.in_order(jobs)
+    if not target.upkeep and (control.unattended or set(asked) >= set(JOBS)):
+        asked = tuple(name for name in asked if not tasks.JOBS[name].upkeep)
+    wanted = set(asked if dry_run else tasks.with_needs(asked))
+    if target.backup.offsite:
+        wanted |= {name for name in tasks.FOLLOWERS if tasks.JOBS[name].follows in wanted}
+    steps: list[Step] = [(task, partial(_job, task)) for task in tasks.JOBS.values() if task.name in wanted]
+    if full_check and any(task.locks for task, _ in steps):
+        steps.insert(0, (tasks.named("check"), partial(_check, quick=False)))
+    with _running(target, control, "run", dry_run) as recorded:
+        _carry_out(recorded, target, control, steps, wait_s)
+    return recorded
 
 
 def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
-    return run(target, control, "probe" if quick else "check", lambda visit: _check(visit, quick), wait_s=wait_s)
+    return run(target, control, "probe" if quick else "check", partial(_check, quick=quick), wait_s=wait_s)
+
+
+def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
+    """Work that only reads, and whose answer may hold message text: it takes no lock, and is not logged or recorded."""
+    try:
+        with beside(target, control, dry_run=True) as visit:
+            visit.repository.settle(upgrading=False)
+            return work(visit)
+    except (SqliteError, AttentionError) as error:
+        failure = explain(error, target.path)
+    if failure.exit_code is Exit.ATTENTION:
+        check(target, control, quick=False)
+    hints.aim_error(failure, target)
+    raise failure
+
+
+def _carry_out(run: Run, target: Target, control: Control, steps: list[Step], wait_s: float) -> None:
+    """Those that need the run lock share one visit. A slow remote then holds neither the database nor that lock."""
+    for locks, group in groupby(steps, key=lambda step: step[0].locks):
+        together = list(group)
+        if run.jobs and control.stop.is_set():
+            return
+        with _opening(run, target, together[0][0].name):
+            if any(task.needs_file for task, _ in together):
+                preflight.require_file(target)
+            with (
+                _visit(run, target, control, wait_s) if locks else beside(target, control, dry_run=run.dry_run) as visit
+            ):
+                visit.jobs = tuple(task.name for task, _ in together)
+                visit.repository.settle(upgrading=not run.dry_run)
+                for task, work in together:
+                    if _may_go_on(run, task, control) or not locks:
+                        _attempt(run, target, task.name, partial(work, visit))
+
+
+def _may_go_on(run: Run, task: Task, control: Control) -> bool:
+    for result in run.jobs:
+        if result.job == "check":  # a backup changes nothing, and judges for itself
+            ends = result.exit_code is Exit.ATTENTION and task.name != "backup"
+        elif result.exit_code in (Exit.ATTENTION, Exit.USAGE) or (control.stop.is_set() and result.exit_code):
+            ends = True
+        else:  # emptying the WAL deletes nothing, and may free the room that the backup lacked
+            no_backup = result.job == "backup" and result.status is Status.FAILED
+            ends = no_backup and task.name not in ("checkpoint", "truncate")
+        if ends:
+            return False
+    return True
+
+
+def _protect(target: Target, control: Control, result: JobResult) -> None:
+    """Or a file that is lost before the next capture would come back as it was before the restore."""
+    from maintd.jobs import capture
+
+    try:
+        with beside(target, control) as visit:
+            capture.store(visit.repository)
+    except (MaintdError, OSError) as error:
+        cause = explain(error, target.path).cause
+        result.summary += hints.aimed(f" No point of it could be stored: {cause} Run `maintd run-now backup`.", target)
 
 
 def is_at_work(target: Target) -> bool:
@@ -104,7 +163,7 @@ def glance(target: Target, control: Control) -> Run | None:
 
 
 def repair_is_due(target: Target, diagnosis: Diagnosis) -> bool:
-    return incident.is_due(target.repair, diagnosis, state.load(target).incident)
+    return target.upkeep and incident.is_due(target.repair, diagnosis, state.load(target).incident)
 
 
 def auto_repair(target: Target, control: Control) -> Run:
@@ -115,56 +174,15 @@ def auto_repair(target: Target, control: Control) -> Run:
     return run(target, control, "repair", lambda visit: ladder.climb(visit, options))
 
 
-def run(
-    target: Target,
-    control: Control,
-    command: str,
-    job: Job,
-    *,
-    dry_run: bool = False,
-    wait_s: float = WAIT_S,
-    must_exist: bool = True,
-) -> Run:
-    """A run of one piece of work. It is for the work to look at the holders before it opens the database."""
-    with _running(target, control, command, dry_run) as run, _opening(run, target, command):
-        if must_exist:
-            preflight.require_file(target)
-        with _visit(run, target, control, wait_s) as visit:
-            _attempt(run, target, command, lambda: job(visit))
-    return run
-
-
-def beside(target: Target, control: Control, command: str, job: Job, *, dry_run: bool = False) -> Run:
-    """A run of work that only reads the database and its record, and so does not wait for the run lock."""
-    with _running(target, control, command, dry_run) as run, _opening(run, target, command):
-        preflight.require_file(target)
-        _attempt(run, target, command, lambda: job(Visit(target, control, state.load(target), dry_run=dry_run)))
-    if run.exit_code is Exit.ATTENTION and not dry_run:  # what it found must be on record
-        check(target, control, quick=False, wait_s=0)
-    return run
-
-
-def consult(target: Target, control: Control, work: Callable[[Visit], T]) -> T:
-    """Work that only reads, and whose answer may hold message text: it is neither logged nor recorded."""
-    try:
-        with visiting(target, control, wait_s=WAIT_S, dry_run=True) as visit:
-            return work(visit)
-    except (SqliteError, AttentionError) as error:
-        failure = explain(error, target.path)
-    if failure.exit_code is Exit.ATTENTION:
-        check(target, control, quick=False)
-    hints.aim_error(failure, target)
-    raise failure
-
-
-def _job(visit: Visit, name: str) -> JobResult:
+def _job(task: Task, visit: Visit) -> JobResult:
     """Holders come and go during a run, so each job looks again."""
     visit.control.check()
-    findings = preflight.look(visit)
-    from_raw_copies = name == "backup" and not visit.dry_run
-    refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
-    continuity.require_history(visit)
-    job: Job = resolve_name(jobtable.TABLE[name].entry)
+    if task.needs_file:
+        findings = preflight.look(visit)
+        from_raw_copies = task.name == "backup" and not visit.dry_run
+        refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
+        continuity.require_history(visit)
+    job: Job = resolve_name(task.entry)
     return job(visit)
 
 
@@ -174,6 +192,8 @@ def _check(visit: Visit, quick: bool) -> JobResult:
     result.figures["troubles"] = routine.troubles(visit.target, diagnosis) | {"start": app_service.still_stopped(visit)}
     if not diagnosis.healthy:
         result.status, result.exit_code = Status.FAILED, Exit.ATTENTION
+    elif diagnosis.unfinished:
+        result.status, result.exit_code, result.finished = Status.FAILED, Exit.FAILED, False
     elif diagnosis.figures.get("write_probe") == "busy":
         result.status, result.exit_code = Status.DEFERRED, Exit.BUSY
         result.summary = "No damage was seen, but the database was too busy for the write probe. Try again later."
@@ -265,7 +285,9 @@ def _failure(run: Run, error: Exception) -> JobResult:
     waits = isinstance(error, DeferredError) or error.exit_code is Exit.BUSY
     # A command that was asked for one thing, and put it off, has not succeeded.
     code = Exit.BUSY if isinstance(error, DeferredError) and run.command != "run" else error.exit_code
-    return JobResult(status=Status.DEFERRED if waits else Status.FAILED, summary=str(error), exit_code=code)
+    return JobResult(
+        status=Status.DEFERRED if waits else Status.FAILED, summary=str(error), exit_code=code, finished=False
+    )
 
 
 def _log(run: Run, event: str, level: str = "info", /, **fields: object) -> None:

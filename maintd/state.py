@@ -16,12 +16,6 @@ FORMAT = 1
 MAX_BYTES = 64_000_000
 
 
-class ClockReading(Struct, frozen=True):
-    wall_s: float
-    since_boot_s: float
-    boot_id: str
-
-
 class Incident(Struct):
     """Damage, from when it is first seen until a full check passes."""
 
@@ -77,8 +71,6 @@ class Record(Struct):
     undo: Undo | None = None
     stopped_service: str | None = None
     """A unit that we stopped and have yet to start again."""
-    clock: ClockReading | None = None
-    clock_jumped: bool = False
     restored_sessions: dict[str, float] = {}
     """When each was brought back, which counts as activity."""
     doomed_files: dict[str, DoomedFile] = {}

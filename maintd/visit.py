@@ -1,42 +1,47 @@
 """One visit to one database: its run lock, its record, its connections and a folder to work in."""
 
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import structlog
 
+from maintd import scratch as scratches
 from maintd import state
 from maintd.apps.layout import Layout
-from maintd.base import files, workfiles
+from maintd.base import files
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
 from maintd.model import Definition, Finding, Harm
-from maintd.sqlite import access, holders, raw, wal
+from maintd.repository.repository import Repository
+from maintd.sqlite import access, raw, wal
 from maintd.sqlite.database import Database
 from maintd.state import Record
 
-_WORK_COPIES = 2
 _unsaved: set[Path] = set()
 """A full disk is logged once, not at every probe."""
 
 
 class Visit:
-    def __init__(self, target: Target, control: Control, record: Record, *, dry_run: bool = False) -> None:
+    def __init__(
+        self, target: Target, control: Control, record: Record, *, dry_run: bool = False, private: bool = False
+    ) -> None:
         self.target = target
         self.control = control
         self.record = record
         self.dry_run = dry_run
-        self.private = False
+        self.private = private
+        self.locked = False
+        """It holds the run lock, without which the record is not saved."""
         self.repairing = False
         """We hold the application's repair locks ourselves."""
         self.file = access.SameFile(target.path)
-        self.db = Database(target.path, control, target.vacuum.max_stall_s, file=self.file)
+        self.db = Database(target.path, control, target.vacuum.max_stall_s, private=private, file=self.file)
         self.jobs: tuple[str, ...] = ()
         self.plain_backup: Path | None = None
         """The backup that this run has verified, unpacked."""
@@ -44,9 +49,13 @@ class Visit:
         """What this run's check of the b-trees found, once there has been one."""
         self.checked_indexes: dict[Definition, bool] = {}
         """The search indexes that this run has checked in full, and whether each passed."""
-        self._work = target.path.with_name(f".{target.path.name}.maintd-work")
-        self._working: ExitStack | None = None
+        self.scratch = scratches.Scratch(target, private=private)
+        """Call it with a name, for the path of a file that ends with the visit."""
         self._first_wal = _wal_stamp(target.path)
+
+    @cached_property
+    def repository(self) -> Repository:
+        return Repository(self.target, self.control, self.scratch)
 
     def layout(self) -> Layout:
         with self.db.read() as reader:
@@ -70,27 +79,6 @@ class Visit:
         """Whether there is a WAL with something in it, to which nobody has written since the visit began."""
         return self._first_wal is not None and _wal_stamp(self.target.path) == self._first_wal
 
-    def scratch(self, name: str) -> Path:
-        """A path for a file that ends with the visit. /tmp is often small, or memory, so it never lies there."""
-        if self._working is None:
-            self._work = self._work if self.private else self._place_to_work()
-            self._working = ExitStack()
-            if not self.private and holders.find(self.target.path):
-                self._working.enter_context(workfiles.trickling(self._work))
-        return files.make_folder(self._work, like=self.target.path) / name
-
-    def _place_to_work(self) -> Path:
-        """Beside the database, unless that disk is short of room and the backups' or the state's has more."""
-        target = self.target
-        with_backups = target.backup_dir / f".{target.key}.maintd-work"
-        shutil.rmtree(with_backups, ignore_errors=True)  # a probe must not wake that disk, so it is cleared only here
-        places = [place for place in (self._work, with_backups) if os.access(place.parent, os.W_OK)]
-        places.append(target.state_dir / "work")
-        wanted = _WORK_COPIES * raw.total_bytes(target.path) + files.RESERVE_BYTES
-        disks = {files.nearest(place).stat().st_dev: place for place in reversed(places)}
-        places = [place for place in places if place in disks.values()]
-        return max(places, key=lambda place: min(files.free_bytes(place), wanted))
-
     @contextmanager
     def to_copy(self, path: Path) -> Iterator["Visit"]:
         """A visit to a private copy, with the same settings and a record of its own that is never saved."""
@@ -101,29 +89,19 @@ class Visit:
             unreproducible=known.unreproducible,
             search_settings=known.search_settings,
         )
-        inner = Visit(replace(self.target, path=path), self.control, record)
-        inner.private = True
-        inner.reopen()
+        inner = Visit(replace(self.target, path=path), self.control, record, private=True)
         try:
             yield inner
         finally:
             inner.close()
 
     def save(self) -> None:
-        if not (self.dry_run or self.private):
+        if self.locked and not self.dry_run:
             state.save(self.target, self.record)
-
-    def clear_work(self) -> None:
-        for folder in (self._work, *([] if self.private else [self.target.state_dir / "work"])):
-            shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):  # from a restore that was creating the database
-            files.partial_of(self.target.path).unlink()
 
     def close(self) -> None:
         self.db.close()
-        if self._working:
-            self._working.close()
-        self.clear_work()
+        self.scratch.close()
 
 
 @contextmanager
@@ -131,8 +109,10 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
     """Take the run lock and clear what a killed run left. Opens no connection, and leaves none open."""
     with _run_lock(target, control, wait_s):
         visit = Visit(target, control, state.load(target), dry_run=dry_run)
-        loaded = msgspec.json.encode(visit.record)
-        visit.clear_work()
+        visit.locked, loaded = True, msgspec.json.encode(visit.record)
+        scratches.clear_dead(target)
+        with suppress(OSError):  # from a restore that was creating the database
+            files.partial_of(target.path).unlink()
         try:
             yield visit
         finally:
@@ -148,6 +128,13 @@ def visiting(target: Target, control: Control, *, wait_s: float, dry_run: bool =
                 _unsaved.add(target.path)
             else:
                 _unsaved.discard(target.path)
+
+
+@contextmanager
+def beside(target: Target, control: Control, *, dry_run: bool = False) -> Iterator[Visit]:
+    """A visit for work that writes neither to the database nor to its record, and so keeps no other waiting."""
+    with closing(Visit(target, control, state.load(target), dry_run=dry_run)) as visit:
+        yield visit
 
 
 def _wal_stamp(path: Path) -> tuple[int, int] | None:

@@ -73,7 +73,8 @@ def make_target(home):
     """The settings that `--db PATH` would give, with any section replaced."""
 
     def make(path, **sections):
-        return Target(path=path, name="hermes", state_home=home / ".local" / "state" / "maintd", **sections)
+        state, data = (home / ".local" / folder / "maintd" for folder in ("state", "share"))
+        return Target(path=path, name="hermes", state_home=state, data_home=data, **sections)
 
     return make
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from maintd.base import units
-from maintd.errors import NoSpaceError
+from maintd.errors import BusyError, NoSpaceError
 
 RESERVE_BYTES = 32_000_000
 """Left free whatever we do, so that the application can still write."""
@@ -135,6 +135,19 @@ def publish(path: Path, data: bytes, like: Path | None = None) -> None:
         partial.write_bytes(data)
 
 
+def copy(source: Path, path: Path, like: Path | None = None) -> None:
+    """Publish a copy of a file that is no open database."""
+    need_space(path.parent, size_of(source), f"a copy of {source.name}")
+    with publishing(path, like) as partial, source.open("rb") as opened, partial.open("wb") as out:
+        while chunk := opened.read(FLUSH_BYTES):
+            write_gently(out, chunk)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def link_new(partial: Path, path: Path) -> None:
     """Give a finished file its name. A link cannot replace a file that just appeared; without links, we look first."""
     with _if_supported():
@@ -192,3 +205,21 @@ def wait_for_lock(
     while (descriptor := try_lock(path, like)) is None and time.monotonic() < deadline:
         sleep(LOCK_POLL_S)
     return descriptor
+
+
+@contextmanager
+def locked(
+    path: Path,
+    busy: str,
+    *,
+    patience_s: float = 60,
+    like: Path | None = None,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Iterator[None]:
+    """Hold a lock for a block. `busy` is the cause to give if somebody else keeps it."""
+    if (descriptor := wait_for_lock(path, patience_s, like, sleep)) is None:
+        raise BusyError(busy, "Try again when it has finished.")
+    try:
+        yield
+    finally:
+        os.close(descriptor)

@@ -9,6 +9,7 @@ SHARED_FILESYSTEMS = re.compile(
 )
 """Those whose files another machine may have open."""
 MOUNTS = Path("/proc/self/mounts")
+FSTAB = Path("/etc/fstab")
 
 
 def table() -> str:
@@ -43,3 +44,15 @@ def disk_of(folder: Path) -> Path:
     """Where the device that holds the folder is mounted."""
     folder = folder.resolve()
     return next(place for place in (folder, *folder.parents) if os.path.ismount(place))
+
+
+def is_mounted(point: Path) -> bool:
+    """A folder that is bound from the same disk shows only in the table."""
+    return os.path.ismount(point) or is_mounted_alone(point)
+
+
+def expected() -> list[Path]:
+    """The mount points that the system is set up to have."""
+    lines = FSTAB.read_text(errors="replace").splitlines() if FSTAB.exists() else []
+    entries = [line for line in lines if len(line.split()) > 2 and not line.lstrip().startswith("#")]
+    return [point for point, _ in _entries("\n".join(entries)) if point.is_absolute()]

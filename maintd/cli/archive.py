@@ -36,7 +36,7 @@ def _collect(invocation: Invocation, offsite: bool, read: Callable[[Archives], R
     def work(visit: Visit) -> None:
         archives = Archives(visit, offsite=offsite)
         found.extend(read(archives))
-        unreadable.extend(archives.shelf.unreadable)
+        unreadable.extend(list(archives.repository.unreadable))
 
     for target in invocation.targets:
         runner.consult(target, invocation.control, work)
@@ -106,7 +106,7 @@ def export(invocation: Invocation, id: str, offsite: bool) -> None:
 
     def work(visit: Visit) -> tuple[IO[bytes], list[str]]:
         archives = Archives(visit, offsite=offsite)
-        return archives.export(id), archives.shelf.unreadable
+        return archives.export(id), list(archives.repository.unreadable)
 
     lines, unreadable = runner.consult(invocation.one_target(), invocation.control, work)
     invocation.clear_progress()

@@ -5,7 +5,6 @@ import click
 from maintd import runner
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
-from maintd.jobs import capture
 from maintd.model import JOBS
 
 wait_option = click.option(
@@ -37,7 +36,7 @@ def run_now(invocation: Invocation, jobs: tuple[str, ...], wait: float, dry_run:
     others = tuple(job for job in jobs or JOBS if job != "capture")
     for target in invocation.targets:
         if "capture" in jobs:
-            runs.append(runner.beside(target, control, "capture", capture.run, dry_run=dry_run))
+            runs.append(runner.run(target, control, "capture", dry_run=dry_run))
         if others:
             runs.append(runner.run_jobs(target, control, others, dry_run=dry_run, wait_s=wait))
     invocation.finish(runs)

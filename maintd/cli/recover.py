@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -12,12 +13,12 @@ from maintd import runner
 from maintd.cli import lost_machine
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
-from maintd.config.settings import Target
+from maintd.config.settings import Access, Target
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.model import Status
 from maintd.repair import ladder
 from maintd.repair.case import Options
-from maintd.repository import catalog, container, encryption
+from maintd.repository import container, encryption
 from maintd.restore import accepting, new_machine, sessions
 from maintd.restore import store as restoring
 
@@ -42,7 +43,7 @@ def repair(
 
 @click.command()
 @click.argument("backup", required=False)
-@click.option("--at", metavar="TIME", help="Return to the newest point at or before this time, or to the `latest`.")
+@click.option("--at", metavar="TIME", help="Return to the newest state at or before this time, or to the `latest`.")
 @click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
 @click.option(
     "--session",
@@ -51,7 +52,7 @@ def repair(
 )
 @click.option("--all", "everything", is_flag=True, help="Every database of a lost machine, with archives and points.")
 @click.option("--from", "remote", metavar="REMOTE", help="Take the copies from there. It needs no configuration.")
-@click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: HOST or HOST:PATH.")
+@click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: as the refusal lists them.")
 @click.option("--identity", type=FILE, metavar="FILE", help="The age secret key for encrypted off-site copies.")
 @yes_option
 @dry_run_option
@@ -71,7 +72,7 @@ def restore(
 ) -> None:
     """Return to a moment, or to BACKUP: a file or a name from `backups list`.
 
-    With neither, a lost, wiped or damaged database gets its last good point, and a sound one its newest backup.
+    With neither, the database gets its newest good state, whether a point or a backup has it.
     TIME is ISO 8601, 14:05, "yesterday 18:00" or "2h ago", and local unless it names a zone.
 
     What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
@@ -85,48 +86,42 @@ def restore(
     if session is not None and to:
         raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
     control, address = invocation.control, None if remote is None else lost_machine.address_of(remote)
-    control.identities = encryption.read_identities(identity) if identity else ()
-    control.host, control.only_offsite = host, bool(everything or address or host)
+    keys = encryption.read_identities(identity) if identity else ()
+    access = Access(keys, host, only_offsite=bool(everything or address or host))
     if everything:
         if backup or to or session is not None or invocation.databases:
             raise UsageError("--all takes no BACKUP, --to, --session or --db.", "Leave it out to restore one database.")
-        lost_machine.restore_all(invocation, address, at, yes=yes, dry_run=dry_run)
+        lost_machine.restore_all(invocation, address, access, at, yes=yes, dry_run=dry_run)
 
-    file = Path(backup).expanduser().absolute() if backup else None
-    if backup and file and not file.is_file():
-        if "/" in backup:
-            raise UsageError(f"There is no backup {backup}.", "`maintd backups list` shows them.")
-        file = Path(backup)  # the name of a copy, here or off-site
-    targets = _candidates(invocation, file, address)
+    targets = [replace(target, access=access) for target in _candidates(invocation, backup, address)]
     if session is not None:
-        work = partial(sessions.restore_session, session=session, backup=file)
-        if at is not None:
-            work = partial(restoring.restore_session_at, session=session, at=at)
+        work = partial(sessions.restore_session, session=session, backup=backup or at)
         target = targets[0] if len(targets) == 1 else _holder_of(invocation, targets, session, work)
         _attend(invocation, [target], "restore-session", work, dry_run=dry_run)
     target = targets[0] if len(targets) == 1 else invocation.one_target()
     was_missing = not target.path.exists()
-    work = partial(restoring.restore, backup=file, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
-    run = runner.run(target, control, "restore-to" if to else "restore", work, dry_run=dry_run, must_exist=False)
-    if was_missing and not (run.exit_code or file):
+    work = partial(restoring.restore, backup=backup, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
+    run = runner.run(target, control, "restore-to" if to else "restore", work, dry_run=dry_run)
+    if was_missing and not (run.exit_code or backup):
         run.jobs[-1].summary += lost_machine.what_else(invocation, target)
     invocation.finish([run])
 
 
-def _candidates(invocation: Invocation, backup: Path | None, address: str | None) -> list[Target]:
+def _candidates(invocation: Invocation, backup: str | None, address: str | None) -> list[Target]:
     """On a new machine, or among several databases, the backup says whose it is."""
-    config, is_file = invocation.config, backup is not None and backup.is_absolute()
+    config, file = invocation.config, Path(backup).expanduser().absolute() if backup else None
+    is_file = file is not None and file.is_file()
     if config.targets or not (is_file or address):
         targets = [invocation.one_target()] if invocation.databases else invocation.targets
     else:
         targets = [config.target_for(discovery.hermes_home() / discovery.STORE)]
-    if backup and not invocation.databases:
+    if file and not invocation.databases:
         if is_file:
             with suppress(BadCopyError):
-                manifest = container.read_manifest(backup)
+                manifest = container.read_manifest(file)
                 targets = [new_machine.target_of(config, manifest.database, Path(manifest.source))]
-        elif name := catalog.NAME.match(backup.name):
-            targets = [target for target in targets if target.name == name["database"]] or targets
+        else:
+            targets = [target for target in targets if target.name == file.name.rsplit("-", 2)[0]] or targets
     return [new_machine.looking_at(target, address) for target in targets] if address else targets
 
 
@@ -177,5 +172,7 @@ def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
     _attend(invocation, invocation.targets, "accept", partial(accepting.accept, yes=yes), dry_run=dry_run)
 
 
-def _attend(invocation: Invocation, targets: list[Target], command: str, work: runner.Job, **options: bool) -> NoReturn:
-    invocation.finish([runner.run(target, invocation.control, command, work, **options) for target in targets])
+def _attend(
+    invocation: Invocation, targets: list[Target], command: str, work: runner.Job, *, dry_run: bool
+) -> NoReturn:
+    invocation.finish([runner.run(target, invocation.control, command, work, dry_run=dry_run) for target in targets])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from maintd.config import discovery, keys, source
+from maintd.config import discovery, keys, known, source
 from maintd.config.settings import (
     AlertSettings,
     BackupSettings,
@@ -44,6 +44,8 @@ class Config:
     missing_secrets: list[UsageError] = field(default_factory=list)
     """Alert settings left out because their variable or file is not there."""
     targets: list[Target] = field(default_factory=list)
+    is_empty: bool = False
+    """The file sets nothing, as when it has been cut to no bytes."""
     named: bool = False
     """The file was given with `--config`."""
 
@@ -58,44 +60,49 @@ class Config:
 
     def find_targets(self) -> list[Target]:
         """The databases to manage as the disk is now, without reading the file again."""
-        known = self._known(self.selected)
+        found = self._candidates(self.selected)
         if self.selected:
-            return [known[identity] for identity in dict.fromkeys(map(_identity, self.selected)) if identity in known]
+            return [found[identity] for identity in dict.fromkeys(map(_identity, self.selected)) if identity in found]
         listed = {_identity(entry["path"]) for entry in self.entries}
-        return [target for identity, target in known.items() if identity in listed or self._is_discovered(target)]
+        return [target for identity, target in found.items() if identity in listed or self._is_discovered(target)]
 
     def target_for(self, path: Path) -> Target:
         """The settings for any path, managed or not, there or not."""
-        return self._known([*self.selected, path])[_identity(path)]
+        return self._candidates([*self.selected, path])[_identity(path)]
 
     def _is_discovered(self, target: Target) -> bool:
-        # A store that vanished from a home that is still there is a loss to report, not one database fewer.
-        was_there = _exists(target.path.parent) and (
-            _exists(target.state_dir / "record.json") or _exists(target.path.parent / "backups" / "maintd")
-        )
+        # A store that has vanished is a loss to report, not one database fewer.
+        was_there = bool(known.read(target.state_dir).path) or _exists(target.path.parent / "backups" / "maintd")
+        was_there = was_there or (_exists(target.path.parent) and _exists(target.state_dir / "record.json"))
         return self.discover and (_exists(target.path) or was_there)
 
-    def _known(self, others: Sequence[Path]) -> dict[object, Target]:
-        """Every candidate gets its name before any is chosen, so that a name does not depend on `--db`."""
-        stores = {_identity(path): (path, name) for path, name in reversed(discovery.hermes_stores(others).items())}
+    def _candidates(self, others: Sequence[Path]) -> dict[object, Target]:
+        """Every candidate gets its name before any is chosen, so that a name does not depend on `--db`.
+
+        One that has copies keeps the name under which they were taken, unless the file gives it another.
+        """
+        settled = {Path(one.path): one.name for one in known.every(self.state_home)}
+        homes = discovery.hermes_stores([*others, *settled])
+        stores = {_identity(path): (path, name) for path, name in reversed(homes.items())}
         entries = {_identity(entry["path"]): entry for entry in self.entries}
         paths = [path for path, _ in reversed(stores.values())]
         paths += [entry["path"] for entry in self.entries]
         taken = {entry["name"].casefold() for entry in self.entries if "name" in entry}
-        known: dict[object, Target] = {}
+        spoken_for = {settled[path].casefold(): path for path in map(_real, reversed(paths)) if path in settled}
+        found: dict[object, Target] = {}
         for path in (*paths, *others):
-            if (identity := _identity(path)) in known:
+            if (identity := _identity(path)) in found:
                 continue
-            entry = entries.get(identity, {})
-            usual = stores[identity][1] if identity in stores else _stem(path)
-            target = self._target(_real(path), entry.get("name", usual), entry)
-            if "name" not in entry and usual.casefold() in taken:
+            entry, real = entries.get(identity, {}), _real(path)
+            usual = stores[identity][1] if identity in stores else settled.get(real) or _stem(path)
+            target = self._target(real, entry.get("name", usual), entry)
+            if "name" not in entry and (usual.casefold() in taken or spoken_for.get(usual.casefold(), real) != real):
                 target = replace(target, name=f"{usual}-{target.key[:6]}")
             taken.add(target.name.casefold())
-            known[identity] = replace(target, ad_hoc=not entry and identity not in stores)
-        implied = self._implied({key: target for key, target in known.items() if not target.ad_hoc}, entries)
+            found[identity] = replace(target, ad_hoc=not entry and identity not in stores)
+        implied = self._implied({key: target for key, target in found.items() if not target.ad_hoc}, entries)
         file = self.file if self.named else None
-        return {key: replace(target, config_file=file, needs_naming=key != implied) for key, target in known.items()}
+        return {key: replace(target, config_file=file, needs_naming=key != implied) for key, target in found.items()}
 
     def _implied(self, candidates: dict[object, Target], listed: Container[object]) -> object:
         """The one database that a command without `--db` means, whatever $HERMES_HOME is in that shell."""
@@ -109,7 +116,12 @@ class Config:
         sections["prune"] = replace(sections["prune"], sources=self.prune.sources | sections["prune"].sources)
         expire = tuple(entry.get("expire", ()))
         application: Entry = {key: entry.get(key) for key in ("service", "stop_command", "start_command")}
-        return Target(path, name, self.state_home, expire=expire, settings_file=self.file, **application, **sections)
+        application |= {key: entry[key] for key in ("files", "upkeep", "managed") if key in entry}
+        file = None if self.is_empty else self.file
+        data_home = source.xdg_folder("XDG_DATA_HOME", ".local/share") / "maintd"
+        return Target(
+            path, name, self.state_home, data_home, expire=expire, settings_file=file, **application, **sections
+        )
 
 
 def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Config:
@@ -117,7 +129,9 @@ def load(config_file: Path | None = None, databases: Sequence[Path] = ()) -> Con
     file = config_file.expanduser().absolute() if config_file else source.default_file()
     config = Config(file, source.state_home(), named=config_file is not None)
     if file:
-        _apply(config, keys.Reader(file), source.read_toml(file))
+        document = source.read_toml(file)
+        config.is_empty = not document
+        _apply(config, keys.Reader(file), document)
     config.selected = [_chosen(config, word) for word in databases]
     config.targets = config.find_targets()
     return config
@@ -127,7 +141,7 @@ def _chosen(config: Config, word: Path) -> Path:
     """What `--db` means: a file, or else the database of that name."""
     if len(word.parts) == 1 and not os.path.isfile(word):  # noqa: PTH113 (Path's version raises on odd input)
         name = unicodedata.normalize("NFC", str(word)).strip().casefold()
-        for target in config._known(()).values():
+        for target in config._candidates(()).values():
             if target.name.casefold() == name:
                 return target.path
     return _real(word)

@@ -86,6 +86,17 @@ class ExpireRule:
 
 
 @dataclass(frozen=True)
+class Access:
+    """What a person has said, for one command, about the off-site copies."""
+
+    secret_keys: tuple[str, ...] = field(default=(), repr=False)
+    host: str | None = None
+    """Whose they are, as `--host` takes it."""
+    only_offsite: bool = False
+    """They are wanted, whatever this machine has."""
+
+
+@dataclass(frozen=True)
 class Target:
     """One managed database and its settings."""
 
@@ -93,6 +104,8 @@ class Target:
     """With symbolic links resolved, as SQLite resolves them to place its sidecars."""
     name: str
     state_home: Path
+    data_home: Path
+    """Where its repository lies unless `backup.dir` names another place."""
     service: str | None = None
     schedule: Schedule = Schedule()
     backup: BackupSettings = BackupSettings()
@@ -118,7 +131,8 @@ class Target:
     needs_naming: bool = field(default=False, compare=False)
     """A command without `--db` might act on another database, or on more."""
     settings_file: Path | None = field(default=None, compare=False)
-    """The configuration that was read, named or not."""
+    """The configuration that was read, named or not, unless it is empty."""
+    access: Access = field(default=Access(), compare=False)
 
     @property
     def key(self) -> str:
@@ -128,7 +142,3 @@ class Target:
     @property
     def state_dir(self) -> Path:
         return self.state_home / "databases" / self.key
-
-    @property
-    def backup_dir(self) -> Path:
-        return self.backup.dir or self.path.parent / "backups" / "maintd"

@@ -12,6 +12,7 @@ import structlog
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.config.settings import Target
+from maintd.daemon.signals import LAST_SEND_S
 from maintd.errors import MaintdError
 from maintd.repository import lag
 
@@ -75,6 +76,9 @@ class Capturing:
                 self._process.stdin.close()
 
     def stop(self, deadline: float) -> None:
+        """It is given longer where it has last points to send."""
+        if any(target.backup.offsite for target in self._targets):
+            deadline += LAST_SEND_S
         if self._process:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(deadline - time.monotonic(), 0))

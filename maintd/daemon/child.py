@@ -81,6 +81,7 @@ def main() -> None:
     log.setup(as_json=True)
     sys.excepthook = lambda _type, error, _trace: structlog.get_logger().error("thread.crashed", exc_info=error)
     control = Control()
+    control.unattended = True
     signals.stop_or_exit(control.stop)
     target, work = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_stop_with_the_daemon, daemon=True).start()
@@ -89,10 +90,7 @@ def main() -> None:
     elif work == CHECK:
         run = runner.check(target, control, quick=False)
     elif work == VERIFY:
-        from maintd.jobs import verify
-
-        rest = verify.begin(target, control, offsite=True, heal=True, drill=True)
-        run = runner.run(target, control, "verify", rest, must_exist=False)
+        run = runner.run(target, control, "verify")
     else:
         run = runner.run_jobs(target, control, work.jobs, full_check=work.reason != "retry" or "backup" in work.jobs)
     # A run that was stopped has not served its slot.

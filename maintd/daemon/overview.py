@@ -10,6 +10,7 @@ from maintd import state
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.config.settings import Target
+from maintd.control import Control
 from maintd.daemon import reach, schedule
 from maintd.daemon.presence import Presence
 from maintd.daemon.reach import Reach
@@ -18,7 +19,7 @@ from maintd.model import Health, Run, Status
 from maintd.report import history, problems, publisher
 from maintd.report.problems import Problem
 from maintd.report.status import DatabaseStatus
-from maintd.repository import timeline
+from maintd.repository.folder import Folder
 from maintd.repository.lag import Lag
 
 SETTLING = timedelta(hours=1)
@@ -96,7 +97,7 @@ def gather(target: Target, daemon: Presence) -> Overview:
 
 
 def _points(target: Target, db_status: DatabaseStatus) -> Points:
-    log, lags = timeline.log_of(target), db_status.measures.points
+    lags = db_status.measures.points
     points = Points(
         interval_s=target.schedule.capture_s,
         first_at=None,
@@ -105,6 +106,7 @@ def _points(target: Target, db_status: DatabaseStatus) -> Points:
         offsite=lags.get("offsite"),
     )
     with suppress(OSError, MaintdError):
+        log = Folder(target, Control()).points
         if chains := log.chains():
             points.first_at = chains[0].based_by
             points.size_bytes = sum(chain.size_bytes for chain in chains)

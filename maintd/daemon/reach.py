@@ -7,9 +7,10 @@ from itertools import pairwise
 from msgspec import Struct
 
 from maintd.config.settings import Target
+from maintd.control import Control
 from maintd.errors import MaintdError
 from maintd.report.status import DatabaseStatus
-from maintd.repository import catalog, offsite, timeline
+from maintd.repository.repository import Repository
 
 _SUDDEN_SHARE = 0.5
 _FEW_ROWS = 100
@@ -42,11 +43,12 @@ class Reach(Struct, kw_only=True):
 def gather(target: Target, db_status: DatabaseStatus) -> Reach:
     verify, lags = db_status.jobs.get("verify"), db_status.measures.points
     reach = Reach(verified_at=verify.last_ok_at if verify else None)
+    repository = Repository(target, Control())
     reach.sizes = [*db_status.sizes, (db_status.seen_at, db_status.measures.size_bytes)]
     with suppress(OSError, MaintdError):
-        _add_backups(target, reach)
+        _add_backups(repository, reach)
     with suppress(OSError, MaintdError):
-        log = timeline.log_of(target)
+        log = repository.points
         if kept := log.kept():
             first, last = (point.time for point in kept)
             current = lags["local"].current_at if "local" in lags else None
@@ -54,12 +56,14 @@ def gather(target: Target, db_status: DatabaseStatus) -> Reach:
             if "offsite" in lags and (sent := lags["offsite"].current_at) and sent >= first:
                 reach.offsite_points = [(first, sent)]
     if target.backup.offsite:
-        reach.offsite_backups = sorted(offsite.sent(target))
+        reach.offsite_backups = []
+        with suppress(OSError, MaintdError):
+            reach.offsite_backups = sorted(copy.taken_at for copy in repository.known("backup") if copy.offsite)
     return reach
 
 
-def _add_backups(target: Target, reach: Reach) -> None:
-    for backup in reversed(catalog.backups(target)):
+def _add_backups(repository: Repository, reach: Reach) -> None:
+    for backup in reversed(repository.local("backup")):
         if backup.good and (manifest := backup.manifest):
             # Some backups hold search indexes and others do not, so their tables do not count.
             tables = manifest.marks.tables if manifest.marks else manifest.rows

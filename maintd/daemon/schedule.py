@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from maintd import jobtable
+from maintd import tasks
 from maintd.config import cron
 from maintd.config.settings import Schedule
 from maintd.errors import Exit
@@ -14,7 +14,7 @@ FIRST_RETRY = timedelta(minutes=5)
 FIRST_RETRY_DEFERRED = timedelta(hours=1)
 SLOWEST_RETRY = timedelta(hours=6)
 MAX_RETRIES = 4
-PERSISTENT = tuple(name for name, row in jobtable.TABLE.items() if row.persistent)
+PERSISTENT = tuple(name for name, row in tasks.JOBS.items() if row.persistent)
 CLOCK_SLACK = timedelta(hours=1)
 
 
@@ -33,7 +33,7 @@ VERIFY = Work("verify")
 def begin(db_status: DatabaseStatus, at: datetime) -> None:
     """Give each line of the schedule a point to count from."""
     # Somebody who ran the weekly jobs by hand or from cron is caught up from there.
-    last_weekly = db_status.jobs.get(jobtable.WEEKLY[-1])
+    last_weekly = db_status.jobs.get(tasks.WEEKLY[-1])
     db_status.slots.setdefault("maintain", last_weekly.at if last_weekly else at)
     db_status.slots.setdefault("verify", at)
     # A time left by a clock that was wrong would silence the schedule until that time came.
@@ -64,14 +64,14 @@ def due(schedule: Schedule, db_status: DatabaseStatus, at: datetime) -> Work | N
         if slot <= at and name == "verify":
             return VERIFY
         if slot <= at:
-            return Work(name, jobtable.WEEKLY if name == "maintain" else ("backup",))
+            return Work(name, tasks.WEEKLY if name == "maintain" else ("backup",))
     ripe = {job for job, retry in pending_retries(db_status).items() if not at < retry.at <= at + 2 * SLOWEST_RETRY}
-    scrub = VERIFY if "verify" in ripe else None
+    verify = VERIFY if "verify" in ripe else None
     if db_status.unhealthy:
-        ripe.intersection_update(jobtable.FOLLOWERS)
-    ripe = jobtable.with_needs(jobtable.in_order(ripe))
-    jobs = tuple(job for job in jobtable.in_order(ripe) if jobtable.TABLE[job].follows not in ripe)
-    return Work("retry", jobs) if jobs else scrub
+        ripe.intersection_update(tasks.FOLLOWERS)
+    ripe = tasks.with_needs(tasks.in_order(ripe))
+    jobs = tuple(job for job in tasks.in_order(ripe) if tasks.JOBS[job].follows not in ripe)
+    return Work("retry", jobs) if jobs else verify
 
 
 def pending_retries(db_status: DatabaseStatus) -> dict[str, Retry]:
@@ -83,12 +83,12 @@ def pending_retries(db_status: DatabaseStatus) -> dict[str, Retry]:
 def settle(db_status: DatabaseStatus, work: Work, run: Run, at: datetime) -> None:
     """Mark the slot as served, and plan another try for what did not get done."""
     if work == VERIFY:
-        _settle_scrub(db_status, run, at)
+        _settle_verify(db_status, run, at)
         return
     if work.reason != "retry":
         db_status.slots |= dict.fromkeys((work.reason, "backup"), run.started_at)
     results = {result.job: result for result in run.jobs}
-    for job in {*work.jobs, *results.keys() & jobtable.FOLLOWERS}:
+    for job in {*work.jobs, *results.keys() & tasks.FOLLOWERS}:
         earlier = db_status.retries.pop(job, None)
         count = earlier.count + 1 if earlier and work.reason == "retry" else 0
         wait = _first_wait(job, results.get(job), run)
@@ -96,12 +96,12 @@ def settle(db_status: DatabaseStatus, work: Work, run: Run, at: datetime) -> Non
             db_status.retries[job] = _retry(wait, count, at)
 
 
-def _settle_scrub(db_status: DatabaseStatus, run: Run, at: datetime) -> None:
+def _settle_verify(db_status: DatabaseStatus, run: Run, at: datetime) -> None:
     """One that was cut short is tried again. One that found a bad copy would only read everything to find it again."""
     db_status.slots["verify"] = run.started_at
     earlier = db_status.retries.pop("verify", None)
     count = earlier.count + 1 if earlier else 0
-    cut_short = any("bad" not in result.figures or "unfinished" in result.figures for result in run.jobs)
+    cut_short = any(not result.finished for result in run.jobs)
     if run.exit_code is not Exit.OK and cut_short and count < MAX_RETRIES:
         db_status.retries["verify"] = _retry(FIRST_RETRY_DEFERRED, count, at)
 
@@ -116,7 +116,7 @@ def _first_wait(job: str, result: JobResult | None, run: Run) -> timedelta | Non
         return None if run.exit_code is Exit.OK else FIRST_RETRY
     if result.status in (Status.OK, Status.SKIPPED):
         return None
-    if result.exit_code is not Exit.OK or job in jobtable.FOLLOWERS:
+    if result.exit_code is not Exit.OK or job in tasks.FOLLOWERS:
         return FIRST_RETRY
     # Pruning holds back when it doubts the clock or the backup, and an hour settles neither.
     return None if job == "prune" else FIRST_RETRY_DEFERRED

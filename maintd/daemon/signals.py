@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from maintd.errors import Exit
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+LAST_SEND_S = 25.0
+"""How much longer a daemon that is stopped may take to send its last points."""
 GRACE_S = 4.0
 
 

@@ -9,7 +9,7 @@ import pickle
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import structlog
 
@@ -18,10 +18,12 @@ from maintd.base.units import HOUR, MINUTE
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import signals
+from maintd.daemon.signals import LAST_SEND_S
 from maintd.errors import BusyError, DeferredError, MaintdError, StoppedError
 from maintd.jobs.capture import Recorder
 from maintd.report import log as logs
-from maintd.repository import lag, offsite_points, rclone, timeline
+from maintd.repository import lag
+from maintd.repository.repository import Repository
 from maintd.sqlite import holders
 from maintd.sqlite.faults import explain
 
@@ -52,18 +54,19 @@ class _Follower:
         assert target.schedule.capture_s
         self.target = target
         self._interval_s = target.schedule.capture_s
-        self._control = Control()
+        self._control, self._sending_control = Control(), Control()
+        self._repository = Repository(target, self._control)
         self._leaving = threading.Event()
         self._unsent = threading.Event()
         self._recorder: Recorder | None = None
         self._costs_s = (0.0, 0.0)
-        self._expire_at = 0.0
+        self._last_point: object = None
         self._watch_s = _WATCH_S
         self._failing: dict[lag.Place, type] = {}
         self.thread = threading.Thread(target=self._follow, name=f"capture {target.name}", daemon=True)
         self.thread.start()
-        if target.backup.offsite:
-            threading.Thread(target=self._ship, name=f"send {target.name}", daemon=True).start()
+        self.sender = threading.Thread(target=self._ship, name=f"send {target.name}", daemon=True)
+        self.sender.start()
 
     def leave(self) -> None:
         self._leaving.set()
@@ -71,6 +74,9 @@ class _Follower:
     def stop(self) -> None:
         self._leaving.set()
         self._control.stop.set()
+
+    def stop_sending(self) -> None:
+        self._sending_control.stop.set()
 
     def _follow(self) -> None:
         due_at = 0.0
@@ -95,7 +101,7 @@ class _Follower:
 
     def _catch_up(self) -> float:
         at = now()
-        recorder = self._recorder = self._recorder or Recorder(self.target, self._control)
+        recorder = self._recorder = self._recorder or Recorder(self._repository)
         self._watch_s = _IDLE_WATCH_S
         if recorder.due():
             self._watch_s = _WATCH_S
@@ -104,37 +110,51 @@ class _Follower:
                 captured = recorder.capture()
             cost_s = max(time.thread_time() - spent_s, captured.stalled_s)
             self._costs_s = (self._costs_s[1], cost_s)
-            if captured.stored_bytes or not self._expire_at:
+            self._repository.close()
+            if captured.point != self._last_point:  # which another process may have stored
+                self._last_point = captured.point
                 self._unsent.set()
         rest_s = rest_after(self._interval_s, self._costs_s)
         lag.caught_up(self.target, "local", at, round(rest_s) if round(rest_s) > self._interval_s + 1 else None)
         self._caught_up("local")
-        if time.monotonic() >= self._expire_at:
-            self._expire_at = time.monotonic() + (MINUTE if self.target.backup.max_size_bytes else HOUR)
-            if timeline.expire(self.target, self._control):
-                self._unsent.set()
+        recorder.tidy()
         return rest_s
 
     def _ship(self) -> None:
-        thorough = True
-        while not self._unsent.wait(_SEND_S) and not self._leaving.is_set():
+        """It ends with the last point, so that a machine which is stopped and thrown away loses nothing."""
+        if not self.target.backup.offsite:
+            return
+        while not (self._unsent.wait(_WATCH_S) or self._leaving.is_set()):
             pass
+        thorough = True
         while not self._leaving.is_set():
-            began, local = time.monotonic(), lag.read(self.target, "local")
-            if self._unsent.is_set():
-                self._unsent.clear()
-                try:
-                    with _sending:
-                        offsite_points.send(self.target, self._control, thorough=thorough)
-                    thorough = False
-                    self._caught_up("offsite")
-                except Exception as error:  # noqa: BLE001  (as above)
-                    self._unsent.set()
-                    if not isinstance(error, BusyError):
-                        self._fell_behind("offsite", error)
-            elif local and local.current_at:
-                lag.caught_up(self.target, "offsite", local.current_at)
+            began = time.monotonic()
+            with _sending:
+                thorough = not self._send(thorough=thorough) and thorough
             self._leaving.wait(min(_SEND_S, 10 * self._interval_s) - (time.monotonic() - began))
+        self.thread.join()
+        if not self._sending_control.stop.is_set():
+            self._send(thorough=False, patience_s=LAST_SEND_S)
+
+    def _send(self, *, thorough: bool, patience_s: float = 0) -> bool:
+        """Says whether the remote now has every point."""
+        from maintd.jobs import offsite
+
+        if not self._unsent.is_set():
+            if (local := lag.read(self.target, "local")) and local.current_at:
+                lag.caught_up(self.target, "offsite", local.current_at)
+            return True
+        self._unsent.clear()
+        try:
+            with closing(Repository(self.target, self._sending_control)) as repository:
+                offsite.send(repository, ("points",), thorough=thorough, patience_s=patience_s)
+        except Exception as error:  # noqa: BLE001  (as above)
+            self._unsent.set()
+            if not isinstance(error, BusyError):
+                self._fell_behind("offsite", error)
+            return False
+        self._caught_up("offsite")
+        return True
 
     def _fell_behind(self, place: lag.Place, error: Exception) -> None:
         if isinstance(error, StoppedError):
@@ -172,8 +192,11 @@ def main() -> None:
                 tell(follower)
             for follower in leaving:
                 follower.thread.join(deadline + grace_s - time.monotonic())
-        if any(follower.target.backup.offsite for follower in leaving):
-            time.sleep(2 * rclone.POLL_S)  # for an upload under way to be ended
+        for grace_s in (LAST_SEND_S, LAST_SEND_S + 1):  # the second is for an upload under way to be ended
+            for follower in leaving:
+                follower.sender.join(deadline + grace_s - time.monotonic())
+            for follower in leaving:
+                follower.stop_sending()
         os._exit(0)  # being killed anywhere is safe
 
     signals.handle(dict.fromkeys(signals.STOP_SIGNALS, end))
@@ -181,6 +204,7 @@ def main() -> None:
         while True:
             wanted: dict[str, Target] = {target.key: target for target in pickle.load(sys.stdin.buffer)}
             for key in [key for key, follower in followers.items() if follower.target != wanted.get(key)]:
+                followers[key].stop_sending()
                 followers.pop(key).stop()
             followers |= {key: _Follower(target) for key, target in wanted.items() if key not in followers}
     end()

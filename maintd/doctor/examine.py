@@ -17,7 +17,6 @@ from maintd.health import pages, preflight
 from maintd.health.diagnose import NEXT_STEPS, diagnose
 from maintd.model import Health, JobResult, Status
 from maintd.report import history
-from maintd.repository import raw_copies
 from maintd.sqlite import holders, raw, reserved
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
@@ -115,7 +114,8 @@ def _debris(visit: Visit) -> Iterator[Advice]:
         for file in sorted(path.parent.iterdir())
         if file.name.startswith(path.name) and any(file.match(f"*.{pattern}") for pattern in patterns)
     ]
-    found += [copy for copy in raw_copies.copies(visit.target) if copy not in visit.record.wanted_copies]
+    wanted = {folder.name for folder in visit.record.wanted_copies}
+    found += [copy.file for copy in visit.repository.local("raw") if copy.name not in wanted]
     if found:
         size = 0
         for place in found:

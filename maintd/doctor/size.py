@@ -9,7 +9,6 @@ from maintd.apps.layout import Layout
 from maintd.base import files
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
-from maintd.repository import catalog
 from maintd.rows.contents import Entry
 from maintd.sqlite import raw
 from maintd.sqlite.connection import quote, rows, value
@@ -68,8 +67,8 @@ def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
         file_bytes=files.size_of(target.path),
         wal_bytes=files.size_of(raw.sidecar(target.path, "-wal")),
         free_bytes=free_bytes,
-        backups_bytes=sum(copy.size_bytes for copy in catalog.backups(target)),
-        archives_bytes=sum(copy.size_bytes for copy in catalog.backups(target, "archive")),
+        backups_bytes=sum(copy.size_bytes for copy in visit.repository.local("backup")),
+        archives_bytes=sum(copy.size_bytes for copy in visit.repository.local("archive")),
         parts=parts,
         sources=sorted(sources.values(), key=lambda source: -source.size_bytes),
         largest_sessions=sessions[:top],

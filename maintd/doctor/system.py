@@ -14,9 +14,10 @@ from msgspec import Struct
 from maintd.base import files, units
 from maintd.base.mounts import MOUNTS, SHARED_FILESYSTEMS, filesystem_of, is_mounted_alone
 from maintd.config.settings import Target
+from maintd.control import Control
 from maintd.errors import MaintdError
 from maintd.report.problems import SPARE_BYTES
-from maintd.repository import catalog
+from maintd.repository.folder import Folder
 from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import LIBRARY_VERSION
 
@@ -103,12 +104,13 @@ def of_ownership(path: Path) -> Iterator[Advice]:
 
 
 def of_space(target: Target) -> Iterator[Advice]:
+    repository = Folder(target, Control())
     try:
-        catalog.require_disk(target)
+        repository.require_disk()
     except MaintdError as error:
         yield Advice("space", "problem", error.cause, error.next_step)
     size = raw.total_bytes(target.path)
-    places = {files.nearest(place).stat().st_dev: place for place in (target.backup_dir, target.path.parent)}
+    places = {files.nearest(place).stat().st_dev: place for place in (repository.place, target.path.parent)}
     for place in places.values():
         free = files.free_bytes(place)
         text = f"{units.size(free)} is free at {place}."

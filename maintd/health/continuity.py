@@ -1,11 +1,12 @@
 """Whether history went backwards. Falling counts are normal: pruning and deleting never lower a sequence."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from maintd.apps.layout import Layout
-from maintd.errors import AttentionError
+from maintd.errors import AttentionError, BadCopyError
 from maintd.model import Counters, Finding, Harm
-from maintd.repository import catalog, timeline
+from maintd.points.chain import describe
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.schema import Shape
@@ -95,14 +96,14 @@ def start_afresh(visit: Visit) -> None:
     A repair brings no history back by mending pages, so there it is for the ladder to say.
     """
     if visit.repairing:
-        timeline.start_afresh(visit.target)
+        visit.repository.begin_era()
     else:
         accept_loss(visit, of_everything=True)
 
 
 def accept_loss(visit: Visit, *, of_everything: bool) -> None:
     """Of what is gone now. History that was found missing earlier stays so, unless it is included."""
-    timeline.start_afresh(visit.target)
+    visit.repository.begin_era()
     visit.record.marks = Counters()
     if of_everything:
         visit.record.history_missing = None
@@ -115,13 +116,22 @@ def forget_schema(visit: Visit) -> None:
 
 def recall(visit: Visit) -> None:
     """If our record is gone, the newest backup or point remembers most of it."""
-    record = visit.record
-    if record.marks is None and (backup := catalog.newest_good(visit.target)) and backup.manifest:
+    if visit.private:
+        return
+    record, repository = visit.record, visit.repository
+    noted = repository.notes()
+    if record.marks is None and (backup := repository.newest_backup()) and backup.manifest:
         manifest = backup.manifest
         record.marks, record.schema, record.wal = manifest.marks, manifest.schema, manifest.wal
         notes.assume_nul_rule(record, manifest.cuts_at_nul)
         notes.owe_rebuild(record)  # a prune may have followed that backup, and been cut off before its rebuild
-    if record.marks is None and (facts := timeline.last_facts(visit.target)):
-        record.marks, record.schema, record.wal = facts.marks, facts.schema, facts.header.wal
-    # A capture looks far more often than a probe, and keeps what it finds beside the points.
-    record.history_missing = record.history_missing or timeline.missing_history(visit.target)
+    with suppress(OSError, BadCopyError):
+        if (
+            record.marks is None
+            and (point := repository.points.newest())
+            and (facts := describe(point)).era == noted.era
+        ):
+            record.marks, record.schema, record.wal = facts.marks, facts.schema, facts.header.wal
+    # A capture looks far more often than a probe, and keeps what it finds in the notes.
+    if (stopped := noted.captures_stopped) and stopped.about == "history":
+        record.history_missing = record.history_missing or stopped.reason

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from maintd.errors import BadCopyError
 from maintd.health import fts_quick
-from maintd.repository import catalog, sources
-from maintd.repository.catalog import Backup
+from maintd.repository.copy import Copy
 from maintd.sqlite.connection import (
     Connection,
     among,
@@ -58,14 +57,14 @@ class BackupComparison:
         visit, incident = self._visit, self._visit.record.incident
         if not self._asked:
             self._asked = True
-            for copy in catalog.backups(visit.target):
-                if copy.good and incident and sources.taken_at(copy) <= incident.opened_at and self._opens(copy):
+            for copy in [] if visit.private else visit.repository.local("backup"):
+                if copy.good and incident and copy.taken_at <= incident.opened_at and self._opens(copy):
                     break
         return self._backup
 
-    def _opens(self, copy: Backup) -> bool:
+    def _opens(self, copy: Copy) -> bool:
         try:
-            self._backup = sources.open_copy(self._visit, copy, self._visit.scratch("asked.db")).plain
+            self._backup = self._visit.repository.open(copy, self._visit.scratch("asked.db")).plain
         except BadCopyError:
             return False
         return True

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from maintd.base.clock import now
 from maintd.base.units import HOUR, MINUTE
@@ -32,14 +31,15 @@ def is_due(settings: RepairSettings, diagnosis: Diagnosis, incident: Incident | 
 def kept_copy(visit: Visit) -> str | None:
     """The raw copy that was made for the open incident, if it is still there."""
     incident = visit.record.incident
-    return incident.raw_copy if incident and incident.raw_copy and Path(incident.raw_copy).exists() else None
+    file = visit.repository.raw_file(incident.raw_copy) if incident else None
+    return str(file) if file else None
 
 
 def keep_raw_copy(visit: Visit) -> None:
     """One for each incident, however many attempts it takes."""
     assert visit.record.incident
     if not kept_copy(visit):
-        visit.record.incident.raw_copy = str(raw_copies.keep(visit, "damaged"))
+        visit.record.incident.raw_copy = str(raw_copies.keep(visit.repository, "damaged"))
         visit.save()
 
 

@@ -7,10 +7,11 @@ from maintd import apps
 from maintd.apps.base import App
 from maintd.base import files
 from maintd.config.settings import Target
+from maintd.control import Control
 from maintd.errors import MaintdError, UsageError
 from maintd.health import continuity, definitions
 from maintd.model import Finding, Harm
-from maintd.repository import catalog
+from maintd.repository.folder import Folder
 from maintd.search import notes
 from maintd.sqlite import holders, nul, raw, unlocked
 from maintd.sqlite.connection import LIBRARY_VERSION
@@ -24,7 +25,9 @@ def require_file(target: Target) -> None:
     try:
         mode = target.path.stat().st_mode
     except (FileNotFoundError, NotADirectoryError):
-        restorable = " If it was lost, `maintd restore` brings it back." if catalog.newest_good(target) else ""
+        restorable = (
+            " If it was lost, `maintd restore` brings it back." if Folder(target, Control()).newest_backup() else ""
+        )
         raise UsageError(f"{target.path} does not exist.", f"Check the path.{restorable}") from None
     if not stat.S_ISREG(mode):
         raise UsageError(f"{target.path} is not a file.", "Give the path of the database file itself.")

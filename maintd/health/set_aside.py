@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 
 from maintd import apps
-from maintd.repository import catalog
 from maintd.sqlite import raw
 from maintd.sqlite.pages import has_sqlite_page
 from maintd.visit import Visit
@@ -12,7 +11,7 @@ from maintd.visit import Visit
 
 def find(visit: Visit) -> list[Path]:
     """Those that were written to after the newest backup, newest first."""
-    path, backup = visit.target.path, catalog.newest_good(visit.target)
+    path, backup = visit.target.path, visit.repository.newest_backup()
     patterns = apps.of_file(path, visit.record.schema).debris
     found = [
         file
@@ -20,7 +19,7 @@ def find(visit: Visit) -> list[Path]:
         if any(file.name.startswith(path.name) and file.match(f"*.{pattern}") for pattern in patterns)
         and file.is_file()
         and not file.name.endswith(raw.SIDECARS)
-        and (backup is None or file.stat().st_ctime > backup.created_at.timestamp())
+        and (backup is None or file.stat().st_ctime > backup.taken_at.timestamp())
     ]
     return sorted(filter(has_sqlite_page, found), key=lambda file: -file.stat().st_ctime)
 

@@ -1,10 +1,8 @@
 """Take a snapshot, verify it, publish it, and only then rotate."""
 
-import dataclasses
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,14 +12,13 @@ from maintd.apps.layout import Layout
 from maintd.apps.permits import Operation, Permits
 from maintd.base import files, units
 from maintd.base.clock import now
-from maintd.config.settings import BackupSettings, Target
-from maintd.errors import AttentionError, BusyError, DeferredError, Exit
+from maintd.errors import AttentionError, BusyError, DeferredError, Exit, UsageError
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
 from maintd.jobs import falls
 from maintd.model import Counters, Diagnosis, Figures, Finding, Health, JobResult, Status
-from maintd.repository import catalog, container, healing, pins, sources, timeline, verify
-from maintd.repository.rotation import Rotation, rotate
+from maintd.repository import container, opening, pins, verify
+from maintd.repository.notes import RowLoss
 from maintd.search import notes
 from maintd.sqlite import access, holders, nul, raw
 from maintd.sqlite.connection import open_frozen
@@ -29,6 +26,7 @@ from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.visit import Visit
 
 UNTOUCHED = "No backup was taken, and none was rotated away."
+_Beginning = tuple[datetime, tuple[int, int] | None]
 _LOCK_LOOKS = 40
 _LOCK_LOOK_S = 0.025
 
@@ -36,8 +34,10 @@ _LOCK_LOOK_S = 0.025
 def run(visit: Visit) -> JobResult:
     if visit.dry_run:
         return _plan(visit)
-    catalog.prepare(visit.target, "backup")
-    healing.clear(visit.target)
+    repository = visit.repository
+    repository.prepare("backup")
+    _look_after_points(visit)
+    files.need_space(repository.folder, 0, "the backup")
     try:
         if unsafe := holders.unsafe(visit.target.path):
             return _beside_unsafe_holders(visit, unsafe)
@@ -51,6 +51,15 @@ def run(visit: Visit) -> JobResult:
         return JobResult(status=Status.DEFERRED, summary=str(error), exit_code=Exit.BUSY)
 
 
+def _look_after_points(visit: Visit) -> None:
+    """They give way to the backup. And a capture only appends, so it would never notice that its chain has rotted."""
+    with suppress(BusyError, UsageError, OSError):
+        for chain in visit.repository.local("points")[:1]:
+            visit.repository.verify_chain(chain)
+        visit.repository.tidy("points")
+    visit.control.check()
+
+
 def _plan(visit: Visit) -> JobResult:
     layout = visit.layout()
     _require_whole(visit, visit, layout)
@@ -58,7 +67,7 @@ def _plan(visit: Visit) -> JobResult:
     slim = not visit.target.backup.indexes and _can_copy_rows(visit, layout)
     names = [index.name for index in copying.left_out(layout)] if slim else []
     without = f", without {' and '.join(names)}" if names else ""
-    return JobResult(summary=f"Would back up to {visit.target.backup_dir}{without}.", figures={"left_out": names})
+    return JobResult(summary=f"Would back up to {visit.repository.place}{without}.", figures={"left_out": names})
 
 
 def _against_reading(visit: Visit) -> str | None:
@@ -100,9 +109,15 @@ def _written_at(wal: Path | None) -> int:
     return wal.stat().st_mtime_ns if wal and files.size_of(wal) else 0
 
 
+def _beginning(visit: Visit) -> _Beginning:
+    """A backup is placed just before the moment that it shows, so that no later point passes for the older."""
+    point = visit.repository.points.newest()
+    return now(), (point.chain.serial, point.number) if point else None
+
+
 def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
     """The database cannot or must not be opened, so we open a copy of its bytes."""
-    path, began = visit.scratch("raw.db"), now()
+    path, began = visit.scratch("raw.db"), _beginning(visit)
     visit.control.step("copying bytes")
     steady = raw.copy(visit.target.path, path, visit.control, sidecars=sidecars)
     if not steady or ("-wal" in sidecars and not sidecars["-wal"].exists()):
@@ -133,7 +148,7 @@ def _require_history(visit: Visit, layout: Layout, marks: Counters) -> Counters:
 
 
 def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
-    findings, rows = verify.inspect(plain, visit.control)
+    findings, rows = opening.inspect(plain, visit.control)
     if findings:
         raise AttentionError(f"The snapshot is damaged ({findings[0]}). {UNTOUCHED}", "Run `maintd repair`.")
     derived = {index.name for index in layout.indexes if index.derived}
@@ -143,12 +158,12 @@ def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
     return rows
 
 
-def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobResult:
-    """A backup is dated just before the moment that it shows, so that no later point passes for the older."""
+def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -> JobResult:
+    repository = visit.repository
     target, plain = visit.target, visit.scratch("backup.db")
     live = _require_whole(visit, source, source.layout())
     layout = pages.surveyed(source)
-    began = began or now()
+    began, last_point = beginning or _beginning(visit)
     left_out = _take_snapshot(source, layout, plain)
     rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
@@ -159,10 +174,10 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
 
     # Before the new backup exists: after a kill, the next would be compared with that one and see nothing.
     fallen = _pin(visit, layout, plain, rows, began)
-    path, manifest = catalog.next_copy(
-        target,
+    path, manifest = repository.next_container(
         "backup",
         created_at=began,
+        last_point=last_point,
         rows=rows,
         schema=layout.schema.definitions,
         left_out=left_out,
@@ -176,9 +191,11 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
     visit.plain_backup = plain
 
     visit.control.step("rotating")
-    rotation = rotation_of(target)
-    for old in rotation.remove:
-        old.remove()
+    if visit.control.unattended:
+        with repository.changing_notes() as noted:
+            noted.on(path.name).scheduled = True
+    rotated = sum(copy.kind == "backup" for copy in repository.tidy("backup", "raw"))
+    kept = sum(not copy.inherited for copy in repository.local("backup"))
     counted = {table: rows[table] for table in layout.app.counted if table in rows}
     figures: Figures = {
         "file": str(path),
@@ -186,50 +203,31 @@ def _back_up(visit: Visit, source: Visit, began: datetime | None = None) -> JobR
         "plain_bytes": manifest.plain_bytes,
         "rows": sum(rows.values()),
         "left_out": left_out,
-        "kept": len(rotation.keep),
-        "rotated": len(rotation.remove),
+        "kept": kept,
+        "rotated": rotated,
     }
-    rotated = f", {len(rotation.remove)} rotated away" if rotation.remove else ""
-    summary = f"Verified {path.name}, {units.size(figures['size_bytes'])}; {len(rotation.keep)} kept{rotated}."
+    summary = f"Verified {path.name}, {units.size(figures['size_bytes'])}; {kept} kept"
+    summary += f", {rotated} rotated away." if rotated else "."
+    if repository.placed:
+        summary += f" The copies lie beside the database, in {repository.folder}, because {repository.placed}."
     if fallen:
         summary += f" Rows have vanished: {'; '.join(map(str, fallen))}. The backup before stays until `maintd accept`."
         figures["vanished"] = {fall.table: fall.before - fall.after for fall in fallen}
     return JobResult(summary=summary, figures=figures | counted)
 
 
-def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[pins.RowLoss]:
+def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[RowLoss]:
     """Keep the last backup from before a mass deletion, and the last from before damage that still stands."""
-    backups = catalog.backups(visit.target)
-    earlier = [backup for backup in backups if backup.good]
+    repository = visit.repository
+    earlier = [backup for backup in repository.local("backup") if backup.good]
     if fallen := falls.find(visit, layout, earlier, plain, rows):
         for backup in earlier:  # a rotten one stays too, as its off-site twin may heal it
-            pins.keep_for_falls(visit.target, backup, fallen, at)
-            if not verify.is_rotten(backup, visit.control):
+            pins.keep_for_falls(repository, backup, fallen, at)
+            if not verify.is_rotten(repository, backup):
                 break
     damage = visit.record.incident
-    before = (backup for backup in earlier if damage and sources.taken_at(backup) <= damage.opened_at)
-    pins.keep_for_incident(visit.target, backups, next(before, None))
+    pins.keep_for_incident(repository, next((b for b in earlier if damage and b.taken_at <= damage.opened_at), None))
     return fallen
-
-
-def rotation_of(target: Target) -> Rotation[catalog.Backup]:
-    """What becomes of the local backups as they are now."""
-    ours = [backup for backup in catalog.backups(target) if backup.ours]
-    return rotate(ours, _beside_points(target), partial(_why_it_must_stay, target))
-
-
-def _why_it_must_stay(target: Target, backup: catalog.Backup) -> str | None:
-    """A run under sudo, or without its --config, has only the defaults, and would remove a year of monthly backups."""
-    theirs = backup.manifest.settings_file if backup.manifest else None
-    unread = target.settings_file is None and theirs and os.path.lexists(theirs)
-    return pins.reason(target, backup.path.name) or ("configured" if unread else None)
-
-
-def _beside_points(target: Target) -> BackupSettings:
-    """The size limit covers the newest chain of points too. Older chains give way by themselves."""
-    if (limit := target.backup.max_size_bytes) is None:
-        return target.backup
-    return dataclasses.replace(target.backup, max_size_bytes=max(limit - timeline.newest_chain_bytes(target), 0))
 
 
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:

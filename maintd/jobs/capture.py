@@ -1,21 +1,22 @@
 """Storing a point, if the database is fit to become the state to restore. It needs no run lock."""
 
+import time
+from contextlib import suppress
 from functools import partial
+from typing import Literal
 
 from maintd import apps, state
 from maintd.apps.layout import Layout, less_unreproducible
 from maintd.base import units
 from maintd.base.clock import now
-from maintd.config import moments
-from maintd.config.settings import Target
-from maintd.control import Control
-from maintd.errors import AttentionError, MaintdError
+from maintd.errors import AttentionError, MaintdError, NoSpaceError
 from maintd.health import continuity, preflight
 from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
 from maintd.model import Counters, JobResult, Status
 from maintd.points import Captured, Capturer, Facts, UnwrittenChangeError
-from maintd.repository import catalog, lag, offsite_points, timeline
-from maintd.repository.timeline import Hold
+from maintd.repository import identity, lag
+from maintd.repository.notes import CapturesStopped, Notes
+from maintd.repository.repository import Repository
 from maintd.search import observed
 from maintd.sqlite.connection import Connection, quote, value
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
@@ -23,6 +24,7 @@ from maintd.sqlite.schema import Schema
 from maintd.state import Record
 from maintd.visit import Visit
 
+_TIDY_BYTES = 4_000_000
 _NOT_STORED = "No point was stored."
 
 
@@ -35,13 +37,17 @@ class _WentBackError(AttentionError):
 class Recorder:
     """The one way in which a managed database is captured. Keep it from one capture to the next."""
 
-    def __init__(self, target: Target, control: Control) -> None:
-        self._target = target
-        self._control = control
-        self._begin(timeline.era(target))
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._target = repository.target
+        self._control = repository.control
+        self._is_prepared = False
+        self._tidied_at = float("-inf")
+        self._untidy_bytes = 0
+        self._begin(0)
 
     def _begin(self, era: int) -> None:
-        log, max_stall_s = timeline.log_of(self._target), self._target.vacuum.max_stall_s
+        log, max_stall_s = self._repository.points, self._target.vacuum.max_stall_s
         self._capturer = Capturer(log, self._control, max_stall_s=max_stall_s, era=era)
         self._surveyed: tuple[int, dict[str, str]] | None = None
 
@@ -54,25 +60,51 @@ class Recorder:
     def capture(self) -> Captured:
         try:
             return self._try()
+        except NoSpaceError:
+            if not self._repository.tidy("points"):
+                raise
         except _WentBackError:
             # An application that is migrating its schema passes through states that look like a wipe.
             self._control.sleep(SECOND_LOOK_S)
         try:
             return self._try()
         except _WentBackError as error:
-            timeline.put_hold(self._target, Hold(self._capturer.era, "history", error.reason, now()))
+            self._stop("history", error.reason)
             raise
 
+    def tidy(self) -> int:
+        """Remove the chains that are due to go, if enough has changed for any to be. Returns how many."""
+        repository = self._repository
+        rest_s = units.MINUTE if self._target.backup.max_size_bytes or repository.lacking_bytes() > 0 else units.HOUR
+        if time.monotonic() < self._tidied_at + rest_s and self._untidy_bytes < _TIDY_BYTES:
+            return 0
+        self._tidied_at, self._untidy_bytes = time.monotonic(), 0
+        return len(repository.tidy("points"))
+
     def _try(self) -> Captured:
+        repository = self._repository
+        if not self._is_prepared:
+            repository.settle()
         # Both are read before the database is, so that neither can know of a later state than we see.
-        if (era := timeline.era(self._target)) != self._capturer.era:
-            self._begin(era)
-        record = _require_fit(self._target, self._control)
+        noted = repository.notes()
+        record = _require_fit(repository, noted)
+        if not (self._is_prepared and (repository.folder / identity.FILE).exists()):
+            repository.prepare("points")
+            repository.observe()
+            self._is_prepared = True
+        if (noted.era, repository.points.folder) != (self._capturer.era, self._capturer.log.folder):
+            self._begin(noted.era)
         try:
-            return self._capturer.capture(partial(self._judge, record), cuts_at_nul=record.cuts_at_nul)
+            captured = self._capturer.capture(partial(self._judge, record), cuts_at_nul=record.cuts_at_nul)
         except UnwrittenChangeError as error:
-            timeline.put_hold(self._target, Hold(era, "damage", error.cause, now()))
+            self._stop("damage", error.cause)
             raise
+        self._untidy_bytes += captured.stored_bytes
+        return captured
+
+    def _stop(self, about: Literal["history", "damage"], reason: str) -> None:
+        with suppress(OSError), self._repository.changing_notes() as noted:  # or else the next capture finds it again
+            noted.stopped = CapturesStopped(self._capturer.era, about, reason, now())
 
     def _judge(self, record: Record, reader: Connection) -> Counters:
         layout = Layout(reader, [], unreproducible=record.unreproducible)
@@ -113,12 +145,13 @@ def _replaced(reader: Connection, last: Facts, marks: Counters) -> str | None:
     return None
 
 
-def _require_fit(target: Target, control: Control) -> Record:
+def _require_fit(repository: Repository, noted: Notes) -> Record:
     """All that can be told without opening the database. Returns its record."""
-    visit = Visit(target, control, state.load(target), dry_run=True)
+    visit = Visit(repository.target, repository.control, state.load(repository.target), dry_run=True)
+    visit.repository = repository
     refuse_on(preflight.look(visit))
-    catalog.require_disk(target)
-    record, held = visit.record, timeline.hold(target)
+    repository.require_disk()
+    record, held = visit.record, noted.captures_stopped
     if record.history_missing:
         raise AttentionError(*_went_back(record.history_missing))
     if held:
@@ -131,31 +164,42 @@ def _went_back(reason: str) -> tuple[str, str]:
     return f"History went missing: {reason}. {_NOT_STORED}", continuity.NEXT_STEP
 
 
+def store(repository: Repository) -> Captured:
+    """One point, outside the daemon."""
+    began = now()
+    try:
+        captured = Recorder(repository).capture()
+    except MaintdError as error:
+        lag.fell_behind(repository.target, "local", error)
+        raise
+    lag.caught_up(repository.target, "local", began)
+    return captured
+
+
 def run(visit: Visit) -> JobResult:
     """One point, and the upkeep that the daemon does between its own."""
-    target, control, began = visit.target, visit.control, now()
+    repository = visit.repository
     if visit.dry_run:
-        _require_fit(target, control)
-        return JobResult(summary=f"Would store a point in {timeline.log_of(target).folder}.")
-    try:
-        captured = Recorder(target, control).capture()
-    except MaintdError as error:
-        lag.fell_behind(target, "local", error)
-        raise
-    lag.caught_up(target, "local", began)
+        _require_fit(repository, repository.notes())
+        return JobResult(summary=f"Would store a point in {repository.place}.")
+    captured = store(repository)
     figures = {
         "point_at": captured.point.time.isoformat(),
         "stored_bytes": captured.stored_bytes,
-        "expired_chains": len(timeline.expire(target, control)),
+        "expired_chains": len(repository.tidy("points")),
     }
     if captured.stored_bytes:
         result = JobResult(summary=f"Stored a point of {units.size(captured.stored_bytes)}.", figures=figures)
     else:
-        summary = f"Nothing has changed since {moments.written(captured.point.time)}."
+        summary = f"Nothing has changed since {units.when(captured.point.time)}."
         result = JobResult(status=Status.SKIPPED, summary=summary, figures=figures)
-    if target.backup.offsite:
+    if repository.placed:
+        result.summary += f" The copies lie beside the database, in {repository.folder}, because {repository.placed}."
+    if visit.target.backup.offsite:
+        from maintd.jobs import offsite
+
         try:
-            figures["sent_bytes"] = offsite_points.send(target, control)
+            figures["sent_bytes"] = offsite.send(repository, ("points",), thorough=False).sent_bytes
         except MaintdError as error:
             result.status, result.exit_code = Status.FAILED, error.exit_code
             result.summary += f" {error}"

@@ -13,10 +13,10 @@ from maintd.apps.layout import Layout
 from maintd.config.settings import PruneSettings, Target
 from maintd.errors import MaintdError
 from maintd.report import history
-from maintd.repository import pins, sources
-from maintd.repository.catalog import Backup
+from maintd.repository import pins
 from maintd.repository.container import Manifest
-from maintd.repository.pins import RowLoss
+from maintd.repository.copy import Copy
+from maintd.repository.notes import RowLoss
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.faults import SqliteError
@@ -29,14 +29,14 @@ _PASSING = re.compile(r"(?i)(?<![a-z])(cache|queue|outbox|spool|temp|tmp)s?(?![a
 _PUTTING_BACK = ("restore", "undelete", "undo")
 
 
-def find(visit: Visit, layout: Layout, earlier: list[Backup], plain: Path, rows: dict[str, int]) -> list[RowLoss]:
+def find(visit: Visit, layout: Layout, earlier: list[Copy], plain: Path, rows: dict[str, int]) -> list[RowLoss]:
     """`plain` is the new snapshot, with its `rows`, and `earlier` the good backups, newest first."""
     if not (earlier and (manifest := earlier[0].manifest)):
         return []
     if (undo := visit.record.undo) and undo.command == "undo" and undo.at > manifest.created_at:
         return []  # what it went back to may have been too damaged to count
     rows = rows | dict.fromkeys(_dropped(manifest, layout, rows), 0)
-    pruned = Counter(pins.expected(visit.target, earlier[0]))
+    pruned = Counter(pins.expected(visit.repository, earlier[0]))
     falls = [
         RowLoss(table, before, rows[table])
         for table, before in manifest.rows.items()
@@ -60,7 +60,7 @@ def _halved(before: int, after: int) -> bool:
     return before >= _MIN_ROWS and 2 * after < before
 
 
-def _is_history(visit: Visit, layout: Layout, earlier: list[Backup], table: str) -> bool:
+def _is_history(visit: Visit, layout: Layout, earlier: list[Copy], table: str) -> bool:
     if layout.app.counted:
         return table in layout.app.counted
     if table.startswith("sqlite_") or table in layout.derived_tables:
@@ -76,9 +76,9 @@ def _owner(schema: Schema, table: str) -> str:
     return max((name for name in owners if table.startswith(f"{name}_")), key=len, default=table)
 
 
-def _refills(visit: Visit, earlier: list[Backup], table: str) -> bool:
+def _refills(visit: Visit, earlier: list[Copy], table: str) -> bool:
     """Whether the backups show that it has emptied before and filled up again, neither by our hand."""
-    if any(table in pins.expected(visit.target, backup) for backup in earlier if visit.target.expire):
+    if any(table in pins.expected(visit.repository, backup) for backup in earlier if visit.target.expire):
         return False
     manifests = [backup.manifest for backup in earlier if backup.manifest]
     latest = manifests[0].rows[table]
@@ -102,7 +102,7 @@ def _follows(layout: Layout, table: str, pruned: Counter[str]) -> bool:
     return any(trigger.table in pruned and name.search(trigger.sql) for trigger in layout.stored.of_type("trigger"))
 
 
-def _aged_out(visit: Visit, layout: Layout, backup: Backup, plain: Path) -> Counter[str]:
+def _aged_out(visit: Visit, layout: Layout, backup: Copy, plain: Path) -> Counter[str]:
     """The rows of the sessions that were old enough for the application's own pruning, and have gone."""
     if (age_s := layout.app.own_retention_s(visit.target.path, layout.stored)) is None:
         return Counter()
@@ -118,7 +118,7 @@ def _aged_out(visit: Visit, layout: Layout, backup: Backup, plain: Path) -> Coun
     old = visit.scratch("before.db")
     try:
         with suppress(MaintdError, OSError, SqliteError):  # in doubt the old backup stays, and the new one is taken
-            were, then = due(sources.open_copy(visit, backup, old).plain)
+            were, then = due(visit.repository.open(backup, old).plain)
             are, now = due(plain)
             if then - now:
                 return were - are

@@ -7,7 +7,6 @@ from maintd.errors import DeferredError, NoSpaceError
 from maintd.health import fts_full, fts_quick, pages
 from maintd.health.diagnose import refuse_on
 from maintd.health.doubts import BackupComparison
-from maintd.jobtable import WEEKLY
 from maintd.model import Finding, Harm, JobResult, Status
 from maintd.search import freshness, notes
 from maintd.search.merge import merge
@@ -16,6 +15,7 @@ from maintd.search.rebuild import rebuild
 from maintd.sqlite import leftovers
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
+from maintd.tasks import WEEKLY
 from maintd.visit import Visit
 
 

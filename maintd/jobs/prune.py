@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from maintd import copying, gate
 from maintd.apps import editing
 from maintd.apps.layout import Layout
 from maintd.base import files, units, workfiles
-from maintd.base.clock import now
+from maintd.config.settings import Target
 from maintd.errors import DeferredError, Exit, MaintdError
-from maintd.jobs import clock, fts
+from maintd.jobs import fts
 from maintd.model import Figures, JobResult, Status
-from maintd.repository import catalog, container, pins, verify
+from maintd.repository import container, keep, opening, pins
+from maintd.repository.notes import Notes
 from maintd.rows.retention import BACKUP, Retention
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, value
@@ -24,13 +26,15 @@ _LARGE_SHARE = 0.35
 
 
 def run(visit: Visit) -> JobResult:
-    target, layout = visit.target, visit.layout()
-    archives = tuple(archive.path.name for archive in catalog.backups(target, "archive") if archive.good)
-    retention = layout.app.retention(editing.of(target, visit.record, layout, archives))
+    target, layout, repository = visit.target, visit.layout(), visit.repository
+    archives = tuple(archive.name for archive in repository.local("archive") if archive.good)
+    noted = repository.observe(record=not visit.dry_run)
+    assert noted.clock
+    context = editing.of(target, visit.record, layout, archives)
+    retention = layout.app.retention(replace(context, now_s=context.now_s - noted.clock.doubted_s))
     if retention is None:
         return JobResult(status=Status.SKIPPED, summary="No retention rule applies.")
-    if clock.take_jump(visit.record):
-        raise DeferredError("The clock has jumped since the last run.", "If it is right now, the next run will prune.")
+    _require_usual_rules(target, noted)
     if visit.dry_run:
         with visit.db.read() as reader, visit.db.long_read(reader, "planning the prune"):
             retention.plan(reader)
@@ -46,11 +50,20 @@ def run(visit: Visit) -> JobResult:
     return _prune(visit, layout, retention, visit.plain_backup)
 
 
+def _require_usual_rules(target: Target, noted: Notes) -> None:
+    usual = noted.usual
+    if usual and not (usual.rules and usual.rules.pruning == keep.rules_of(target).pruning):
+        raise DeferredError(
+            f"This database is usually maintained under {usual.file}, and these settings would prune by other rules.",
+            "Give that file to --config. If these settings are the ones you mean, run `maintd accept`.",
+        )
+
+
 def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> JobResult:
     visit.control.step("choosing what to prune")
     with closing(open_frozen(backup)) as copy, visit.db.stalling(copy, "planning", None):
         retention.plan(copy)
-    figures: Figures = {"archives_expired": _expire_archives(visit)}
+    figures: Figures = {"archives_expired": len(visit.repository.tidy("archive"))}
     if not retention.planned.total():
         figures |= _archive(visit, retention, backup)
         return _result("Pruned", retention.deleted, retention, figures | retention.finish())
@@ -58,7 +71,7 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
         raise DeferredError(
             f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
         )
-    pins.expect(visit.target, +retention.planned)
+    pins.expect(visit.repository, +retention.planned)
     with gate.writing(visit, "prune", +retention.planned):
         figures |= _archive(visit, retention, backup)
         _delete(visit, layout, retention, backup)
@@ -113,26 +126,15 @@ def _archive(visit: Visit, retention: Retention, backup: Path) -> Figures:
 def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
     visit.control.step("archiving")
     target, plain = visit.target, visit.scratch("archive.db")
-    catalog.prepare(target, "archive")
     copying.copy_planned(visit.db, retention, backup, plain)
     expected = retention.planned + retention.preserved
-    findings, rows = verify.inspect(plain, visit.control)
+    findings, rows = opening.inspect(plain, visit.control)
     if findings or any(rows.get(table, 0) < count for table, count in expected.items() if table in rows):
         raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
-    path, manifest = catalog.next_copy(target, "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
+    path, manifest = visit.repository.next_container("archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
     container.pack(plain, path, manifest, visit.control, like=target.path)
     workfiles.discard(plain)
     return path
-
-
-def _expire_archives(visit: Visit) -> int:
-    if (limit_s := visit.target.prune.keep_archives_s) is None:
-        return 0
-    ours = (archive for archive in catalog.backups(visit.target, "archive") if archive.ours)
-    expired = [archive for archive in ours if (now() - archive.created_at).total_seconds() > limit_s]
-    for archive in expired:
-        archive.remove()
-    return len(expired)
 
 
 def _result(verb: str, counts: Counter[str], retention: Retention, figures: Figures) -> JobResult:

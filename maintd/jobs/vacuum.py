@@ -14,13 +14,13 @@ from maintd.base import files, units
 from maintd.config.settings import VacuumSettings
 from maintd.errors import BusyError, DeferredError
 from maintd.health import moment
-from maintd.jobtable import WEEKLY
 from maintd.model import Figures, JobResult, Status
 from maintd.sqlite import holders, wal
 from maintd.sqlite.connection import Connection, quote, roll_back, rows, value
 from maintd.sqlite.database import AUTO_VACUUM_INCREMENTAL, PAGES_PER_CUT, Database
 from maintd.sqlite.faults import Catching, Fault
 from maintd.sqlite.schema import OURS, Shape
+from maintd.tasks import WEEKLY
 from maintd.visit import Visit
 
 WORTH_A_WORD = 0.05

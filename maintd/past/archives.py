@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import chain, islice
+from itertools import islice
 from typing import IO, Any
 
 import msgspec
@@ -12,8 +12,8 @@ from maintd import apps
 from maintd.apps.base import App
 from maintd.base import files
 from maintd.errors import UsageError
-from maintd.repository import catalog, elsewhere
-from maintd.repository.shelf import Opened, Shelf
+from maintd.repository.opening import OpenedCopy
+from maintd.repository.repository import unsearched
 from maintd.rows.contents import records
 from maintd.rows.expired import Expired, Name
 from maintd.sqlite.connection import open_frozen
@@ -25,15 +25,17 @@ class Archives:
     def __init__(self, visit: Visit, *, offsite: bool) -> None:
         self._visit = visit
         self._offsite = offsite
-        self.shelf = Shelf(visit)
+        self.repository = visit.repository
 
-    def _each(self) -> Iterator[tuple[Opened, App]]:
+    def _each(self) -> Iterator[tuple[OpenedCopy, App]]:
         if not self._offsite:
-            catalog.require_disk(self._visit.target)
-        for copy in chain(self.shelf.local("archive"), self.shelf.remote("archive") if self._offsite else ()):
+            self.repository.require_disk()
+        for copy in self.repository.each(
+            [*self.repository.local("archive"), *(self.repository.only_offsite("archive") if self._offsite else ())]
+        ):
             yield copy, apps.detect(Schema.read(copy.connection))
 
-    def _labelled(self, copy: Opened, items: Iterable[msgspec.Struct]) -> Iterator[dict[str, Any]]:
+    def _labelled(self, copy: OpenedCopy, items: Iterable[msgspec.Struct]) -> Iterator[dict[str, Any]]:
         for item in items:
             yield {"database": self._visit.target.name, "archive": copy.name, **msgspec.structs.asdict(item)}
 
@@ -52,7 +54,7 @@ class Archives:
         return hits
 
     def unsearched(self) -> str | None:
-        return None if self._offsite else elsewhere.unsearched(self._visit, ["archive"], points=False)
+        return None if self._offsite else unsearched(self.repository, "archive")
 
     def export(self, id: str) -> IO[bytes]:
         """JSON Lines in a nameless file, which outlives the visit: a slow reader must not hold the run lock."""
@@ -64,7 +66,7 @@ class Archives:
                 files.need_space(gathered.parent, len(line), "the export")
                 out.write(line)
             if not out.tell():
-                raise UsageError(f"No archive holds {id}.{self.shelf.caveat()}", "See `maintd archive list`.")
+                raise UsageError(f"No archive holds {id}.{self.repository.caveat()}", "See `maintd archive list`.")
         except BaseException:
             out.close()
             raise

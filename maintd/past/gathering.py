@@ -1,16 +1,14 @@
 """Finding the conversation that a person means, and gathering its newest version from the copies."""
 
 import heapq
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from maintd.apps.sessions import Sessions
 from maintd.errors import NotHeldError, UsageError
 from maintd.past.last_seen import LastSeen, last_seen
-from maintd.repository import catalog, sources
-from maintd.repository.catalog import Kind
-from maintd.repository.shelf import Opened, Shelf
+from maintd.repository.copy import SUFFIX, Copy, Kind
+from maintd.repository.opening import OpenedCopy
 from maintd.visit import Visit
 
 _KINDS: tuple[Kind, ...] = ("archive", "backup")
@@ -18,11 +16,11 @@ _CHOICES_SHOWN = 10
 
 
 class Gathering:
-    def __init__(self, visit: Visit, sessions: Sessions, backup: Path | None) -> None:
+    def __init__(self, visit: Visit, sessions: Sessions, backup: Path | str | None) -> None:
         self._visit = visit
         self._sessions = sessions
         self._backup = backup
-        self.shelf = Shelf(visit)
+        self._repository = visit.repository
         self.files: dict[str, Path] = {}
         """Each session of the conversation in a file of its own, in the order in which to restore them."""
         self.used: list[str] = []
@@ -33,7 +31,7 @@ class Gathering:
         """Gathers the session with this id, title or start of either, and returns its id. `live` has the store's."""
         if not self._backup:
             self._read_points(live)
-        for place in ("local",) if self._backup else sources.OURS:
+        for place in ("local",) if self._backup else ("local", "offsite"):
             titles = self._seen.titles | self._gather(text, place)
             if text in self.files:
                 return text
@@ -43,16 +41,16 @@ class Gathering:
                     return id
         where = f"{self._backup} does not hold" if self._backup else "No point, archive or backup holds"
         raise NotHeldError(
-            f"{where} the session {text}.{self.shelf.caveat()}", "`maintd find TEXT` looks for one by a word."
+            f"{where} the session {text}.{self._repository.caveat()}", "`maintd find TEXT` looks for one by a word."
         )
 
     def _read_points(self, live: dict[str, str]) -> None:
         """The newest point has nothing to add to a session that the store has, and would hide what a backup has."""
         seen = self._seen = last_seen(self._visit, self._sessions)
         seen.points = {id: point for id, point in seen.points.items() if id not in live or point != seen.newest}
-        self.shelf.unreadable += seen.damaged
+        self._repository.unreadable |= dict.fromkeys(seen.damaged, "It is damaged.")
 
-    def _gather(self, session: str, place: sources.Place) -> dict[str, str]:
+    def _gather(self, session: str, place: str) -> dict[str, str]:
         """Returns the title of every session that it came across."""
         conversation = self._sessions.conversation(session)
         titles: dict[str, str] = {}
@@ -72,18 +70,17 @@ class Gathering:
         self.files = {id: files[id] for id in conversation.members() if id in files}
         return titles
 
-    def _copies(self, session: str, place: sources.Place) -> Iterator[Opened]:
+    def _copies(self, session: str, place: str) -> Iterator[OpenedCopy]:
         """Newest first: all until one has the messages, and then every archive, since each may hold only a part."""
         if self._backup:
-            return named_copy(self._visit, self.shelf, self._backup)
-        for kind in _KINDS:
-            bad = [copy.path.name for copy in catalog.backups(self._visit.target, kind) if not copy.good]
-            self.shelf.unreadable += [name for name in bad if name not in self.shelf.unreadable]
-        found = [[(kind, copy) for copy in sources.find(self._visit, kind, places=[place])] for kind in _KINDS]
-        if place == "local" and session in self._seen.points:
-            found.append([("backup", self._seen.points[session])])
-        merged = heapq.merge(*found, key=lambda pair: sources.taken_at(pair[1]), reverse=True)
-        return self.shelf.each(copy for kind, copy in merged if kind == "archive" or not self._has_messages)
+            return named_copy(self._visit, str(self._backup))
+        repository = self._repository
+        found = [repository.local(kind) if place == "local" else repository.only_offsite(kind) for kind in _KINDS]
+        if place == "local" and (point := self._seen.points.get(session)):
+            chain = point.chain
+            found.append([Copy("points", chain.path.name, chain.serial, point.time, path=chain.path, point=point)])
+        merged = heapq.merge(*found, key=lambda copy: copy.taken_at, reverse=True)
+        return repository.each(copy for copy in merged if copy.kind == "archive" or not self._has_messages)
 
 
 def _meant(text: str, titles: dict[str, str], live: dict[str, str]) -> str | None:
@@ -109,9 +106,13 @@ def _meant(text: str, titles: dict[str, str], live: dict[str, str]) -> str | Non
     return fitting[0] if fitting else None
 
 
-def named_copy(visit: Visit, shelf: Shelf, backup: Path) -> Iterator[Opened]:
-    copies = chain(sources.find(visit, "archive", backup), sources.find(visit, "backup", backup))
-    for opened in shelf.each(copies):
+def named_copy(visit: Visit, text: str) -> Iterator[OpenedCopy]:
+    """The one that a time, a name or a file stands for. An archive comes before the backup that has its name."""
+    repository = visit.repository
+    chosen: Iterable[Copy] = repository.choose(text)
+    if text.endswith(SUFFIX):
+        chosen = sorted(chosen, key=lambda copy: copy.kind != "archive")
+    for opened in repository.each(chosen):
         yield opened
         return
-    raise NotHeldError(f"There is no usable backup {backup}.{shelf.caveat()}", "`maintd backups list` shows them.")
+    raise NotHeldError(f"There is no usable backup {text}.{repository.caveat()}", "`maintd backups list` shows them.")

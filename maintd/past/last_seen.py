@@ -8,7 +8,6 @@ from maintd.apps.sessions import Sessions
 from maintd.errors import BadCopyError
 from maintd.points import Chain, Point
 from maintd.points.versions import Versions, scan
-from maintd.repository import timeline
 from maintd.sqlite.connection import open_frozen
 from maintd.visit import Visit
 
@@ -26,7 +25,7 @@ def last_seen(visit: Visit, sessions: Sessions) -> LastSeen:
     """Of this machine's points. Of a damaged chain, those before the damage count."""
     seen = LastSeen()
     visit.control.step("reading the points")
-    for chain in timeline.log_of(visit.target).chains():
+    for chain in reversed(list(visit.repository.chains())):
         try:
             _read(visit, sessions, chain, seen)
         except BadCopyError:

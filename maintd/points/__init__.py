@@ -4,7 +4,7 @@ from maintd.points.capture import Captured, Capturer
 from maintd.points.chain import Chain, Point, describe
 from maintd.points.changes import UnwrittenChangeError
 from maintd.points.facts import Facts
-from maintd.points.log import PointLog, all_chains
+from maintd.points.log import PointLog
 from maintd.points.materialise import materialise
 
 __all__ = [
@@ -15,7 +15,6 @@ __all__ = [
     "Point",
     "PointLog",
     "UnwrittenChangeError",
-    "all_chains",
     "describe",
     "materialise",
 ]

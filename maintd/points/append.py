@@ -48,7 +48,7 @@ class ChainEnd:
     def load(cls, log: PointLog, control: Control) -> "ChainEnd | None":
         """None unless the newest chain is whole, and was made here."""
         chain = next(reversed(log.chains()), None)
-        if chain is None or chain.problem or chain.fetched_mark.exists():
+        if chain is None or log.is_closed(chain):
             return None
         try:
             closing = deque((found for found in chain.frames() if found[2].time_us), maxlen=1)
@@ -62,7 +62,7 @@ class ChainEnd:
             if not tip.is_current(log):
                 seal(chain)
         except BadCopyError as error:
-            chain.set_verdict(error.cause)
+            log.note_damage(chain, error.cause)
             return None
         tip.delta_bytes = chain.size_bytes - base_bytes
         return tip
@@ -73,7 +73,7 @@ class ChainEnd:
         sizes = [files.size_of(chain.segment(self.segment, suffix)) for suffix in (OPEN, SEALED)]
         return (
             log.chains()[-1:] == [chain]
-            and not chain.problem
+            and not log.is_closed(chain)
             and sum(sizes) == self.segment_bytes
             and files.size_of(chain.segment(0)) == self.base_bytes
             and not any(chain.segment(self.point.number + 1, suffix).exists() for suffix in (OPEN, SEALED))

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO
 
-from maintd.base import files
+from maintd.base import clock, files
 from maintd.control import Control
 from maintd.errors import BadCopyError
 from maintd.points import frames
@@ -18,7 +18,6 @@ from maintd.points.facts import Facts, Flat, unflatten
 from maintd.points.frames import Edit, Frame
 
 SEALED, OPEN = ".points", ".open"
-STAMP = "%Y%m%dT%H%M%SZ"
 TOKEN_BYTES = 8
 """In memory, a tree is a bytearray with a token for each entry: its hash, or where to find it."""
 _NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)-(?P<key>[0-9a-f]{16})", re.DOTALL)
@@ -42,7 +41,7 @@ class Chain:
     def at(cls, path: Path) -> "Chain | None":
         if name := _NAME.fullmatch(path.name):
             with suppress(ValueError):
-                started_at = datetime.strptime(name["stamp"], STAMP).replace(tzinfo=UTC)
+                started_at = clock.from_stamp(name["stamp"])
                 return cls(path, name["database"], name["key"], int(name["serial"]), started_at)
         return None
 
@@ -66,29 +65,6 @@ class Chain:
     @property
     def size_bytes(self) -> int:
         return sum(map(files.size_of, self.path.iterdir()))
-
-    @property
-    def mark(self) -> Path:
-        return self.path / "bad"
-
-    @property
-    def fetched_mark(self) -> Path:
-        """It came from the remote, where it is another installation's: nothing is added to it, and it is not sent."""
-        return self.path / "fetched"
-
-    @property
-    def problem(self) -> str | None:
-        """What was found wrong when it was last read through."""
-        with suppress(FileNotFoundError):
-            return self.mark.read_text(errors="replace")[:1000]
-        return None
-
-    def set_verdict(self, problem: str | None) -> None:
-        with suppress(OSError):
-            if problem:
-                files.publish(self.mark, problem.encode())
-            else:
-                self.mark.unlink(missing_ok=True)
 
     def frames(self, start: int = 0) -> Iterator[tuple[int, int, Frame]]:
         """Each frame from a segment on, after the numbers of its segment and its point. Raises where damage begins."""

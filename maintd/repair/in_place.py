@@ -36,7 +36,7 @@ def _set_wal_aside(case: Case) -> None:
         # A WAL is set aside, never just deleted, and the incident's copy may be older than this one.
         kept = incident.kept_copy(visit)
         if not (kept and raw.same(path, Path(kept))):
-            case.figures["raw_copy"] = kept = str(raw_copies.keep(visit, "damaged"))
+            case.figures["raw_copy"] = kept = str(raw_copies.keep(visit.repository, "damaged"))
             if not case.options.no_backup:
                 undo.offer(visit, "repair", kept)
         for suffix in ("-shm", "-wal"):

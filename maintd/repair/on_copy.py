@@ -1,7 +1,6 @@
 """The last rungs: build a new store from what the file holds, or from a backup, check it, and write it back."""
 
 import functools
-import shutil
 import time
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
@@ -10,13 +9,11 @@ import msgspec
 
 from maintd import app_service
 from maintd.base import files
-from maintd.base.clock import now
-from maintd.base.units import when
 from maintd.errors import AttentionError
 from maintd.model import Harm
 from maintd.repair import catchup
 from maintd.repair.case import Case, Rung
-from maintd.repository import catalog, raw_copies, timeline
+from maintd.repository import raw_copies
 from maintd.restore import origins, undo
 from maintd.restore.writeback import replace_store, write_back
 from maintd.salvage import Hints, SalvageReport, salvage
@@ -112,7 +109,7 @@ class _Salvage:
 
     def _unpack_backup(self) -> Path | None:
         plain = self._visit.scratch("backup.db")
-        origin = origins.newest(self._visit, plain, also_the_applications=True, offsite=not self._locked, points=True)
+        origin = origins.newest(self._visit, plain, offsite=not self._locked)
         if origin:
             self._backup_is_point = origin.point is not None
             self._case.figures["copy_asked"] = origin.title
@@ -120,7 +117,7 @@ class _Salvage:
 
     def _backup_is_better(self, report: SalvageReport) -> bool:
         """Whether a few recent rows or many older ones are worth more is for a person to say."""
-        backup = catalog.newest_good(self._visit.target)
+        backup = self._visit.repository.newest_backup()
         saved = sum(backup.manifest.rows.values()) if backup and backup.manifest else 0
         return self._case.options.unattended and report.survivors < saved / 2
 
@@ -177,25 +174,22 @@ class _Salvage:
         self._case.figures["late_rows"] = self._case.figures.get("late_rows", 0) + late_rows
 
     def _under_lock(self, true_header: bytes | None) -> None:
-        visit, path = self._visit, self._visit.target.path
+        visit = self._visit
         self._locked = True
         self._take_late_writes(true_header)
         earlier = visit.record.undo
         kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
         if not (kept_already or self._case.options.no_backup):
             # The incident's copy may be days old, and what we could not read of the rows since then is not in it.
-            undo.offer(visit, "repair", raw_copies.keep(visit, "damaged", self._copy))
+            undo.offer(visit, "repair", raw_copies.keep(visit.repository, "damaged", self._copy))
         if files.size_of(self._rejects):
-            folder = files.make_folder(raw_copies.folder(visit.target), like=path)
-            kept = folder / f"{visit.target.name}-{now().strftime(catalog.STAMP)}-rejected.jsonl"
-            with files.publishing(kept, like=path) as partial:
-                shutil.copyfile(self._rejects, partial)
+            kept = raw_copies.keep_files(visit.repository, "rejected", [self._rejects]) / self._rejects.name
             self._case.figures["rejected_rows_file"] = str(kept)
             self._case.remarks.append(f"Rows that could not be placed are in {kept}.")
 
     def _needs_consent(self, report: SalvageReport) -> AttentionError:
-        backup = catalog.newest_good(self._visit.target)
-        instead = f", or `maintd restore` to return to the backup of {when(backup.created_at)}" if backup else ""
+        best = next(self._visit.repository.at(None, offsite=False), None)
+        instead = f", or `maintd restore` to return to {best.title}" if best else ""
         return AttentionError(
             f"{self._visit.target.path} is damaged: {self._case.diagnosis.summary()}. "
             f"{report.summary()} No row has been changed.",
@@ -205,7 +199,7 @@ class _Salvage:
 
 def _from_backup(case: Case) -> None:
     visit = case.visit
-    origin = origins.newest(visit, visit.scratch("backup.db"), also_the_applications=True, offsite=True, points=True)
+    origin = origins.newest(visit, visit.scratch("backup.db"), offsite=True)
     if origin is None:
         raise AttentionError(
             f"No row survives in {visit.target.path}, and no good backup of it was found.",
@@ -215,12 +209,12 @@ def _from_backup(case: Case) -> None:
     if not case.consents(f"{news} Restore it?"):
         raise AttentionError(news, "Run `maintd repair --allow-loss` or `maintd restore` to return to it.")
     origins.make_whole(visit, origin.plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
-    with timeline.paused(visit.target, visit.control):
+    with visit.repository.captures_paused():
         kept = replace_store(visit, origin.plain, "repair", wal_mode=origin.wal, keep=not case.options.no_backup)
     if kept:
         case.figures["replaced_copy"] = str(kept)
     case.written_back = True
-    case.figures["backup"] = str(origin.path)
+    case.figures["backup"] = str(origin.copy.path or origin.copy.name)
     case.remarks.append(f"No row survived, so {origin.title} was restored.")
 
 

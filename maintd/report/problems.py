@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from maintd import jobtable
+from maintd import tasks
 from maintd.base import units
 from maintd.config import cron
 from maintd.config.hints import command as command
@@ -29,7 +29,7 @@ KINDS = (
     "points_behind",
     "rows_vanished",
 )
-ROUTINE = ("probe", "check", "run", *jobtable.TABLE)
+ROUTINE = ("probe", "check", "run", *tasks.JOBS)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
 BACKUP_GRACE = timedelta(hours=6)
 LONGEST_DEFERRAL = timedelta(days=13)
@@ -130,7 +130,7 @@ def _jobs(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[P
         if not outcome or outcome.status in (Status.OK, Status.SKIPPED):
             continue
         # Damage is one problem, however many jobs it stops.
-        row, is_remote = jobtable.TABLE.get(job), job in jobtable.FOLLOWERS
+        row, is_remote = tasks.JOBS.get(job), job in tasks.FOLLOWERS
         if outcome.exit_code is Exit.ATTENTION or (is_remote and not target.backup.offsite):
             continue
         again = command(target, f"run-now {row.follows or job}" if row else "doctor")

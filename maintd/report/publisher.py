@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import get_args
 
 import structlog
 
@@ -13,11 +12,14 @@ from maintd.base import files
 from maintd.base.clock import now
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
+from maintd.control import Control
 from maintd.errors import Exit, MaintdError
 from maintd.model import Run
 from maintd.report import alerts, delivery, history, problems
 from maintd.report.status import DatabaseStatus, Measures
-from maintd.repository import catalog, lag, pins, timeline
+from maintd.repository import lag, pins
+from maintd.repository.folder import Folder
+from maintd.repository.notes import Notes
 
 HEARTBEAT_GAP = timedelta(seconds=50)
 
@@ -28,30 +30,31 @@ _failing: set[tuple[Path, str]] = set()
 
 def measure(target: Target) -> Measures:
     """The figures that need no connection. What cannot be seen counts as absent."""
-    measures = Measures()
-    with suppress(OSError):
+    measures, repository = Measures(), Folder(target, Control())
+    with suppress(OSError, MaintdError):
         measures.size_bytes = files.size_of(target.path) + files.size_of(Path(f"{target.path}-wal"))
-        measures.free_bytes = min(files.free_bytes(target.path), files.free_bytes(target.backup_dir))
+        measures.free_bytes = min(files.free_bytes(target.path), files.free_bytes(repository.folder))
     with suppress(OSError, MaintdError):
-        if backup := catalog.newest_good(target):
-            measures.backup_at, measures.backup_bytes = backup.created_at, backup.size_bytes
-        measures.bad_copies = _bad_copies(target, backup.created_at.timestamp() if backup else 0)
-        measures.bad_copies += [chain.path.name for chain in timeline.log_of(target).chains()[-1:] if chain.problem]
-    with suppress(OSError, MaintdError):
-        measures.deletions = pins.deletions(target)
+        if backup := repository.newest_backup():
+            measures.backup_at, measures.backup_bytes = backup.taken_at, backup.size_bytes
+        noted = repository.notes()
+        measures.bad_copies = _bad_copies(repository, noted, measures.backup_at)
+        measures.deletions, measures.hold = pins.deletions(repository), noted.captures_stopped
     places: list[lag.Place] = ["local", "offsite"] if target.backup.offsite else ["local"]
     measures.points = {place: seen for place in places if (seen := lag.read(target, place))}
-    measures.hold = timeline.hold(target)
     return measures
 
 
-def _bad_copies(target: Target, since_s: float) -> list[str]:
-    """The manifests are read only if there is a mark: this goes with every probe."""
-    bad = []
-    for kind in get_args(catalog.Kind):
-        if any(catalog.folder(target, kind).glob(f"*{catalog.BAD_MARK}")):
-            marked = [copy for copy in catalog.backups(target, kind) if copy.mark.exists()]
-            bad += [copy.path.name for copy in marked if kind == "archive" or copy.mark.stat().st_mtime > since_s]
+def _bad_copies(repository: Folder, noted: Notes, backup_at: datetime | None) -> list[str]:
+    """Those that nothing has made up for. They are listed only if a note says so: this goes with every probe."""
+    if not any(note.problem for note in noted.copies.values()):
+        return []
+    bad, newest_chain = [], repository.local("points")[:1]
+    for copy in repository.local():
+        if (failed_at := noted.of(copy.key).failed_at) is None or (copy.kind == "points" and copy not in newest_chain):
+            continue
+        if copy.kind != "backup" or backup_at is None or failed_at > backup_at:
+            bad.append(copy.name)
     return bad
 
 

@@ -7,8 +7,7 @@ from msgspec import Struct, field
 from maintd.errors import Exit
 from maintd.model import Diagnosis, JobResult, Run, Status
 from maintd.repository.lag import Lag, Place
-from maintd.repository.pins import Pin
-from maintd.repository.timeline import Hold
+from maintd.repository.notes import CapturesStopped, CopyNote
 
 TREND_DAYS = 31
 
@@ -60,8 +59,8 @@ class Measures(Struct):
     bad_copies: list[str] = []
     """Archives that failed verification, and such backups and points until a good one has been taken since."""
     points: dict[Place, Lag] = {}
-    hold: Hold | None = None
-    deletions: dict[str, Pin] = {}
+    hold: CapturesStopped | None = None
+    deletions: dict[str, CopyNote] = {}
     """The backups that are kept from before a mass deletion, by name."""
 
 

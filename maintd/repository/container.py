@@ -61,6 +61,8 @@ class Manifest(Struct, kw_only=True):
     marks: Counters | None = None
     search_settings: SearchSettings = {}
     settings_file: str | None = None
+    last_point: tuple[int, int] | None = None
+    """The serial of the newest chain as it began, and the number of its last point. Orders it among the points."""
 
 
 class _Versioned(Struct):

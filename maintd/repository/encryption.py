@@ -9,7 +9,6 @@ from maintd.base import files
 from maintd.control import Control
 from maintd.errors import BadCopyError, UsageError
 
-SUFFIX = ".age"
 _IDENTITY_VARIABLE = "MAINTD_IDENTITY"
 _SECRET = "AGE-SECRET-KEY-1"
 _MAX_IDENTITY_BYTES = 1 << 20
@@ -53,12 +52,12 @@ def read_identities(file: Path) -> tuple[str, ...]:
     return keys
 
 
-def require_identities(control: Control, name: str) -> tuple[str, ...]:
-    if not control.identities and (file := os.environ.get(_IDENTITY_VARIABLE)):
-        control.identities = read_identities(Path(file))
-    if not control.identities:
-        raise LockedError(f"The off-site {name} is encrypted.", _HOW)
-    return control.identities
+def require_identities(given: tuple[str, ...], name: str) -> tuple[str, ...]:
+    if given:
+        return given
+    if file := os.environ.get(_IDENTITY_VARIABLE):
+        return read_identities(Path(file))
+    raise LockedError(f"The off-site {name} is encrypted.", _HOW)
 
 
 def encrypt(plain: Path, sealed: Path, public_keys: Sequence[str], control: Control) -> None:
@@ -70,10 +69,10 @@ def encrypt(plain: Path, sealed: Path, public_keys: Sequence[str], control: Cont
     _stream(plain, sealed, control, lambda source, out: pyrage.encrypt_io(source, out, recipients))
 
 
-def decrypt(sealed: Path, plain: Path, name: str, control: Control) -> None:
+def decrypt(sealed: Path, plain: Path, name: str, secret_keys: Sequence[str], control: Control) -> None:
     """Raises BadCopyError if a byte has changed, and then leaves no `plain`."""
     pyrage = _pyrage()
-    identities = [pyrage.x25519.Identity.from_str(key) for key in require_identities(control, name)]
+    identities = [pyrage.x25519.Identity.from_str(key) for key in secret_keys]
 
     def work(source: BinaryIO, out: "_Watched") -> None:
         try:

@@ -1,14 +1,16 @@
-"""The rclone program, as one remote folder. Neither its address nor rclone's own words are ever shown."""
+"""The rclone program, as one remote folder of files. Neither its address nor rclone's own words are ever shown."""
 
-import hashlib
 import json
 import os
 import re
-import select
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 
 from maintd.config.secrets import mask
@@ -17,17 +19,26 @@ from maintd.errors import MaintdError
 
 ALIAS = "maintdoffsite"
 OPTIONS = ("--retries=1", "--low-level-retries=2", "--contimeout=20s", "--timeout=2m", "--ask-password=false")
-NOT_FOUND = (3, 4)
 POLL_S = 0.2
-CHUNK_BYTES = 1 << 20
+_NOT_FOUND = (3, 4)
+_MAX_ERROR_BYTES = 1 << 20
+_PAUSES_WHEN_BUSY_S = (0.5, 1, 2, 4, 8)
+"""Some services answer 503 as a matter of routine. One that is out of reach is not waited for."""
+_DEFAULTS = {"RCLONE_B2_HARD_DELETE": "true", "RCLONE_DRIVE_USE_TRASH": "false"}
+"""Otherwise deleting there only hides a file, which frees nothing and erases nothing."""
 # rclone quotes addresses and keys in its errors, so they are only ever matched.
-REASONS = {
+_BUSY = r"(?i)(status ?code|error):? (503|429)\b|SlowDown|Service ?Unavailable|Too ?Many ?Requests"
+_COLD = r"InvalidObjectState|GLACIER|in archive tier"
+_DENIED = r"AccessDenied|Signature|InvalidAccessKey|unable to authenticate|Forbidden|Unauthorized|permission denied"
+_REFUSED = f"{_COLD}|{_DENIED}"
+_REASONS = {
     r"didn't find section|didn't find backend|couldn't find type": "rclone knows no such remote",
-    r"AccessDenied|Signature|InvalidAccessKey|unable to authenticate|Forbidden|Unauthorized|permission denied": (
-        "access was refused"
-    ),
+    _COLD: "a file is in cold storage, and must be thawed first",
+    _DENIED: "access was refused",
+    r"NoSuchBucket": "its bucket does not exist",
     r"connection refused|no such host|timeout|unreachable|no route|connection reset": "it cannot be reached",
     r"no space left|quota": "it is full",
+    _BUSY: "it keeps answering that it is busy",
 }
 # Any flag can come from the environment. Those about the remote and the network are the user's to set. These are
 # not: they change what rclone prints, which files it sees, or whether and how it writes them.
@@ -47,58 +58,136 @@ class NotFoundError(MaintdError):
     """The remote answered, and has no such file or folder."""
 
 
+class RefusedError(MaintdError):
+    """It answered, and would not, as for a file in cold storage. That is no damage."""
+
+
+class ChangedError(MaintdError):
+    """What was read back is not what was sent."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    size_bytes: int
+    modified_at: datetime
+
+
 class Remote:
+    """Folders and names are paths under its address, with slashes."""
+
     def __init__(self, address: str, control: Control) -> None:
-        self._address = address
+        self.address = address
         self._control = control
 
     def __str__(self) -> str:
-        return mask(self._address)
+        return mask(self.address)
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The files in a folder, which need not exist."""
-        try:
-            listing = b"".join(self._run("lsjson", "--files-only", "--no-modtime", "--no-mimetype", _at(folder)))
-        except NotFoundError:
-            return {}
-        return {entry["Name"]: entry["Size"] for entry in json.loads(listing)}
+    @property
+    def local_folder(self) -> Path | None:
+        """Set if the address is a plain path, as of a second disk or a mounted share."""
+        return Path(self.address) if self.address.startswith("/") else None
+
+    @cached_property
+    def _description(self) -> str:
+        return str(json.loads(self._run("backend", "features", _at("")))["String"])
+
+    @property
+    def is_crypt(self) -> bool:
+        return self._description.startswith("Encrypted drive")
+
+    def keeps_versions(self) -> bool | None:
+        """Whether it keeps the old bytes of a file that is replaced or deleted. None if it does not say."""
+        if self.local_folder or self._description.startswith(("Local file system", "sftp://", "ftp")):
+            return False
+        if self._description.startswith(("B2 ", "Google drive", "Dropbox", "OneDrive", "One drive", "box ", "pcloud")):
+            return True
+        with suppress(MaintdError):
+            if self._description.startswith("S3 "):
+                return b"Unversioned" not in self._run("backend", "versioning", _at(""))
+        self._control.check()
+        return None
+
+    def files(self, folder: str, only: Collection[str] | None = None) -> dict[str, Entry]:
+        """All under a folder, which need not exist, or those of `only` that are there."""
+        with suppress(NotFoundError), _choosing(only) as chosen:
+            listing = self._run(
+                "lsjson", "-R", "--files-only", "--use-server-modtime", "--no-mimetype", *chosen, _at(folder)
+            )
+            return {
+                entry["Path"]: Entry(entry["Size"], datetime.fromisoformat(entry["ModTime"]))
+                for entry in json.loads(listing)
+            }
+        return {}
 
     def folders(self, folder: str = "") -> list[str]:
         """The folders in one, which need not exist."""
-        try:
-            listing = b"".join(self._run("lsjson", "--dirs-only", "--no-modtime", "--no-mimetype", _at(folder)))
-        except NotFoundError:
-            return []
-        return sorted(entry["Name"] for entry in json.loads(listing))
+        with suppress(NotFoundError):
+            listing = self._run("lsjson", "--dirs-only", "--no-modtime", "--no-mimetype", _at(folder))
+            return sorted(entry["Name"] for entry in json.loads(listing))
+        return []
 
-    def read(self, name: str) -> Iterator[bytes]:
-        return self._run("cat", _at(name))
+    def create(self) -> None:
+        """Make its bucket or folder, if that is missing and the key may."""
+        with suppress(MaintdError):
+            self._run("mkdir", _at(""))
+        self._control.check()
 
-    def tail(self, name: str, size_bytes: int) -> bytes:
-        return b"".join(self._run("cat", f"--tail={size_bytes}", _at(name)))
+    def upload(self, source: Path, names: Collection[str], folder: str) -> None:
+        """Send files from under `source`, where they may be links, read them back, and compare."""
+        with _choosing(names) as chosen:
+            words = (*chosen, "--copy-links", str(source.absolute()), _at(folder))
+            # Many keys may write to a bucket and not create one, which rclone would try first.
+            self._run("copy", "--ignore-times", "--s3-no-check-bucket", *words)
+            self._run("check", "--download", "--one-way", *words)
 
-    def sha256(self, name: str) -> str:
-        """Of what a download gives, whatever the remote claims."""
-        digest = hashlib.sha256()
-        for chunk in self.read(name):
-            digest.update(chunk)
-            self._control.advance(len(chunk))
-        return digest.hexdigest()
+    def download(self, folder: str, names: Collection[str], into: Path) -> None:
+        """A file that the remote lacks is left out without a word, and so may be one that it refuses."""
+        with suppress(NotFoundError), _choosing(names) as chosen:
+            self._run("copy", "--ignore-times", "--transfers=16", *chosen, _at(folder), str(into.absolute()))
 
-    def write(self, file: Path, name: str) -> None:
-        b"".join(self._run("copyto", "--ignore-times", str(file.absolute()), _at(name)))
+    def tail(self, place: str, size_bytes: int) -> bytes:
+        """`size_bytes` must be no more than the file has."""
+        data = self._run("cat", f"--tail={size_bytes}", _at(place))
+        if len(data) != size_bytes:  # an older rclone prints nothing and succeeds where it is refused
+            raise self.withheld(place)
+        return data
 
-    def delete(self, name: str) -> None:
-        b"".join(self._run("deletefile", _at(name)))
+    def withheld(self, place: str) -> RefusedError:
+        return RefusedError(
+            f"The off-site remote {self} lists {place}, and does not hand it over.",
+            "Check that the key may read it, and that it is not in cold storage. Then try again.",
+        )
 
-    def _run(self, *words: str) -> Iterator[bytes]:
+    def delete(self, places: Collection[str]) -> None:
+        """One that is gone already is no error."""
+        with suppress(NotFoundError), _choosing(places) as chosen:
+            self._run("delete", *chosen, _at(""))
+        if self.files("", only=places):
+            raise MaintdError(f"The off-site remote {self} keeps files that it was told to delete.")
+
+    def remove_empty(self, folder: str) -> None:
+        with suppress(MaintdError):
+            self._run("rmdirs", _at(folder))
+        self._control.check()
+
+    def _run(self, *words: str) -> bytes:
+        pauses_s = list(_PAUSES_WHEN_BUSY_S)
+        while True:
+            code, printed, said = self._call(words)
+            if not code:
+                return printed
+            if not (pauses_s and re.search(_BUSY, said)):
+                raise self._explain(words[0], code, said)
+            self._control.sleep(pauses_s.pop(0))
+
+    def _call(self, words: tuple[str, ...]) -> tuple[int, bytes, str]:
         program = shutil.which("rclone")
         if program is None:
             raise MaintdError("backup.offsite is set, but rclone is not installed.", "Install it, on maintd's PATH.")
         # The address may hold a key, and any user can read a command line.
         prefix = f"RCLONE_CONFIG_{ALIAS.upper()}"
         inherited = {name: said for name, said in os.environ.items() if not _MEDDLING.fullmatch(name)}
-        environment = {**inherited, f"{prefix}_TYPE": "alias", f"{prefix}_REMOTE": self._address}
+        environment = {**_DEFAULTS, **inherited, f"{prefix}_TYPE": "alias", f"{prefix}_REMOTE": self.address}
         with (
             tempfile.TemporaryFile() as errors,
             subprocess.Popen(
@@ -110,28 +199,33 @@ class Remote:
                 umask=0o077,
             ) as process,
         ):
-            assert process.stdout
             try:
-                while True:
-                    self._control.check()
-                    if select.select([process.stdout], [], [], POLL_S)[0]:
-                        if not (chunk := os.read(process.stdout.fileno(), CHUNK_BYTES)):
-                            break
-                        yield chunk
+                printed = self._wait_for(process)
             except BaseException:
                 process.kill()
                 raise
-            if code := process.wait():
+            errors.seek(0)
+            return process.returncode, printed, errors.read(_MAX_ERROR_BYTES).decode(errors="replace")
+
+    def _wait_for(self, process: subprocess.Popen[bytes]) -> bytes:
+        while True:
+            self._control.check()
+            with suppress(subprocess.TimeoutExpired):
+                printed = process.communicate(timeout=POLL_S)[0]
                 self._control.check()
-                errors.seek(0)
-                raise self._explain(words[0], code, errors.read(CHUNK_BYTES).decode(errors="replace"))
+                return printed
 
     def _explain(self, verb: str, code: int, said: str) -> MaintdError:
-        known = (reason for pattern, reason in REASONS.items() if re.search(pattern, said, re.IGNORECASE))
-        kind = NotFoundError if code in NOT_FOUND else MaintdError
+        known = (reason for pattern, reason in _REASONS.items() if re.search(pattern, said, re.IGNORECASE))
+        reason = next(known, None)
+        if verb == "check" and reason is None:
+            return ChangedError(f"A file came back changed from the off-site remote {self}.")
+        kind: type[MaintdError] = NotFoundError if code in _NOT_FOUND else MaintdError
+        if re.search(_REFUSED, said, re.IGNORECASE):
+            kind = RefusedError
         return kind(
-            f"The off-site remote {self} failed: {next(known, f'`rclone {verb}` ended with exit code {code}')}.",
-            "`rclone lsd` on that remote shows the details. The local copies are not affected.",
+            f"The off-site remote {self} failed: {reason or f'`rclone {verb}` ended with exit code {code}'}.",
+            f"`rclone {verb}` on that remote shows the details. The local copies are not affected.",
         )
 
 
@@ -139,6 +233,13 @@ def _at(name: str) -> str:
     return f"{ALIAS}:{name}"
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+@contextmanager
+def _choosing(names: Collection[str] | None) -> Iterator[tuple[str, ...]]:
+    """The options that confine a command to these files."""
+    if names is None:
+        yield ()
+        return
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"".join(os.fsencode(name) + b"\n" for name in names))
+        file.flush()
+        yield f"--files-from-raw={file.name}", "--no-traverse"

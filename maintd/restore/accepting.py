@@ -4,40 +4,49 @@ from maintd.errors import Exit, MaintdError
 from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
-from maintd.repository import pins, timeline
+from maintd.repository import pins
 from maintd.restore.asking import confirm
 from maintd.visit import Visit
 
 
 def accept(visit: Visit, *, yes: bool) -> JobResult:
+    repository = visit.repository
     diagnosis = diagnose(visit, quick=True)
-    held = timeline.hold(visit.target)
-    deletions = pins.deletions(visit.target)
-    afresh = bool(held) or not diagnosis.healthy
+    noted, deletions = repository.observe(record=False), pins.deletions(repository)
+    stopped, plans = noted.captures_stopped, []
     if diagnosis.health is Health.HISTORY_MISSING:
-        plan = f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history."
+        plans.append(f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history.")
     elif not diagnosis.healthy:
         return JobResult(status=Status.FAILED, summary=verdict(diagnosis), exit_code=Exit.ATTENTION)
-    elif held:
-        plan = f"{held.reason.rstrip('.')}. Captures resume, and in time the earlier points expire."
-    elif deletions:
-        plan = ""
-    else:
-        return JobResult(status=Status.SKIPPED, summary="No history is missing, so there is nothing to accept.")
+    elif stopped:
+        plans.append(f"{stopped.reason.rstrip('.')}. Captures resume, and in time the earlier points expire.")
     if deletions:
-        falls = "; ".join(str(fall) for pin in deletions.values() for fall in pin.falls) or "rows have vanished"
-        plan += f" Also, {falls}." if plan else f"{falls}."
-        plan += f" Rotation may now remove {' and '.join(deletions)}, from before that."
+        falls = "; ".join(str(fall) for pin in deletions.values() for fall in pin.falls)
+        plans.append(f"{falls}. Rotation may now remove {' and '.join(deletions)}, from before that.")
+    # Only by itself: a --config that was forgotten is not to be accepted along with a loss.
+    new_settings = not plans and noted.usual is not None and noted.usual.rules != repository.usual().rules
+    if noted.usual and new_settings:
+        plans.append(f"these settings take the place of {noted.usual.file}. Copies and rows are then deleted by them.")
+    if noted.lost:
+        plans.append("the notes on the copies were lost. Rotation resumes, and may remove a copy that was pinned.")
+    if not plans:
+        return JobResult(status=Status.SKIPPED, summary="No history is missing, so there is nothing to accept.")
+    plan = " Also, ".join(plans)
     confirm(visit, f"This accepts that {plan}", yes)
     if visit.dry_run:
         return JobResult(summary=f"Would accept that {plan}")
-    if afresh:
-        pins.expect(visit.target, None)
+    if stopped or not diagnosis.healthy:
+        pins.expect(repository, None)
         continuity.start_afresh(visit)
-        if timeline.hold(visit.target):
-            folder = timeline.log_of(visit.target).folder
-            raise MaintdError(f"Captures stay on hold: {folder} cannot be written to.", "Run `maintd doctor`.")
+        if repository.notes().captures_stopped:
+            raise MaintdError(
+                f"Captures stay on hold: {repository.folder} cannot be written to.", "Run `maintd doctor`."
+            )
         diagnose(visit, quick=True)
         visit.save()  # the end of a visit would only log that it could not
-    pins.release(visit.target)
+    pins.release(repository)
+    with repository.changing_notes() as noted:
+        noted.lost = False
+        if new_settings:
+            noted.usual = repository.usual()
     return JobResult(summary=f"Accepted that {plan}")

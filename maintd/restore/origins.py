@@ -1,18 +1,18 @@
 """Choosing the copy that a store comes back from, and making a whole store of it."""
 
 import shlex
-from collections.abc import Iterable
-from datetime import UTC, datetime
 from pathlib import Path
 
 import structlog
 
-from maintd.errors import BadCopyError, MaintdError, UsageError
+from maintd import apps
+from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.health import set_aside
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm, SearchSettings
-from maintd.repository import catalog, makers, provenance, sources, timeline
-from maintd.repository.sources import Origin
+from maintd.repository import identity, remotes
+from maintd.repository.copy import of_file
+from maintd.repository.opening import OpenedCopy
 from maintd.salvage import salvage
 from maintd.salvage.hints import Hints
 from maintd.search import mending, notes
@@ -22,80 +22,57 @@ from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 
-def origin(visit: Visit, wanted: Path | None, plain: Path) -> Origin | None:
-    """The backup asked for, or else the best copy. The remote is asked only for what this machine lacks.
-
-    To go back from a sound database is to go back to a backup. For any other, the least is lost with the last point.
-    """
-    if wanted and wanted.is_absolute() and visit.target.path.parent.is_dir() and wanted in set_aside.find(visit):
-        return _salvaged(visit, wanted, plain)
-    if visit.control.only_offsite and wanted is None:
-        return _first_good(visit, sources.freshest(visit, ["offsite"]), plain)
-    copies = sources.find(visit, "backup", wanted)
-    if wanted is None:
-        has_points = visit.target.backup.offsite or timeline.log_of(visit.target).chains()
-        backup = None if has_points and _needs_its_last_point(visit) else _first_good(visit, copies, plain)
-        return backup or (_first_good(visit, sources.freshest(visit), plain) if has_points else None)
-    failure: MaintdError = UsageError(f"There is no backup {wanted}.", "`maintd backups list` shows them.")
-    for copy in copies:
-        try:
-            return _open_backup(visit, copy, plain)
-        except BadCopyError as error:
-            failure = error
-    raise failure
+def origin(visit: Visit, wanted: str | None, plain: Path) -> OpenedCopy:
+    """The copy that a time, a name or a file stands for. With none of those, the newest good state."""
+    file = Path(wanted).expanduser().absolute() if wanted else None
+    if file and visit.target.path.parent.is_dir() and file in set_aside.find(visit):
+        return _salvaged(visit, file, plain)
+    try:
+        found = visit.repository.pick(wanted or "latest", plain)
+    except NotHeldError as error:
+        raise error if wanted else MaintdError(error.cause, "Name one: `maintd restore FILE`.") from None
+    if found.is_archive:
+        raise BadCopyError(
+            f"{found.name} is an archive of pruned rows, not a backup.", "Use `maintd restore --session ID`."
+        )
+    return found
 
 
-def refuse_if_anothers(visit: Visit, found: Origin) -> None:
-    """For a copy that a person has named, before it replaces a database."""
-    target, source, wanted = visit.target, found.source, visit.control.host
-    if any(copy.path == found.path for copy in catalog.backups(target)):
+def refuse_if_anothers(visit: Visit, found: OpenedCopy) -> None:
+    """For a file that a person has named, before it replaces a database."""
+    if found.copy.kind != "file":
         return
-    if wanted and found.host and source and makers.fits((found.host, source), wanted):
-        return
+    target, source, path = visit.target, found.source, found.copy.file
     if source is None:  # only its place says whose it is
-        homes = (folder.parent for folder in found.path.parents if folder.name in ("backups", "state-snapshots"))
-        source = str(home / target.path.name) if (home := next(homes, None)) and found.path.suffix != ".zip" else None
-    if source and provenance.is_anothers(target, source):
+        homes = (folder.parent for folder in path.parents if folder.name in ("backups", "state-snapshots"))
+        source = str(home / target.path.name) if (home := next(homes, None)) and path.suffix != ".zip" else None
+        owners = (said.path for folder in path.parents if (said := identity.read(folder)))
+        source = next(owners, source)
+    if source and remotes.is_another_database(target, source):
         raise UsageError(
-            f"{found.path.name} is a copy of {source}, and not of {target.path}. Nothing was changed.",
+            f"{path.name} is a copy of {source}, and not of {target.path}. Nothing was changed.",
             "Choose its own database with --db, or unpack it with --to FILE and restore that file.",
         )
 
 
-def _needs_its_last_point(visit: Visit) -> bool:
-    if timeline.hold(visit.target):
-        return True
-    try:
-        return not diagnose(visit, quick=False, agreement_check="done").healthy
-    except UsageError:  # there is no database at that path
-        return True
-    finally:
-        visit.reopen()
-
-
-def newest(
-    visit: Visit, plain: Path, *, also_the_applications: bool, offsite: bool = False, points: bool = False
-) -> Origin | None:
-    """The newest copy that passes its check. A remote that cannot be reached counts as empty."""
-
-    def copies(*places: sources.Place) -> Iterable[sources.Copy]:
-        return sources.freshest(visit, places) if points else sources.find(visit, "backup", places=places)
-
-    places: list[sources.Place] = ["local", "application"] if also_the_applications else ["local"]
-    found = _first_good(visit, copies(*places), plain)
+def newest(visit: Visit, plain: Path, *, offsite: bool = False) -> OpenedCopy | None:
+    """The newest copy that passes its check, the application's own included. A remote out of reach counts as empty."""
+    repository, path = visit.repository, visit.target.path
+    theirs = apps.of_file(path, visit.record.schema).own_backups(path)
+    found = repository.first_good(repository.at(None, offsite=False, also=theirs), plain)
     if found or not offsite:
         return found
     try:
-        return _first_good(visit, copies("offsite"), plain)
+        return repository.first_good(repository.at(None), plain)
     except MaintdError as error:
         visit.control.check()
         structlog.get_logger().warning("backup.unusable", file="off-site", reason=error.cause)
         return None
 
 
-def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
+def _salvaged(visit: Visit, path: Path, plain: Path) -> OpenedCopy:
     def backup() -> Path | None:
-        found = newest(visit, visit.scratch("backup.db"), also_the_applications=True)
+        found = newest(visit, visit.scratch("backup.db"))
         return found.plain if found else None
 
     raw.remove(plain)
@@ -105,27 +82,8 @@ def _salvaged(visit: Visit, path: Path, plain: Path) -> Origin:
     if not report.lossless:
         repair = shlex.join(["maintd", "repair", "--allow-loss", "--db", str(path)])
         raise BadCopyError(f"{path} is damaged. {report.summary()}", f"Run `{repair}`, and then restore it.")
-    written = datetime.fromtimestamp(path.stat().st_mtime, UTC)
     wal = bool(visit.record.wal if report.wal is None else report.wal)
-    return Origin(path, plain, written, Schema(report.schema), wal, search_settings=report.search_settings)
-
-
-def _first_good(visit: Visit, copies: Iterable[sources.Copy], plain: Path) -> Origin | None:
-    for copy in copies:
-        try:
-            return _open_backup(visit, copy, plain)
-        except BadCopyError as error:
-            structlog.get_logger().warning("backup.unusable", file=sources.name_of(copy), reason=error.cause)
-    return None
-
-
-def _open_backup(visit: Visit, copy: sources.Copy, plain: Path) -> Origin:
-    found = sources.open_copy(visit, copy, plain)
-    if found.kind != "backup":
-        raise BadCopyError(
-            f"{found.path} is an archive of pruned rows, not a backup.", "Use `maintd restore --session ID`."
-        )
-    return found
+    return OpenedCopy(of_file(path), plain, Schema(report.schema), wal, search_settings=report.search_settings)
 
 
 def make_whole(

@@ -10,7 +10,7 @@ from maintd.base import units
 from maintd.errors import BusyError, Exit, NotHeldError
 from maintd.model import JobResult, Status
 from maintd.past.gathering import named_copy
-from maintd.repository.shelf import Opened, Shelf
+from maintd.repository.opening import OpenedCopy
 from maintd.restore.adding import adding
 from maintd.rows.closure import EVERY_ROW, Row
 from maintd.rows.expired import Expired, Name
@@ -29,15 +29,17 @@ class _Tally:
     problems: list[str] = field(default_factory=list)
 
 
-def restore_rows(visit: Visit, text: str, archive: Path | None) -> JobResult:
+def restore_rows(visit: Visit, text: str, archive: Path | str | None) -> JobResult:
     """From every archive that holds them, newest first: an interrupted prune leaves a row in two."""
-    shelf, name, tally = Shelf(visit), Name.of(text, visit.target), _Tally()
-    _restore_from(visit, named_copy(visit, shelf, archive) if archive else shelf.local("archive"), name, tally)
+    repository, name, tally = visit.repository, Name.of(text, visit.target), _Tally()
+    _restore_from(
+        visit, named_copy(visit, str(archive)) if archive else repository.each(repository.local("archive")), name, tally
+    )
     if not (tally.archives or archive):
-        _restore_from(visit, shelf.remote("archive"), name, tally)
+        _restore_from(visit, repository.each(repository.only_offsite("archive")), name, tally)
     if not tally.archives:
         raise NotHeldError(
-            f"{archive or 'No archive'} holds {'no' if archive else 'an'} expired row {text}.{shelf.caveat()}",
+            f"{archive or 'No archive'} holds {'no' if archive else 'an'} expired row {text}.{repository.caveat()}",
             "Name it by its primary key, or as TABLE:KEY. `maintd archive search TEXT` shows both.",
         )
     counts = " and ".join(f"{units.count(count, 'row')} of {table}" for table, count in tally.rows.items())
@@ -50,12 +52,12 @@ def restore_rows(visit: Visit, text: str, archive: Path | None) -> JobResult:
     return JobResult(
         status=Status.FAILED if tally.problems else Status.OK if counts else Status.SKIPPED,
         exit_code=Exit.FAILED if tally.problems else Exit.OK,
-        summary=(" ".join(sentences) or f"{name.text} is in the database already.") + shelf.caveat(),
+        summary=(" ".join(sentences) or f"{name.text} is in the database already.") + repository.caveat(),
         figures={"session": name.text, "from": tally.archives, "rows": dict(tally.rows), "left": len(tally.problems)},
     )
 
 
-def _restore_from(visit: Visit, copies: Iterable[Opened], name: Name, tally: _Tally) -> None:
+def _restore_from(visit: Visit, copies: Iterable[OpenedCopy], name: Name, tally: _Tally) -> None:
     for copy in copies:
         expired = Expired(copy.connection)
         if not (roots := expired.named(name)):

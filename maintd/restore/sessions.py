@@ -18,10 +18,10 @@ from maintd.sqlite import holders
 from maintd.visit import Visit
 
 
-def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResult:
+def restore_session(visit: Visit, session: str, backup: Path | str | None) -> JobResult:
     """`session` is an id, a title, the start of either, or an expired row.
 
-    `backup` is a file or, if it is not absolute, the name of a backup or archive.
+    `backup` is a time, a name or a file.
     """
     refuse_on(preflight.look(visit))
     sessions, session = visit.layout().app.sessions, session.strip()
@@ -53,7 +53,7 @@ def restore_session(visit: Visit, session: str, backup: Path | None) -> JobResul
     figures = {"session": session, "from": found.used, "messages": messages, "transcript_files": files}
     return JobResult(
         status=Status.OK if restored else Status.SKIPPED,
-        summary=" ".join([summary, *notes]) + found.shelf.caveat(),
+        summary=" ".join([summary, *notes]) + visit.repository.caveat(),
         figures=figures | {"sessions": restored},
     )
 

@@ -5,21 +5,21 @@ import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
 
-from maintd import app_service, copying, gate
-from maintd.base.clock import now
+import msgspec
+
+from maintd import app_service, gate
 from maintd.base.units import when
-from maintd.config import moments
 from maintd.errors import AttentionError, MaintdError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Figures, JobResult, Status
 from maintd.past.counts import changes_since, describe_loss, row_counts, what_is_lost
-from maintd.repository import catalog, pins, raw_copies, sources, timeline
-from maintd.repository.sources import Origin
-from maintd.restore import origins, sessions
+from maintd.repository import opening, pins, raw_copies
+from maintd.repository.copy import named
+from maintd.repository.opening import OpenedCopy
+from maintd.restore import origins
 from maintd.restore.asking import confirm
 from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
@@ -30,35 +30,30 @@ from maintd.sqlite.faults import catching_damage
 from maintd.visit import Visit
 
 
-def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
-    """`at` is a time as a person typed it, in place of `backup`."""
-    path, moment = visit.target.path, None if at is None else moments.parse(at, now())
+def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
+    """Either of `backup` and `at` is a time, a name or a file, as a person typed it."""
+    path, repository = visit.target.path, visit.repository
+    if at is not None and not at.strip():
+        raise UsageError("--at is empty.", "Give a time, or leave it out.")
     if to is None and not visit.dry_run:
         _refuse_if_held(visit)
     if to is not None and (os.path.lexists(to) or not to.parent.is_dir()):
         problem = "already exists" if to.parent.is_dir() else "lies in a folder that does not exist"
         raise UsageError(f"{to} {problem}.", "Give --to a new file in an existing folder.")
     plain = visit.scratch("restored.db")
-    if at is None:
-        origin = origins.origin(visit, backup, plain)
-    else:
-        origin = sources.open_copy(visit, sources.point_at(visit, moment), plain)
-    if origin is None:
-        raise MaintdError(
-            f"There is no good backup of {path} in {visit.target.backup_dir}.", "Name one: `maintd restore FILE`."
-        )
-    figures: Figures = {"backup": str(origin.path), "backup_created_at": origin.created_at.isoformat()}
+    origin = origins.origin(visit, str(backup) if backup else at, plain)
+    figures: Figures = {"backup": str(_where(visit, origin)), "backup_created_at": origin.taken_at.isoformat()}
     if origin.point:
-        figures["point_at"] = origin.created_at.isoformat()
-    if backup and to is None and path.exists():
+        figures["point_at"] = origin.taken_at.isoformat()
+    if to is None and path.exists():
         origins.refuse_if_anothers(visit, origin)
     is_from_here = origin.source is None or (origin.host, origin.source) == (socket.gethostname(), str(path))
     whose = "" if is_from_here else f" It was made of {origin.source} on {origin.host}."
     plan = f"{origin.title} to {to or path}.{whose}"
-    changes, better = None, "".join(f" {text}" for text in ([] if backup else _better(visit, origin, moment)))
+    changes, better = None, "".join(f" {text}" for text in _caveats(visit, origin))
     if to is None and path.exists():
         changes = changes_since(visit, plain)
-        cost, figures["lost"] = describe_loss(changes, origin.created_at)
+        cost, figures["lost"] = describe_loss(changes, origin.taken_at)
         plan += f" {cost}"
         confirm(visit, f"This restores {plan}{better}", yes)
     if visit.dry_run:
@@ -71,14 +66,16 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
         return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
     with closing(open_frozen(plain)) as copy:
-        pins.expect_going_back(visit.target, origin.created_at, copying.count_rows(copy))
+        pins.expect_going_back(repository, origin.taken_at, opening.count_rows(copy))
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())
-    repeated = last if last and last.command == "restore" and same and origin.created_at <= last.at else None
-    with timeline.paused(visit.target, visit.control):
+    repeated = last if last and last.command == "restore" and same and origin.taken_at <= last.at else None
+    with visit.repository.captures_paused():
         kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
     kept = Path(repeated.raw_copy) if repeated and kept else kept
+    if origin.copy.inherited and origin.copy.offsite:
+        repository.go_on_from_remote()
     continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
     if not diagnosis.healthy:
@@ -89,30 +86,26 @@ def restore(visit: Visit, backup: Path | None, to: Path | None, *, yes: bool, at
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
 
 
-def _better(visit: Visit, origin: Origin, moment: datetime | None) -> Iterator[str]:
-    """Where more is to be had than the copy that was chosen holds."""
-    target = visit.target
-    if target.path.parent.is_dir():
+def _where(visit: Visit, origin: OpenedCopy) -> Path:
+    """Its path, or only its name if it was fetched."""
+    here = visit.repository.folder / origin.copy.key
+    return (
+        origin.copy.path if origin.copy.path and not origin.point else here if here.exists() else Path(origin.copy.name)
+    )
+
+
+def _caveats(visit: Visit, origin: OpenedCopy) -> Iterator[str]:
+    """Where more may be had than the copy that was chosen holds."""
+    if origin.copy.kind != "file" and visit.target.path.parent.is_dir():
         yield from set_aside.advice(visit)
-    if origin.point:
-        if origin.point.passed_over:
-            yield f"Later points may be lost: {origin.point.passed_over}"
-        later = (b for b in catalog.backups(target) if b.good and origin.created_at < b.created_at <= (moment or now()))
-        if (backup := next(later, None)) and not timeline.hold(target):
-            yield f"The backup {backup.path.name} was taken later, at {when(backup.created_at)}."
-    elif (point := timeline.log_of(target).newest()) and point.time > origin.created_at:
-        last = moments.written(point.time)
-        yield f"There are later points, up to {last}: `maintd restore --at latest` returns to the last."
-
-
-def restore_session_at(visit: Visit, session: str, at: str) -> JobResult:
-    point = sources.point_at(visit, moments.parse(at, now()))
-    origin = sources.open_copy(visit, point, visit.scratch(sources.name_of(point)))
-    return sessions.restore_session(visit, session, origin.plain)
+    for name, cause in visit.repository.unreadable.items():
+        yield f"Later points may be lost: {cause}" if named("points", name) else f"Passed over {name}: {cause}"
 
 
 def undo(visit: Visit, *, yes: bool, whole_store: bool = False) -> JobResult:
     last, path = visit.record.undo, visit.target.path
+    if last and (file := visit.repository.raw_file(last.raw_copy)):
+        last = msgspec.structs.replace(last, raw_copy=str(file))
     if last and last.command == "undo":
         # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".
         redo = shlex.quote(last.raw_copy)
@@ -144,12 +137,12 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False) -> JobResult:
 
     # The record changes last: an undo that is cut off and run again must finish, and not take itself back.
     if opens:
-        with timeline.paused(visit.target, visit.control):
+        with visit.repository.captures_paused():
             kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
     else:
-        with timeline.paused(visit.target, visit.control), app_service.stopped(visit), gate.writing(visit, "replace"):
+        with visit.repository.captures_paused(), app_service.stopped(visit), gate.writing(visit, "replace"):
             require_alone(visit)
-            kept = raw_copies.keep(visit, "replaced")
+            kept = raw_copies.keep(visit.repository, "replaced")
             overwrite.overwrite_bytes(path, Path(last.raw_copy))
             continuity.start_afresh(visit)
     if last.command != "repair":
@@ -163,7 +156,7 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False) -> JobResult:
 
 def _refuse_if_held(visit: Visit) -> None:
     if not app_service.can_stop(visit.target):
-        with timeline.paused(visit.target, visit.control):
+        with visit.repository.captures_paused():
             require_alone(visit)
 
 

@@ -1,15 +1,17 @@
 """Putting a finished store in the database's place. Salvage, restore and undo all end in `write_back`."""
 
+import os
+import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
 from maintd import app_service, gate
 from maintd.base import files
-from maintd.base.clock import now
-from maintd.errors import BusyError, UsageError
+from maintd.base.clock import now, stamp
+from maintd.errors import BusyError, MaintdError, UsageError
 from maintd.health import continuity
-from maintd.repository import catalog, raw_copies
+from maintd.repository import raw_copies
 from maintd.restore import undo
 from maintd.search import notes
 from maintd.sqlite import holders, overwrite, raw, wal
@@ -59,7 +61,7 @@ def replace_store(
         if holders.find(path):
             raise held_error(visit)
         if keep:
-            kept = raw_copies.keep(visit, "replaced")
+            kept = raw_copies.keep(visit.repository, "replaced")
             if true_header is not None:
                 overwrite.put_header(kept, true_header)
             if not pending:
@@ -70,7 +72,9 @@ def replace_store(
         if path.exists():
             write_back(visit, new, under_lock, wal_mode=wal_mode)
         else:
-            files.make_folder(path.parent, like=_owned_like(visit, path))
+            if not path.parent.is_dir():
+                files.make_folder(path.parent, like=_owned_like(visit, path))
+                _give_permissions(visit, path.parent)
             create(visit, new, path, wal_mode)
             undo.offer(visit, command, None)
             continuity.start_afresh(visit)
@@ -87,11 +91,11 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
     try:
         raw.copy(new, partial, visit.control, durable=True)
         files.hand_over(partial, _owned_like(visit, path))
+        if path == visit.target.path:
+            _give_permissions(visit, partial)
         if path.exists():
             raise UsageError(f"{path} has appeared meanwhile.", "Try again.")
-        for suffix in raw.SIDECARS:  # SQLite would take them for the new file's, but they may hold the last writes
-            with suppress(FileNotFoundError):
-                raw.sidecar(path, suffix).rename(raw.sidecar(path, f"{suffix}.orphaned-{now():%Y%m%dT%H%M%SZ}"))
+        _set_logs_aside(visit, path)
         files.sync(path.parent)  # or a power cut could keep the link, and bring those back
         files.link_new(partial, path)
         files.sync(path.parent)
@@ -99,14 +103,38 @@ def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
         raw.remove(partial)
 
 
+def _set_logs_aside(visit: Visit, path: Path) -> None:
+    """SQLite would take them for the new file's, but they may hold the last writes."""
+    logs = [log for suffix in raw.LOGS if files.size_of(log := raw.sidecar(path, suffix))]
+    if logs:
+        try:
+            raw_copies.keep_files(visit.repository, "orphaned", logs)
+        except (MaintdError, OSError):  # a restore must not depend on writing to the backups' disk
+            for log in logs:
+                log.rename(f"{log}.orphaned-{stamp(now())}")
+    for suffix in raw.SIDECARS:
+        raw.sidecar(path, suffix).unlink(missing_ok=True)
+
+
+def _give_permissions(visit: Visit, path: Path) -> None:
+    """Those that the lost database, or its folder, had. Another machine's groups mean nothing here."""
+    if (seen := visit.repository.last_seen()) is None:
+        return
+    with suppress(OSError):
+        if seen.group is not None and seen.host == socket.gethostname():
+            os.chown(path, -1, seen.group, follow_symlinks=False)
+    with suppress(OSError):
+        if (mode := seen.folder_mode if path.is_dir() else seen.mode) is not None:
+            path.chmod(mode | (0o700 if path.is_dir() else 0o600))
+
+
 def _owned_like(visit: Visit, path: Path) -> Path:
-    """Backups belong to the database's owner, and its folder need not. On another disk their owner may mean nothing."""
-    folder = files.nearest(path.parent)
-    backup = catalog.newest_good(visit.target) if path == visit.target.path else None
-    if backup is None:
+    """A repository belongs to the database's owner, and its folder need not. On another disk that may mean nothing."""
+    folder, repository = files.nearest(path.parent), visit.repository
+    if path != visit.target.path or not repository.exists:
         return folder
-    theirs, here = backup.path.stat(), folder.stat()
-    return backup.path if theirs.st_uid and (theirs.st_dev == here.st_dev or not here.st_uid) else folder
+    theirs, here = repository.folder.stat(), folder.stat()
+    return repository.folder if theirs.st_uid and (theirs.st_dev == here.st_dev or not here.st_uid) else folder
 
 
 def require_alone(visit: Visit) -> None:

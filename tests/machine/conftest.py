@@ -1,7 +1,6 @@
 import pytest
 
-from maintd.repository import catalog
-from tests.support import app
+from tests.support import app, copies
 from tests.support.situations import NOTES, Container, more_notes
 
 
@@ -32,4 +31,4 @@ def container():
 @pytest.fixture
 def backed_up_rows():
     """How many notes the newest backup has, by its verified manifest."""
-    return lambda target: catalog.newest_good(target).manifest.rows["notes"]
+    return lambda target: copies.newest(target).manifest.rows["notes"]

@@ -43,8 +43,8 @@ def check(target, quick=False):
     return done.diagnosis
 
 
-def attend(target, work, control=None, expect=0, **options):
-    done = runner.run(target, control or Control(), "repair", work, **options)
+def attend(target, work, control=None, expect=0, command="repair", **options):
+    done = runner.run(target, control or Control(), command, work, **options)
     assert done.exit_code == expect and not crashed(done), done.jobs
     assert getattr(control, "fired", True)
     return done.jobs[0]

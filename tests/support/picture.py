@@ -13,7 +13,6 @@ from time_machine import travel
 
 from maintd import cli, config, runner
 from maintd.control import Control
-from maintd.jobs import capture
 from maintd.repository import proof
 from tests.support import tools
 from tests.support.app import App
@@ -52,7 +51,7 @@ def _live_through(home):
         for days in _DAYS_AGO:
             with travel(_TODAY - timedelta(days=days), tick=False):
                 application.sql(f"INSERT INTO messages (body) SELECT printf('%.300c', 'x') FROM {numbers(1200)}")
-                runs = [runner.beside(target, Control(), "capture", capture.run)] if days <= 7 else []
+                runs = [runner.run(target, Control(), "capture")] if days <= 7 else []
                 runs.append(runner.run_jobs(target, Control(), ["backup"], full_check=True))
                 if not days:
                     runs.append(runner.run(target, Control(), "verify", proof.of_everything))

@@ -5,7 +5,6 @@ from functools import partial
 from maintd import runner
 from maintd.base.clock import now
 from maintd.control import Control
-from maintd.jobs import capture as capturing
 from maintd.restore import store
 from tests.support import managed
 from tests.support.app import script
@@ -22,14 +21,14 @@ def capture(target, statements=None, expect=0):
     """Returns a time at which that point is the newest."""
     if statements:
         script(target.path, statements)
-    run = runner.beside(target, Control(), "capture", capturing.run)
+    run = runner.run(target, Control(), "capture")
     assert run.exit_code == expect and not managed.crashed(run), run.jobs
     return now().isoformat()
 
 
 def restore(target, *, at=None, to=None, expect=0):
     work = partial(store.restore, backup=None, to=to, yes=True, at=at)
-    return managed.attend(target, work, expect=expect, must_exist=False)
+    return managed.attend(target, work, expect=expect, command="restore-to" if to else "restore")
 
 
 def lose(path):

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from maintd import jobtable, model, runner
+from maintd import model, runner, tasks
 from maintd.base import files
 from maintd.config.settings import BackupSettings, PruneSettings, Target
 from maintd.control import Control
@@ -37,7 +37,7 @@ LAST_WEEK_S = 80 * 86_400
 """What an earlier run kept, so that two more sessions have expired since."""
 
 for name in (
-    *(job.entry for job in jobtable.TABLE.values()),
+    *(job.entry for job in tasks.JOBS.values()),
     "maintd.report.publisher",
     "yaml",
     "tzlocal",

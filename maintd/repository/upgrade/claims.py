@@ -1,6 +1,5 @@
-"""Whose copy this is. A manifest names a path and a host, but databases move and machines are replaced."""
+"""Whose a copy in an old folder is. Its manifest names a path and a host, but databases move."""
 
-import hashlib
 import os
 import socket
 from collections import defaultdict
@@ -11,10 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from maintd.config.settings import Target
+from maintd.repository import identity
 from maintd.repository.container import Manifest
-
-Maker = tuple[str, str]
-"""The host, and the database's path on it."""
+from maintd.repository.upgrade import Maker
 
 
 class Claim(Enum):
@@ -25,11 +23,6 @@ class Claim(Enum):
 
 def maker(manifest: Manifest) -> Maker:
     return manifest.host, manifest.source
-
-
-def tag(made_by: Maker) -> str:
-    """Stands for a maker in the name of an encrypted copy."""
-    return hashlib.sha256(os.fsencode("\0".join(made_by))).hexdigest()[:8]
 
 
 def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:
@@ -63,17 +56,6 @@ def claims(target: Target, manifests: Iterable[Manifest]) -> dict[Maker, Claim]:
     return found
 
 
-def is_anothers(target: Target, source: str) -> bool:
-    """For a copy that lies elsewhere: whether the database that it names is a different one, and still there."""
-    try:
-        Path(source).stat()
-    except PermissionError:  # in another user's home
-        return source != str(target.path)
-    except (OSError, ValueError):
-        return False
-    return _is_another_file(target, source)
-
-
 def _is_another_file(target: Target, source: str) -> bool:
     return source != str(target.path) and os.path.exists(source) and not _same(Path(source), target.path)  # noqa: PTH110
 
@@ -84,7 +66,7 @@ def _came_along(target: Target, source: Path) -> bool:
         return False
     if source != target.path and _same(source, target.path):
         return True
-    folder = target.backup_dir
+    folder = identity.beside(target)
     shared = source != target.path and _same(source.parent / folder.relative_to(target.path.parent), folder)
     return folder.resolve().is_relative_to(target.path.parent) and not shared
 

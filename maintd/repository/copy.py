@@ -1,0 +1,169 @@
+"""The one record for everything that holds a user's text, and the table of its kinds.
+
+A copy's name says its kind, time and serial, so the same code lists a folder here and one on a remote.
+"""
+
+import heapq
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from maintd.base import clock, units
+from maintd.points.chain import SEALED, Chain, Point
+from maintd.repository.container import Manifest
+
+Kind = Literal["backup", "archive", "points", "raw", "file"]
+"""A "file" lies in no repository: the application made it, or a person named it."""
+SUFFIX = ".db.zst"
+ENCRYPTED = ".age"
+_DATED = rf".+-(?P<stamp>{clock.STAMP_PATTERN})"
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the copies of one kind are stored."""
+
+    folder: str
+    """In the repository."""
+    name: re.Pattern[str]
+    parts: str | None = None
+    """Set if each is a folder: how the names end of its files that are finished, and so never change."""
+    sent: bool = True
+
+
+_CONTAINER = re.compile(rf"{_DATED}-(?P<serial>\d+){re.escape(SUFFIX)}")
+KINDS: dict[Kind, Form] = {
+    "backup": Form("", _CONTAINER),
+    "archive": Form("archives", _CONTAINER),
+    "points": Form("points", re.compile(rf"{_DATED}-(?P<serial>\d+)-[0-9a-f]{{16}}", re.DOTALL), parts=SEALED),
+    "raw": Form("raw", re.compile(rf"{_DATED}-(\w+-)?(?P<serial>\d+)"), parts="", sent=False),
+}
+SENT: tuple[Kind, ...] = tuple(kind for kind, form in KINDS.items() if form.sent)
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    """Its path in a repository on this machine."""
+    place: str
+    """Its path on the remote."""
+    size_bytes: int
+
+    @property
+    def encrypted(self) -> bool:
+        return self.place.endswith(ENCRYPTED)
+
+
+@dataclass(frozen=True)
+class Copy:
+    kind: Kind
+    name: str
+    serial: int
+    """Orders the copies of one kind in one repository, whatever the clock has done."""
+    taken_at: datetime = field(compare=False)
+    """Of a chain, its start. Only to the second, unless it has a manifest or a point."""
+    size_bytes: int = field(default=0, compare=False)
+    path: Path | None = field(default=None, compare=False)
+    """None if only the remote has it."""
+    offsite: tuple[RemoteFile, ...] = field(default=(), compare=False, repr=False)
+    """A file that lies there twice, as while it is being encrypted, comes first in its better place."""
+    problem: str | None = field(default=None, compare=False)
+    """What is known to be wrong with it on this machine."""
+    manifest: Manifest | None = field(default=None, compare=False, repr=False)
+    inherited: str = field(default="", compare=False)
+    """Set if we may read it and not remove it: the earlier repository that it lies in, or the reason."""
+    point: Point | None = None
+    """The moment that was chosen in a chain."""
+
+    @property
+    def good(self) -> bool:
+        return self.problem is None
+
+    @property
+    def key(self) -> str:
+        """Its path in its repository."""
+        folder = KINDS[self.kind].folder if self.kind in KINDS else ""
+        return f"{folder}/{self.name}" if folder else self.name
+
+    @property
+    def title(self) -> str:
+        noun = {"points": "point" if self.point else "points", "raw": "raw copy"}.get(self.kind, self.kind)
+        return f"the {noun} of {units.when(self.taken_at)}"
+
+    @property
+    def file(self) -> Path:
+        """For a copy that is known to be on this machine."""
+        assert self.path
+        return self.path
+
+    @property
+    def chain(self) -> Chain:
+        chain = Chain.at(self.file)
+        assert chain
+        return chain
+
+    def files(self) -> dict[str, Path]:
+        """Its finished files on this machine, by their path in a repository."""
+        if self.path is None:
+            return {}
+        if (ending := KINDS[self.kind].parts) is None:
+            return {self.key: self.path}
+        return {f"{self.key}/{file.name}": file for file in sorted(self.path.glob(f"[!.]*{ending}"))}
+
+
+def named(kind: Kind, name: str) -> Copy | None:
+    """All that a name tells. None if no copy of that kind has such a name."""
+    if parts := KINDS[kind].name.fullmatch(name):
+        with suppress(ValueError):
+            return Copy(kind, name, int(parts["serial"]), clock.from_stamp(parts["stamp"]))
+    return None
+
+
+def of_file(path: Path) -> Copy:
+    status = path.stat()
+    return Copy("file", path.name, 0, datetime.fromtimestamp(status.st_mtime, UTC), status.st_size, path)
+
+
+def owner_of(name: str) -> tuple[Kind, str] | None:
+    """The kind and name of the copy to which a file belongs, by the file's path in a repository."""
+    *folders, last = name.split("/")
+    for kind in SENT:
+        form = KINDS[kind]
+        if form.parts is None:
+            folder, own_name = "/".join(folders), last
+        elif folders and last.endswith(form.parts):
+            folder, own_name = "/".join(folders[:-1]), folders[-1]
+        else:
+            continue
+        if folder == form.folder and form.name.fullmatch(own_name):
+            return kind, own_name
+    return None
+
+
+def gathered(remote_files: Iterable[RemoteFile], inherited: str = "") -> list[Copy]:
+    """The copies that some files on a remote make up."""
+    groups: dict[tuple[Kind, str], list[RemoteFile]] = defaultdict(list)
+    for file in remote_files:
+        if owner := owner_of(file.name):
+            groups[owner].append(file)
+    copies = []
+    for (kind, name), group in groups.items():
+        if bare := named(kind, name):
+            size_bytes = sum({file.name: file.size_bytes for file in group}.values())
+            copies.append(
+                Copy(kind, name, bare.serial, bare.taken_at, size_bytes, None, (*group,), inherited=inherited)
+            )
+    return copies
+
+
+def newest_first(copies: Iterable[Copy]) -> list[Copy]:
+    """By serial within one kind and repository, and never by the clock. Between those there is only the clock."""
+    series: dict[tuple[Kind, str], list[Copy]] = defaultdict(list)
+    for copy in sorted(copies, key=lambda copy: (copy.serial, copy.taken_at), reverse=True):
+        series[copy.kind, copy.inherited].append(copy)
+    return list(heapq.merge(*series.values(), key=lambda copy: copy.taken_at, reverse=True))
