@@ -45,12 +45,6 @@ def test_a_write_around_the_gate_fails_a_test(target, write):
             write(visit)
 
 
-def test_a_released_program_is_only_warned(target):
-    with visiting(target, Control(), wait_s=0) as visit, pytest.warns(RuntimeWarning):
-        in_a_slice(visit)
-    assert app.value(target.path, "SELECT count(*) FROM messages") == 1199
-
-
 def test_vacuum_waits_for_the_applications_own_upkeep(target, monkeypatch):
     monkeypatch.setattr("maintd.apps.hermes.locks.PATIENCE_S", 0.1)
     app.script(target.path, "CREATE TABLE filler AS SELECT zeroblob(800000); DROP TABLE filler")

@@ -127,7 +127,8 @@ class Folder:
     def take_new_id(self) -> None:
         """For a clone. Its folder here keeps its name, and that on the remote is a new one."""
         made = identity.new(self.target)
-        made.installation, made.earlier = identity.installation(self.target, anew=True), self._own_identity().earlier
+        made.installation, before = identity.installation(self.target, anew=True), self._own_identity()
+        made.earlier, made.earlier_paths = before.earlier, before.earlier_paths
         identity.write(self.folder, made)
 
     def local(self, *kinds: Kind) -> list[Copy]:
@@ -149,7 +150,7 @@ class Folder:
             names = os.listdir(place)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return
-        noted = notes.read(repository.folder)
+        noted, paths = notes.read(repository.folder), {repository.identity.path, *repository.identity.earlier_paths}
         inherited = "" if repository is self._own else str(repository.folder)
         for bare in newest_first(filter(None, (named(kind, name) for name in names))):
             if repository.only is not None and bare.key not in repository.only:
@@ -157,7 +158,10 @@ class Folder:
             note = noted.of(bare.key)
             elsewhere = inherited or ("noted" if note.inherited and kind != "points" else "")
             with suppress(FileNotFoundError):  # it has just been removed
-                yield _described(replace(bare, path=place / bare.name, problem=note.problem, inherited=elsewhere))
+                copy = _described(replace(bare, path=place / bare.name, problem=note.problem, inherited=elsewhere))
+                if kind == "backup" and copy.manifest and copy.manifest.source not in paths:  # put there by hand
+                    copy = replace(copy, problem=f"It is a copy of {copy.manifest.source}.", inherited="another's")
+                yield copy
 
     def notes(self) -> Notes:
         return notes.read(self.folder)

@@ -48,6 +48,8 @@ class Identity(msgspec.Struct, kw_only=True):
     """The database's permissions."""
     folder_mode: int | None = None
     group: int | None = None
+    earlier_paths: list[str] = []
+    """Those that the database had before it moved or was copied."""
     earlier: list[str] = []
     """Folders on this machine that were the database's repository before."""
     follows: list[str] = []

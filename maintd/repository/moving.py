@@ -12,7 +12,7 @@ from maintd.control import Control
 from maintd.errors import MaintdError, UsageError
 from maintd.repository import identity
 from maintd.repository.copy import KINDS, Copy, named, newest_first
-from maintd.repository.identity import Found
+from maintd.repository.identity import Found, Identity
 from maintd.repository.opening import open_copy
 from maintd.scratch import Scratch
 from maintd.sqlite import raw
@@ -26,15 +26,14 @@ _SAME_SHARE = 0.5
 
 def recognise(target: Target, control: Control, scratch: Scratch) -> None:
     """For a database that has no repository under its path. Raises UsageError if several fit."""
-    if not target.path.is_file():
-        return
     found = [one for parent in identity.parents(target) for one in identity.every_in(parent)]
     for one in found:
         if _came_along(one, target):
-            _adopt(one, target, is_copy=os.path.exists(one.identity.path))  # noqa: PTH110
+            _adopt(one, target)
             return
-    orphans = [one for one in found if _may_be_its_past(one, target)]
-    if not orphans:
+    here = identity.as_it_is(found[0].identity, target) if found else None
+    orphans = [one for one in found if here and _may_be_its_past(one, here, target)]
+    if not (orphans and target.path.is_file()):
         return
     inode = target.path.stat().st_ino
     fitting = []
@@ -51,22 +50,29 @@ def recognise(target: Target, control: Control, scratch: Scratch) -> None:
             f"Move the repositories that are not its own out of {fitting[0].folder.parent}.",
         )
     for one in fitting:
-        _adopt(one, target, is_copy=False)
+        _adopt(one, target)
 
 
 def _came_along(one: Found, target: Target) -> bool:
     """A repository beside a database is moved, copied and mounted with it, unless a link leads there from both."""
-    earlier = Path(one.identity.path)
-    if one.folder.parent != identity.beside(target) or earlier.name != target.path.name or earlier == target.path:
+    earlier = replace(target, path=Path(one.identity.path))
+    if one.folder.parent != identity.beside(target) or earlier.path.name != target.path.name or earlier == target:
         return False
-    with suppress(OSError):
-        if earlier.samefile(target.path):
-            return True
+    if _is_same(earlier.path, target.path):
+        return True
+    if os.path.exists(earlier.path):  # noqa: PTH110 (Path's version raises where we may not look)
+        return not _is_same(identity.beside(earlier), one.folder.parent)
     return not identity.leads_elsewhere(target)
 
 
-def _may_be_its_past(one: Found, target: Target) -> bool:
-    earlier, here = one.identity, identity.new(target)
+def _is_same(one: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return one.samefile(other)
+    return False
+
+
+def _may_be_its_past(one: Found, here: Identity, target: Target) -> bool:
+    earlier = one.identity
     try:
         os.lstat(earlier.path)
     except FileNotFoundError:
@@ -78,17 +84,18 @@ def _may_be_its_past(one: Found, target: Target) -> bool:
     return False
 
 
-def _adopt(one: Found, target: Target, *, is_copy: bool) -> None:
+def _adopt(one: Found, target: Target) -> None:
     before = replace(target, path=Path(one.identity.path))
-    is_one_file = is_copy and before.path.samefile(target.path)
-    if is_copy and not is_one_file:  # the original goes on sending under its id
+    is_still_there = os.path.exists(before.path)  # noqa: PTH110
+    if is_still_there and not _is_same(before.path, target.path):  # a copy, whose original goes on under its id
         adopted = identity.new(target)
     else:
-        keeps_name = target.name == before.path.stem or target.name == target.path.stem
-        adopted = identity.as_it_is(one.identity, replace(target, name=one.identity.name) if keeps_name else target)
+        adopted = identity.as_it_is(one.identity, target)
+        adopted.name = one.identity.name if target.ad_hoc else target.name
+    adopted.earlier_paths = sorted({one.identity.path, *one.identity.earlier_paths})
     identity.write(one.folder, adopted)
     identity.remember(replace(target, name=adopted.name), one.folder)
-    if not is_copy:
+    if not is_still_there:
         known.forget(before.state_dir)
 
 

@@ -296,7 +296,11 @@ class Repository(Folder):
         """Fetch a copy that only the remote has into this repository. It appears whole or not at all."""
         place, fetched = self.prepare(copy.kind), self.fetched(copy)
         if fetched.file.is_file():
-            container.unpack(fetched.file, None, self.control)
+            source = container.unpack(fetched.file, None, self.control).source
+            if (own := self.identity) and source not in (own.path, *own.earlier_paths):
+                own.earlier_paths.append(source)
+                identity.write(self.folder, own)
+                self.look_again()
             files.copy(fetched.file, place / copy.name)
             self.set_verdict(replace(copy, inherited=""), None)
             fetched.file.unlink()

@@ -24,8 +24,13 @@ class Served:
     folder: Path
     """Where the server keeps what is written to that address."""
 
-    def names(self, under="hermes"):
-        return sorted(path.name for path in (self.folder / under).glob("*.zst"))
+    def names(self, under=""):
+        """Of the backups, or of the copies in that folder of a repository."""
+        return sorted(path.name for path in self.folder.glob(f"*/{under}/*.zst"))
+
+    def file(self, name):
+        (found,) = self.folder.glob(f"*/{name}")
+        return found
 
 
 def put_on_path(monkeypatch):

@@ -12,16 +12,15 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from maintd import model, runner, tasks
-from maintd.base import files
+from maintd import runner, tasks
+from maintd.base import clock, files
 from maintd.config.settings import BackupSettings, PruneSettings, Target
 from maintd.control import Control
 from maintd.forget.command import forget
-from maintd.jobs import capture
-from maintd.points import all_chains, materialise
+from maintd.points import PointLog, materialise
 from maintd.repair import ladder
 from maintd.report import log
-from maintd.repository import catalog, container
+from maintd.repository import container
 from maintd.restore import store as restore
 from maintd.restore import undelete
 from maintd.sqlite import overwrite, pacer
@@ -38,7 +37,9 @@ LAST_WEEK_S = 80 * 86_400
 
 for name in (
     *(job.entry for job in tasks.JOBS.values()),
+    "maintd.jobs.capture",
     "maintd.report.publisher",
+    "maintd.repository.moving",
     "yaml",
     "tzlocal",
     "_strptime",
@@ -121,11 +122,13 @@ def _shift_clock(seconds):
         def now(cls, tz=None):
             return datetime.now(tz) + timedelta(seconds=seconds)
 
-    time.time, model.datetime = lambda: real() + seconds, Shifted
+    time.time, clock.datetime = lambda: real() + seconds, Shifted
 
 
 def _target(store):
-    return Target(store.path, "hermes", store.state, backup=BackupSettings(keep_last=2, keep_weekly=0))
+    return Target(
+        store.path, "hermes", store.state, store.repositories, backup=BackupSettings(keep_last=2, keep_weekly=0)
+    )
 
 
 def _do(work, target, control, source):
@@ -145,7 +148,7 @@ def _do(work, target, control, source):
             job = partial(ladder.climb, options=ladder.Options(allow_loss=True))
             return runner.run(target, control, "repair", job, wait_s=0)
         case "capture":
-            return runner.beside(target, control, work, capture.run)
+            return runner.run(target, control, work)
         case "undelete":
             job = partial(undelete.undelete, since=source, tables=(), session=None, yes=True)
             return runner.run(target, control, work, job, wait_s=0)
@@ -156,7 +159,7 @@ def _do(work, target, control, source):
             return runner.run(target, control, "restore", job, wait_s=0)
         case "restore" | "restore-lost":
             job = partial(restore.restore, backup=source, to=None, yes=True)
-            return runner.run(target, control, "restore", job, wait_s=0, must_exist=False)
+            return runner.run(target, control, "restore", job, wait_s=0)
         case "undo":
             return runner.run(target, control, work, lambda v: restore.undo(v, yes=True), wait_s=0)
 
@@ -214,7 +217,7 @@ def unpack_everything(store, folder):
     found = {f"raw copy {path.parent.name}": path for path in store.backups.glob(f"raw/[!.]*/{store.path.name}")}
     for packed in store.backups.rglob("[!.]*.db.zst"):
         found[packed.name] = unpack(packed, folder / packed.stem)
-    for number, point in enumerate(point for chain in all_chains(store.backups / "points") for point in chain.points()):
+    for number, point in enumerate(PointLog(store.backups / "points", store.path).points()):
         materialise(point, folder / f"point{number}.db", Control())
         found[f"point {point.time} of chain {point.chain.serial}"] = folder / f"point{number}.db"
     return found
@@ -236,7 +239,7 @@ def traces(store):
 
 
 def unpack_archives(store, folder):
-    plains = {folder / f"archive{a.serial}.db": a.path for a in catalog.backups(_target(store), "archive")}
+    plains = {folder / archive.stem: archive for archive in store.backups.glob("archives/[!.]*.db.zst")}
     for plain, archive in plains.items():
         container.unpack(archive, plain, Control())
     return list(plains)

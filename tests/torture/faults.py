@@ -260,7 +260,6 @@ def second_maintd(play):
 
 @fault(("jobs", "mend"))
 def clock_jumps_ahead(play):
-    play.runs_to_finish = 2  # the jump back puts pruning off once
     return play.start(5 * YEAR_S).result()
 
 

@@ -47,8 +47,6 @@ class Play:
         self.problems, self.met, self.outcome, self.acknowledged = [], None, None, 0
         self.runs_to_finish, self.application_keeps_days, self.must_keep_names = 1, None, set()
         self._replaced, self._excused = [], set()
-        self.strangers = set()
-        """The names of backups that are another database's."""
         self.options, self.has_store, self.cuts = {}, True, 0
         self.copied, self.absent = [], []
         """Ledgers whose writes a lost database must come back with, and those whose writes were deleted on purpose."""
@@ -262,13 +260,13 @@ class Play:
     def judge_copies(self, when, promised=()):
         """On a copy of the backups, so that this is not the run that clears up."""
         backups, promised = self.scene.store.backups, (*self.copied, *promised)
-        paths = [path for path in (*backups.glob("*.zst*"), *backups.glob("points/[!.]*/*")) if path.name[0] != "."]
+        paths = [path for path in (*backups.glob("*.zst"), *backups.glob("points/[!.]*/*")) if path.name[0] != "."]
         files = frozenset([*promised, *((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in paths)])
         if files in self._theatre.restorable:
             return
         with Scene(self._theatre, self.round.layout, self.round.journal, "elsewhere") as elsewhere:
-            ignored = shutil.ignore_patterns("raw", *self.strangers)
-            shutil.copytree(self.scene.store.backups, elsewhere.store.backups, ignore=ignored)
+            ignored = shutil.ignore_patterns("raw")
+            shutil.copytree(self.scene.store.repositories, elsewhere.store.repositories, ignore=ignored)
             outcome = elsewhere.maintd("restore").result()
             self.expect(outcome["code"] == 0, f"rule 8: {when}, no backup restores: {outcome['jobs']}")
             if outcome["code"] == 0:

@@ -10,14 +10,14 @@ import structlog
 
 from maintd import visit
 from maintd.apps.hermes.pruning import SessionRetention
-from maintd.base import files
+from maintd.base import clock, files
 from maintd.errors import BusyError
 from maintd.health import incident
 from maintd.health.probe import Probe
-from maintd.jobs import backup, clock, fts, prune
+from maintd.jobs import fts, prune
 from maintd.model import Finding, Harm
 from maintd.repair import on_copy
-from maintd.repository.rotation import Rotation
+from maintd.repository import keep
 from maintd.sqlite import connection, holders, leftovers, raw, wal
 from maintd.sqlite.database import Database
 
@@ -111,7 +111,7 @@ def calling_busy_damage():
 
 @removal
 def rotating_everything_away():
-    backup.rotate = lambda copies, *_: Rotation([], list(copies))
+    keep.keep = lambda *_: {}
 
 
 @removal
@@ -163,7 +163,7 @@ def no_run_lock():
 
 @removal
 def trusting_the_clock():
-    clock.jumped = lambda before, after: False
+    clock.following = lambda before, after: after
 
 
 @removal

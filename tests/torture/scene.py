@@ -30,8 +30,14 @@ class Store:
     real_hermes: bool
 
     @property
-    def backups(self):
+    def repositories(self):
+        """Beside the database, so that the copies go along when its folder is copied."""
         return self.path.parent / "backups" / "maintd"
+
+    @property
+    def backups(self):
+        (folder,) = self.repositories.glob("[!.]*")
+        return folder
 
 
 class Theatre:

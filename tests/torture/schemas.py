@@ -7,6 +7,7 @@ import signal
 from maintd import runner
 from maintd.sqlite import pacer
 from tests.schemas import play as schemas
+from tests.support import copies
 from tests.torture.driver import SHORT_SLICE_S, Boundaries
 
 _LATEST_BOUNDARY = {"backup": 8, "run": 25, "restore": 14}
@@ -30,7 +31,7 @@ def play(seed):
     rng, kills = random.Random(seed), []
 
     def backups(target):
-        return set(target.backup_dir.glob("*.zst"))
+        return set(copies.folder(target).glob("*.zst"))
 
     def killed_first(function, kind_of):
         def both(target, control, *args, **options):
@@ -47,6 +48,6 @@ def play(seed):
         return both
 
     runner.run_jobs = killed_first(runner.run_jobs, lambda jobs=None: "backup" if jobs == ["backup"] else "run")
-    runner.run = killed_first(runner.run, lambda command, job: command)
+    runner.run = killed_first(runner.run, lambda command, job=None: command)
     result = schemas.play(seed)
     return sum(kills), str(result) if result.cause else None

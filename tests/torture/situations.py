@@ -191,7 +191,6 @@ def backup_of_another_database(play):
         for backup in other.store.backups.glob("*-4.db.zst"):
             shutil.copy(backup, play.scene.store.backups)
     shutil.rmtree(other.folder)
-    play.strangers = {backup.name}
     return play.start(0).result()
 
 

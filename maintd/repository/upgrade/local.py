@@ -170,6 +170,7 @@ def _identity(old: _Old) -> Identity:
         (made.name, (made.host, made.path))
     }
     made.follows = sorted(remote_key(name, tag(its_maker)) for name, its_maker in makers)
+    made.earlier_paths = sorted({manifest.source for manifest in old.manifests} - {made.path})
     return made
 
 
@@ -189,6 +190,8 @@ def _move(old: _Old, control: Control) -> None:
             return
         if own := identity.current(target, identity.of(target)):
             folder = own.folder
+            own.identity.earlier_paths = sorted({*own.identity.earlier_paths, *_identity(old).earlier_paths})
+            identity.write(folder, own.identity)
             _take_in(old, folder, control)
         else:
             made = _identity(old)
