@@ -18,7 +18,8 @@ from tests.support import app, stores
 
 SIZE = float(os.environ.get("BENCH_SIZE", "1"))
 """A small fraction shows quickly that every part runs. Its figures mean nothing."""
-FOLDER = Path(__file__).parents[1] / ".cache" / ("bench" if SIZE == 1 else f"bench-{SIZE:g}")
+ROOT = Path(__file__).parents[1]
+FOLDER = Path(os.environ.get("BENCH_FOLDER", ROOT / ".cache")) / ("bench" if SIZE == 1 else f"bench-{SIZE:g}")
 SESSIONS, MESSAGES = round(12_300 * SIZE), round(111_000 * SIZE)
 
 

@@ -115,9 +115,9 @@ def sweep(visit: Visit) -> None:
         if not leftovers.find(reader):
             return
         is_touchy = moment.minds_schema_changes(Schema.read(reader))
-    leftovers.sweep(visit.db, lambda: not (is_touchy and moment.is_open(visit.target.path)))
+    leftovers.sweep(visit.db, lambda: not (is_touchy and holders.is_open(visit.target.path)))
 
 
 def may_change_schema(visit: Visit) -> bool:
     """Whether that is sure to get none of the application's statements refused. Only mending damage may ignore it."""
-    return not (moment.minds_schema_changes(visit.layout().stored) and moment.is_open(visit.target.path))
+    return not (moment.minds_schema_changes(visit.layout().stored) and holders.is_open(visit.target.path))

@@ -101,3 +101,4 @@ def configure(home):
 def rebuilding(monkeypatch):
     """Makes the fts job rebuild sound indexes, which it otherwise merges. Only those show that no search misses."""
     monkeypatch.setattr("maintd.jobs.fts.to_rebuild", lambda visit, layout, indexes: indexes)
+    monkeypatch.setattr("maintd.search.backfill.group", lambda layout, indexes: [])

@@ -72,6 +72,20 @@ class App:
         """While it is, the indexes can only be rebuilt all together."""
         return False
 
+    def can_backfill(self, index: SearchIndex) -> bool:
+        """Whether the application can open, write and delete while this index lacks its older rows."""
+        return False
+
+    def unfilled_to(self, index: SearchIndex, connection: Connection) -> int | None:
+        """The highest id that our own backfill has yet to index. None if there is none, or it was taken over."""
+        return None
+
+    def begin_backfill(self, connection: Connection, lowest: int, highest: int) -> None:
+        """Make the triggers of external-content indexes pass over these ids."""
+
+    def lower_backfill(self, connection: Connection, highest: int) -> None:
+        """The rows above this id are indexed now."""
+
     def end_backfill(self, connection: Connection) -> None:
         """Called in the transaction that puts complete indexes in place."""
 

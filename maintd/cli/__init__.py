@@ -1,6 +1,7 @@
 """The command line: parse, call, print. This is the one place where an error becomes a message and an exit code."""
 
 import errno
+import gc
 import sys
 from collections import UserDict
 from pkgutil import resolve_name
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from maintd import __version__
-from maintd.base import umask
+from maintd.base import startup, umask
 from maintd.cli import guide
 from maintd.errors import Exit, MaintdError, StoppedError, UsageError
 
@@ -61,6 +62,7 @@ class _ImportedOnUse(UserDict[str, Any]):
         self.data = places
 
     def __getitem__(self, name: str) -> Any:
+        startup.load(self.data[name].partition(":")[0])
         return resolve_name(self.data[name])
 
 
@@ -93,6 +95,7 @@ def main() -> NoReturn:
         from maintd.cli import output
 
         code = output.fail(_explain(error), as_json="--json" in sys.argv[1:])
+    gc.freeze()  # or Python would search everything for garbage once more on its way out
     sys.exit(int(code) if isinstance(code, int) else 0)
 
 

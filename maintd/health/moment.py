@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from maintd.config.settings import Target
-from maintd.sqlite import holders, locks, raw
+from maintd.sqlite import holders, raw
 from maintd.sqlite.schema import Schema, is_virtual
 from maintd.state import Record
 
@@ -15,12 +15,6 @@ QUIET_S = 60.0
 """An application that has written nothing for this long is unlikely to write during a VACUUM."""
 CLOSED_S = 5.0
 """An application that closed the file more recently may only be restarting."""
-
-
-def is_open(path: Path) -> bool:
-    """In WAL mode the kernel also tells of holders that we cannot see."""
-    lock = locks.held_by_another(path, locks.SHARED_BYTE)
-    return bool(lock and not holders.is_ours(lock.pid)) or bool(holders.find(path))
 
 
 def minds_schema_changes(schema: Schema) -> bool:
@@ -46,7 +40,7 @@ def suits_vacuum(target: Target, record: Record) -> bool:
     idle_s = unwritten_s(target.path)
     if idle_s < CLOSED_S:
         return False
-    if not is_open(target.path):
+    if not holders.is_open(target.path):
         return True
     if idle_s < QUIET_S or record.marks is None or minds_schema_changes(Schema(record.schema)):
         return False

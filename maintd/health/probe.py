@@ -14,6 +14,7 @@ from maintd.apps.layout import Layout
 from maintd.errors import BusyError
 from maintd.health import continuity, definitions, fts_quick
 from maintd.model import Counters, Figures, Finding, Harm
+from maintd.search import backfill
 from maintd.sqlite.connection import Connection, quote, roll_back, value, without_triggers
 from maintd.sqlite.faults import PASSING, RAISED_BY_TRIGGER, SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
@@ -49,6 +50,8 @@ class Probe:
         self.findings += [Finding(Harm.SEARCH, lost.name, f"this {lost.type} is missing") for lost in layout.lost]
         if complaint := self._attempt("its tables", partial(self._read_tables, layout=layout)):
             self.findings.append(Finding(Harm.TABLE, "its tables", complaint, rows_affected=True))
+        if unfilled := backfill.unfilled(layout):
+            self._attempt("its tables", partial(self._note_unfilled, indexes=unfilled))
         for index in layout.indexes:
             if index.left_alone:
                 self.notes.append(f"{index.name} is not compared with its source: {index.left_alone}.")
@@ -56,6 +59,10 @@ class Probe:
                 continue
             if complaint := self._attempt(index.name, partial(self._audit, layout=layout, index=index)):
                 self.findings.append(fts_quick.finding(index, complaint))
+
+    def _note_unfilled(self, reader: Connection, indexes: list[SearchIndex]) -> None:
+        self.figures["search_rows_left"] = left = backfill.rows_left(reader, indexes)
+        self.notes.append(backfill.describe(left))
 
     def _garbled_triggers(self, layout: Layout) -> list[str]:
         """A read-only connection parses none, and here no write follows that would meet a bad one."""

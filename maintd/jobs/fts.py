@@ -5,14 +5,15 @@ from maintd.apps.layout import Layout
 from maintd.base import units
 from maintd.errors import DeferredError, NoSpaceError
 from maintd.health import fts_full, fts_quick, pages
-from maintd.health.diagnose import refuse_on
+from maintd.health.diagnose import diagnose, refuse_on
 from maintd.health.doubts import BackupComparison
 from maintd.model import Finding, Harm, JobResult, Status
-from maintd.search import freshness, notes
+from maintd.search import backfill, freshness, mending, notes
 from maintd.search.merge import merge
 from maintd.search.patch import level
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import leftovers
+from maintd.sqlite.connection import value
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.tasks import WEEKLY
@@ -20,6 +21,7 @@ from maintd.visit import Visit
 
 
 def run(visit: Visit) -> JobResult:
+    filled = _fill_in(visit)
     layout = visit.layout()
     if layout.indexes and not layout.app.stock:
         layout = pages.surveyed(visit)
@@ -34,7 +36,7 @@ def run(visit: Visit) -> JobResult:
         held |= {index.name: "maintd could not prove it sound" for index in unproven}
         merged = [index for index in merged if index not in unproven]
 
-    said = []
+    said = [f"{'Would fill' if visit.dry_run else 'Filled'} in the rest of {' and '.join(filled)}."] if filled else []
     if rebuilt:
         sized = [f"{i.name} ({units.count(rows[i.name], 'row')})" if rows else i.name for i in rebuilt]
         said.append(f"{'Would rebuild' if visit.dry_run else 'Rebuilt'} {' and '.join(sized)}.")
@@ -45,10 +47,21 @@ def run(visit: Visit) -> JobResult:
     said += [f"Left {name} alone: {reason}." for name, reason in held.items()]
     names = {"rebuilt": [i.name for i in rebuilt], "merged": [i.name for i in merged], "fresh": fresh, "held": held}
     return JobResult(
-        status=Status.OK if rebuilt or merged else Status.DEFERRED if held else Status.SKIPPED,
+        status=Status.OK if rebuilt or merged or filled else Status.DEFERRED if held else Status.SKIPPED,
         summary=" ".join(said) or "There is no search index.",
         figures=names | {"rows": rows},
     )
+
+
+def _fill_in(visit: Visit) -> list[str]:
+    """Go on where a restore or a repair was cut off."""
+    names = [index.name for index in backfill.unfilled(visit.layout())]
+    if names and not visit.dry_run:
+        with gate.writing(visit, "rebuild"):
+            backfill.finish(visit)
+        visit.checked_indexes.clear()
+        diagnose(visit, quick=True)  # so that status knows at once
+    return names
 
 
 def to_rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
@@ -82,13 +95,19 @@ def _work(
             return {}, []
     with gate.writing(visit, "rebuild"):
         _require_agreement(visit, layout, rebuilt)
-        rows = rebuild(visit, layout, rebuilt) if rebuilt else {}
+        if rebuilt and "fts" in visit.jobs:
+            mending.renew(visit, layout, rebuilt)
+        elif rebuilt:
+            rebuild(visit, layout, rebuilt)
         sound = _merge(visit, merged) if merged else []
         if all(index in rebuilt + sound for index in layout.indexes if index.inline and index.derived):
             notes.settle_debt(visit.record)
+    rows = {}
     for index in (index for index in rebuilt + sound if index.derived):
         with visit.db.read() as reader, visit.db.long_read(reader, "reading the new index"):
             notes.note_rebuilt(visit.record, index, freshness.fingerprint(reader, index))
+            if index in rebuilt:
+                rows[index.name] = value(reader, f"SELECT count(*) FROM {index.rows}")
     return rows, [index for index in merged if index not in sound]
 
 

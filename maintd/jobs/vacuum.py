@@ -175,7 +175,7 @@ def _full(visit: Visit, layout: Layout, space: Space, *, beside_holder: bool) ->
     files.need_space(temporary, space.used_bytes * 1.1, "VACUUM's temporary file (SQLITE_TMPDIR moves it)")
     _pin_rowids(visit, layout)
     visit.control.step("vacuuming")
-    if not beside_holder and moment.is_open(db.path):
+    if not beside_holder and holders.is_open(db.path):
         raise DeferredError(f"The application opened {db.path} just as a full VACUUM was to begin.", _STOP_IT)
     # Only the first half of a VACUUM can be interrupted. One begun because nobody was there ends when somebody comes.
     limit_s = settings.max_stall_s / 2 if beside_holder else 0

@@ -47,25 +47,24 @@ def _pages_between(wal: int, old: Position, new: Position) -> set[int] | None:
     start = old.frames if same_round else 0
     if not (0 <= new.frames - start <= _MAX_FRAMES and (same_round or _is_next_round(old, new))):
         return None
-    seen = []
-    for number in range(start + 1, new.frames + 1):
-        frame = walindex.frame_header(wal, new, number)
-        if frame is None or frame.salts != new.salts:
-            return None
-        seen.append(frame)
+    if not _last_frame_stands(wal, old):
+        return None
+    seen = list(walindex.frame_headers(wal, new, start + 1, new.frames))
+    if len(seen) < new.frames - start or any(salts != new.salts for _, _, salts in seen):
+        return None
     if not same_round:
         rest = _rest_of_round(wal, old)
-        if rest is None or sum(frame.commits for frame in rest + seen) != (new.commits - old.commits) % 2**32:
+        if rest is None or sum(size > 0 for _, size, _ in rest + seen) != (new.commits - old.commits) % 2**32:
             return None
         seen += rest
     # The WAL is overwritten from its start. So if these two still stand, all that we have just read stood too.
-    if old.frames:
-        last = walindex.frame_header(wal, old, old.frames)
-        if last is None or (last.salts, last.checksum) != (old.salts, old.checksum):
-            return None
-    if os.pread(wal, len(new.salts), _SALTS_AT) != new.salts:
+    if not _last_frame_stands(wal, old) or os.pread(wal, len(new.salts), _SALTS_AT) != new.salts:
         return None
-    return {frame.page for frame in seen}
+    return {page for page, _, _ in seen}
+
+
+def _last_frame_stands(wal: int, at: Position) -> bool:
+    return not at.frames or walindex.seal_of(wal, at, at.frames) == (at.salts, at.checksum)
 
 
 def _is_next_round(old: Position, new: Position) -> bool:
@@ -79,11 +78,8 @@ def _rest_of_round(wal: int, old: Position) -> list[walindex.FrameHeader] | None
     commits, unless SQLite has recovered the WAL since. It also shows in a last frame that is not whole.
     """
     rest: list[walindex.FrameHeader] = []
-    for number in range(old.frames + 1, old.frames + _MAX_FRAMES):
-        frame = walindex.frame_header(wal, old, number)
-        if frame is None:
-            return rest if os.fstat(wal).st_size == old.offset(number) else None
-        if frame.salts != old.salts:
+    for frame in walindex.frame_headers(wal, old, old.frames + 1, old.frames + _MAX_FRAMES):
+        if frame[2] != old.salts:
             return rest
         rest.append(frame)
-    return None
+    return rest if os.fstat(wal).st_size == old.offset(old.frames + len(rest) + 1) else None

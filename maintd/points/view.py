@@ -103,11 +103,12 @@ def _pages(path: Path, size: int, position: Position | None, backfilled: int) ->
         # Once every frame is backfilled our lock no longer keeps the WAL from starting over, so those are never read.
         if position and backfilled < position.frames:
             wal = stack.enter_context(walindex.opened_wal(path))
+            frames = walindex.frame_headers(wal, position, backfilled + 1, position.frames)
             for number in range(backfilled + 1, position.frames + 1):
-                frame = walindex.frame_header(wal, position, number)
-                if frame is None or frame.salts != position.salts:
+                written, _, salts = next(frames, (0, 0, None))
+                if salts != position.salts:
                     raise damaged(path, f"frame {number} of its WAL is gone")
-                offsets[frame.page] = position.offset(number) + FRAME_HEADER_BYTES
+                offsets[written] = position.offset(number) + FRAME_HEADER_BYTES
 
         def page(number: int) -> bytes:
             if number in offsets:

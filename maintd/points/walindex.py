@@ -13,7 +13,8 @@ from maintd.sqlite.pages.logs import FRAME_HEADER_BYTES, WAL_HEADER_BYTES
 _HEADER = struct.Struct("=I4xIBxHI4xII8s8x")
 _VERSION = 3_007_000
 _BACKFILLED_AT = 2 * _HEADER.size
-_FRAME = struct.Struct(">II8sII")
+_SEAL = struct.Struct(">8x8sII")
+_READ_BYTES = 120_000
 
 
 class Position(NamedTuple):
@@ -31,11 +32,8 @@ class Position(NamedTuple):
         return WAL_HEADER_BYTES + (frame - 1) * (FRAME_HEADER_BYTES + self.page_size)
 
 
-class FrameHeader(NamedTuple):
-    page: int
-    commits: bool
-    salts: bytes
-    checksum: tuple[int, int]
+FrameHeader = tuple[int, int, bytes]
+"""The page, the database's size if the frame ends a commit and else 0, and the salts."""
 
 
 def position(database: Path) -> Position | None:
@@ -54,12 +52,25 @@ def backfilled(database: Path) -> int:
     return int(struct.unpack("=I", _read_shm(database, 4, _BACKFILLED_AT).ljust(4, b"\0"))[0])
 
 
-def frame_header(wal: int, at: Position, frame: int) -> FrameHeader | None:
+def frame_headers(wal: int, at: Position, first: int, last: int) -> Iterator[FrameHeader]:
+    """Of those frames that the file holds whole. One read of many costs far less than a read for each header."""
+    frame = struct.Struct(f">II8s8x{at.page_size}x")
+    step = max(_READ_BYTES // frame.size, 1)
+    for start in range(first, last + 1, step):
+        wanted = min(step, last + 1 - start) * frame.size
+        data = memoryview(os.pread(wal, wanted, at.offset(start)))
+        yield from frame.iter_unpack(data[: len(data) - len(data) % frame.size])
+        if len(data) < wanted:
+            return
+
+
+def seal_of(wal: int, at: Position, frame: int) -> tuple[bytes, tuple[int, int]] | None:
+    """A frame's salts and checksum."""
     data = os.pread(wal, FRAME_HEADER_BYTES, at.offset(frame))
     if len(data) < FRAME_HEADER_BYTES:
         return None
-    page, size, salts, first, second = _FRAME.unpack(data)
-    return FrameHeader(page, size > 0, salts, (first, second))
+    salts, first, second = _SEAL.unpack(data)
+    return salts, (first, second)
 
 
 @contextmanager

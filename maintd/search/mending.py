@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from maintd.apps.layout import Layout
+from maintd.search import backfill
 from maintd.search.rebuild import rebuild
+from maintd.sqlite import holders
 from maintd.sqlite.connection import quote
 from maintd.sqlite.fts import SearchIndex, Source
 from maintd.visit import Visit
@@ -28,11 +30,24 @@ def mend(visit: Visit, hurt: Collection[str]) -> None:
             indexes += [index for index in layout.indexes if index.reproducible and index not in indexes]
     online = [_emptied(index) if index.switched_off else index for index in indexes if index.module == "fts5"]
     if online:
-        rebuild(visit, layout, online, compact=not visit.private)
+        renew(visit, layout, online)
     for index in (index for index in indexes if index.module != "fts5"):
         # FTS3 and FTS4 have no online rebuild.
         with visit.db.slice() as writer, visit.db.stalling(writer, f"Rebuilding {index.name}", visit.db.max_stall_s):
             writer.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('rebuild')")
+
+
+def renew(visit: Visit, layout: Layout, indexes: list[SearchIndex]) -> None:
+    """A rebuild keeps the old index in use until the new one is whole, but it changes the schema.
+
+    That can get a holder's statement refused. So beside one the index is emptied and filled in place, if it can be.
+    """
+    is_all_there = not layout.lost and all(name in layout.stored for index in layout.indexes for name in index.shadows)
+    together = backfill.group(layout, indexes) if is_all_there and not visit.private else []
+    if together and holders.is_open(visit.target.path):
+        backfill.start_over(visit, layout, together)
+    else:
+        rebuild(visit, layout, indexes, compact=not visit.private)
 
 
 def _emptied(index: SearchIndex) -> SearchIndex:

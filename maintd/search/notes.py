@@ -6,7 +6,7 @@ from maintd.model import SearchSettings
 from maintd.sqlite import nul
 from maintd.sqlite.connection import Connection, rows
 from maintd.sqlite.faults import catching_damage
-from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.fts import UNFILLED, SearchIndex
 from maintd.state import Record
 
 
@@ -43,6 +43,7 @@ def learn_settings(record: Record, live: Connection, indexes: list[SearchIndex])
         settings[index.name] = record.search_settings.get(index.name, {})
         with catching_damage():
             stored = dict(rows(live, f"SELECT k, v FROM {index.shadow('config')} WHERE typeof(k) = 'text'"))
+            stored.pop(UNFILLED, None)
             if stored.pop("version", None):
                 settings[index.name] = {k: v for k, v in stored.items() if isinstance(v, int | float | str)}
     take_settings(record, {name: its for name, its in settings.items() if its})

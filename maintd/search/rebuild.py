@@ -31,8 +31,8 @@ ROUNDS = 40
 SMALLEST_ID = -(2**63)
 
 
-def rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex], *, compact: bool = True) -> dict[str, int]:
-    """Also puts back the lost definitions that belong to these indexes. Returns the rows in each."""
+def rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex], *, compact: bool = True) -> None:
+    """Also puts back the lost definitions that belong to these indexes."""
     leftovers.sweep(visit.db)
     with ExitStack() as stack:
         work = _Rebuild(visit, layout, indexes, stack)
@@ -43,9 +43,7 @@ def rebuild(visit: Visit, layout: Layout, indexes: list[SearchIndex], *, compact
         except BaseException:
             leftovers.drop_triggers(visit.db)
             raise
-        counts = {staging.index.name: len(staging.scratch.ids()) for staging in work.stagings}
     leftovers.sweep(visit.db)
-    return counts
 
 
 class _Rebuild:

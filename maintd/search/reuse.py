@@ -1,30 +1,30 @@
-"""Taking a search index over from the file that was salvaged, which is far faster than indexing again."""
+"""Taking a search index over from a file with much the same rows, which is far faster than indexing again."""
 
 from pathlib import Path
 
 from maintd.base import files
-from maintd.sqlite.connection import Connection, attached, column, quote, roll_back, value
+from maintd.sqlite.connection import Connection, among, attached, column, listed, roll_back, value
 from maintd.sqlite.edits import Editor
 from maintd.sqlite.faults import REFUSALS
-from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.fts import SearchIndex, Source
+from maintd.sqlite.schema import OURS
 from maintd.visit import Visit
 
 MOST_TO_MEND = 0.1
 """The share of rows. Beyond it, taking them out one by one costs about as much as starting afresh."""
+DONOR = "donor"
+_STALE = f"temp.{OURS}stale"
 
 
-def transplant(copy: Visit, index: SearchIndex, donor: Path) -> bool:
-    """Into the copy's empty shadow tables, which stay empty if it does not work."""
+def transplant(copy: Visit, index: SearchIndex, donor: Path, *, donor_is_sound: bool) -> bool:
+    """Into a private copy, which stays as it was if that does not work."""
     db = copy.db
     copy.control.step("indexing")
     files.need_space(db.path.parent, files.size_of(donor), "copying the search index")
     try:
-        with db.writer() as writer, attached(writer, donor, "donor", frozen=False), db.slice():
+        with db.writer() as writer, attached(writer, donor, DONOR, frozen=False), db.slice():
             with db.stalling(writer, "copying the index", None):
-                for shadow in map(quote, index.shadows):
-                    # Without a WHERE, SQLite would copy the cells as they lie, in whatever order damage left them.
-                    writer.execute(f"INSERT INTO main.{shadow} SELECT * FROM donor.{shadow} WHERE true")
-                fits = _mend(writer, index, copy.record.cuts_at_nul)
+                fits = take_over(writer, index, copy.record.cuts_at_nul, donor_is_sound=donor_is_sound)
             if not fits:
                 roll_back(writer)
     except REFUSALS:  # trouble around the file will show again when the index is built
@@ -32,19 +32,42 @@ def transplant(copy: Visit, index: SearchIndex, donor: Path) -> bool:
     return fits
 
 
-def _mend(writer: Connection, index: SearchIndex, cuts_at_nul: bool | None) -> bool:
-    """Follow the rows that were lost or came from elsewhere. Only an index with its own copy of the text can."""
+def take_over(writer: Connection, index: SearchIndex, cuts_at_nul: bool | None, *, donor_is_sound: bool) -> bool:
+    """From the attached donor, following the rows that differ. False, with nothing changed, if too many do."""
     if "docsize" not in index.parts and not index.inline:
         return False
-    own, source = f"main.{index.shadow('content' if index.inline else 'docsize')} AS own", f"{index.rows} AS source"
-    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *(index.values if index.inline else ())))
+    values = ", ".join(index.values)
+    theirs = _donors_rows(index)
+    # Where damage hides the donor's rows, an index without its own text can still be taken as it is.
+    compares_text = index.inline or donor_is_sound
+    known = theirs if compares_text else f"{DONOR}.{index.shadow('docsize')}"
+    same = " AND ".join(f"own.{name} IS source.{name}" for name in ("id", *(index.values if compares_text else ())))
+    own, source = f"{known} AS own", f"{index.rows} AS source"
     stale = column(writer, f"SELECT id FROM {own} WHERE NOT EXISTS (SELECT 1 FROM {source} WHERE {same})")
     absent = column(writer, f"SELECT id FROM {source} WHERE NOT EXISTS (SELECT 1 FROM {own} WHERE {same})")
-    if not (stale or absent):
-        return True
-    if not index.inline or len({*stale, *absent}) > MOST_TO_MEND * value(writer, f"SELECT count(*) FROM {own}"):
+    most = MOST_TO_MEND * value(writer, f"SELECT count(*) FROM {known}") if compares_text else 0
+    if len({*stale, *absent}) > most:
         return False
+    for part in set(index.parts) - {"config"}:
+        # Without a WHERE, SQLite would copy the cells as they lie, in whatever order damage left them.
+        shadow = index.shadow(part)
+        writer.execute(f"DELETE FROM main.{shadow}; INSERT INTO main.{shadow} SELECT * FROM {DONOR}.{shadow} WHERE 1")
+    config = index.shadow("config")
+    writer.execute(f"REPLACE INTO main.{config} SELECT * FROM {DONOR}.{config} WHERE k = 'version'")
     editor = Editor([index], cuts_at_nul)
-    editor.unindex(writer, index, stale)
-    editor.index(writer, index, absent)
+    if stale:
+        old = f"SELECT id, {values} FROM {theirs} WHERE id {among()}"
+        writer.execute(f"CREATE TABLE {_STALE} AS {old}", (listed(stale),))
+        editor.unindex(writer, index.with_source(Source(f"SELECT * FROM {_STALE}")), stale)
+        writer.execute(f"DROP TABLE {_STALE}")
+    if absent:
+        editor.index(writer, index, absent)
     return True
+
+
+def _donors_rows(index: SearchIndex) -> str:
+    """The text that the donor's index holds, for use after FROM."""
+    if index.inline:
+        return f"{DONOR}.{index.shadow('content')}"
+    listed_ids = f"SELECT 1 FROM {DONOR}.{index.shadow('docsize')} AS sized WHERE sized.id = text.id"
+    return f"(SELECT * FROM ({index.external(DONOR).select}) AS text WHERE EXISTS ({listed_ids}))"

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,8 @@ from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, is_virtual
 
 TOKEN_OPTIONS = ("tokenize", "prefix", "detail", "columnsize", "tokendata")
+UNFILLED = "maintd-unfilled"
+"""The key, among an FTS5 index's settings, of the highest id that we have yet to index."""
 SHADOWS = {
     "fts5": ("data", "idx", "content", "docsize", "config"),
     "fts4": ("content", "segments", "segdir", "docsize", "stat"),
@@ -55,6 +58,8 @@ class SearchIndex:
     """SQL that is true of the `source` rows which the application may have left out."""
     other_source: Source | None = None
     """What else it may rightly hold: if inline, another form of the text; otherwise, more rows."""
+    unfilled_to: int | None = None
+    """While we fill it beside the application: the highest id that it may still lack."""
 
     @property
     def name(self) -> str:
@@ -75,16 +80,9 @@ class SearchIndex:
     @property
     def can_tokenize(self) -> bool:
         """Whether our SQLite has the tokenizer. The application's may have loaded others."""
-        with closing(open_memory()) as memory:
-            try:
-                tokenize = literal(self.option("tokenize") or "unicode61")
-                if self.module == "fts5":
-                    memory.execute(f"CREATE VIRTUAL TABLE t USING fts5(c, tokenize={tokenize})")
-                else:
-                    memory.execute(f"CREATE VIRTUAL TABLE t USING fts4(c, tokenize={quote(self.tokenizer[0])})")
-            except SqliteError:
-                return False
-        return True
+        if self.module == "fts5":
+            return _can_create(f"fts5(c, tokenize={literal(self.option('tokenize') or 'unicode61')})")
+        return _can_create(f"fts4(c, tokenize={quote(self.tokenizer[0])})")
 
     @property
     def switched_off(self) -> bool:
@@ -168,17 +166,28 @@ class SearchIndex:
         """An inline FTS5 index's private copy of the text."""
         return Source(f"SELECT id, {', '.join(self.values)} FROM {self.shadow('content')}")
 
-    def external(self) -> Source:
+    def external(self, database: str | None = None) -> Source:
         """What the `content` option names, tracked through the insert trigger if there is a plain one."""
         key = self.option("content_rowid") or "rowid"
         values = ", ".join(f"{quote(name)} AS {alias}" for name, alias in zip(self.columns, self.values, strict=True))
-        select = f"SELECT {quote(key)} AS id, {values} FROM {quote(self.option('content') or '')}"
+        content = (f"{database}." if database else "") + quote(self.option("content") or "")
+        select = f"SELECT {quote(key)} AS id, {values} FROM {content}"
         feeders = self.insert_triggers
         return Source(select, feeders[0].table, key) if len(feeders) == 1 else Source(select)
 
     @property
     def insert_triggers(self) -> list[Definition]:
         return [trigger for trigger in self.triggers if sqltext.trigger_event(trigger.sql) == "INSERT"]
+
+
+@lru_cache(maxsize=64)
+def _can_create(module: str) -> bool:
+    with closing(open_memory()) as memory:
+        try:
+            memory.execute(f"CREATE VIRTUAL TABLE t USING {module}")
+        except SqliteError:
+            return False
+    return True
 
 
 def describe(schema: Schema) -> list[SearchIndex]:
@@ -216,6 +225,7 @@ class Feed:
     """Each column gets the table's column of the same name, unchanged."""
 
 
+@lru_cache(maxsize=64)
 def feed(index: SearchIndex, event: str = "INSERT") -> Feed | None:
     """Read `... [WHEN c] BEGIN INSERT INTO index (...) VALUES (...); ...` as the query that it amounts to.
 

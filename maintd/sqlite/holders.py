@@ -20,6 +20,11 @@ DELETED = proc.DELETED
 _UNSEEN = "a process that maintd cannot see"
 _OUR_NAME = "maintd-capture"
 _FORKED_WITHOUT_EXEC = 0x40
+WIDE_LOOK_S = 60.0
+
+_only_reads = False
+_last_wide_look: dict[Path, tuple[float, set[int]]] = {}
+"""When it was, and whom it found."""
 
 
 @dataclass
@@ -69,6 +74,8 @@ def names(holders: list[Holder]) -> str:
 
 def declare_ours() -> None:
     """For a process of maintd's that only reads, and is not to be taken for the application."""
+    global _only_reads
+    _only_reads = True
     with suppress(OSError):
         (PROC / "self" / "comm").write_text(_OUR_NAME)
 
@@ -76,6 +83,12 @@ def declare_ours() -> None:
 def find(path: Path) -> list[Holder]:
     """One look. Other users' processes show only while they hold a lock, and those outside our container not at all."""
     return [holder for holder in _everybody(path) if holder.name != _OUR_NAME]
+
+
+def is_open(path: Path) -> bool:
+    """Whether the application has it. In WAL mode the kernel also tells of holders that we cannot see."""
+    lock = locks.held_by_another(path, locks.SHARED_BYTE)
+    return bool(lock and not is_ours(lock.pid)) or bool(find(path))
 
 
 def is_ours(pid: int) -> bool:
@@ -93,7 +106,7 @@ def unsafe(path: Path) -> list[Holder]:
 
 
 def _dangerous(path: Path) -> list[Holder]:
-    everybody = _everybody(path)
+    everybody = _those_who_matter(path)
     found = [holder for holder in everybody if holder.name != _OUR_NAME]
     if path.is_file() and os.access(path, os.R_OK):
         unseen = Holder(0, "")
@@ -108,6 +121,24 @@ def _dangerous(path: Path) -> list[Holder]:
         unseen.elsewhere = not any(holder.danger for holder in found) and _has_another_wal(path, everybody)
         found.append(unseen)
     return [holder for holder in found if holder.danger]
+
+
+def _those_who_matter(path: Path) -> list[Holder]:
+    """A look at every process costs more than a capture, and captures come every few seconds.
+
+    Opening a database harms a holder by starting `-shm` afresh, which SQLite does only if nobody has it locked.
+    So while somebody has, a process that only reads looks at the known holders and at whoever has a lock, and at
+    everybody else once a minute.
+    """
+    looked_at, known = _last_wide_look.get(path, (float("-inf"), set()))
+    is_recent = time.monotonic() < looked_at + WIDE_LOOK_S
+    if is_recent and locks.held_by_another(sidecar(path, "-shm"), locks.OPEN_BYTE):
+        found = _everybody(path, known)
+    else:
+        looked_at, found = time.monotonic(), _everybody(path)
+    if _only_reads:
+        _last_wide_look[path] = looked_at, {holder.pid for holder in found}
+    return found
 
 
 def blame_for_writing(path: Path, found: list[Holder]) -> bool:
@@ -140,7 +171,8 @@ def require_one_wal(path: Path) -> None:
         raise AttentionError(f"{found[0]} {found[0].danger}. The work was ended.", "Run `maintd doctor`.")
 
 
-def _everybody(path: Path) -> list[Holder]:
+def _everybody(path: Path, among: set[int] | None = None) -> list[Holder]:
+    """`among` limits the look to those processes, and to those that have a lock on the database."""
     if not (PROC / "self" / "fd").is_dir():
         return _find_without_proc(path)
     all_locks = proc.parse_locks(proc.read("locks"))
@@ -148,11 +180,12 @@ def _everybody(path: Path) -> list[Holder]:
     for suffix in ("", *SIDECARS):
         with suppress(FileNotFoundError, NotADirectoryError):
             ours[suffix] = sidecar(path, suffix).stat()
-    holders = {
-        pid: holder
-        for pid in (int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit())
-        if pid != os.getpid() and (holder := _inspect(pid, path, ours, all_locks))
-    }
+    if among is None:
+        pids = {int(entry.name) for entry in os.scandir(PROC) if entry.name.isdigit()}
+    else:
+        inodes = {status.st_ino for status in ours.values()}
+        pids = among | {lock.pid for lock in all_locks if lock.inode in inodes and lock.pid > 0}
+    holders = {pid: holder for pid in sorted(pids - {os.getpid()}) if (holder := _inspect(pid, path, ours, all_locks))}
     for holder in holders.values():
         if holder.danger and _is_idle_fork(holder, holders):
             holder.lost_locks, holder.deleted, holder.sidecars = False, set(), {}

@@ -80,7 +80,8 @@ class HermesApp(App):
 
     def indexes(self, schema: Schema, connection: Connection | None = None) -> list[SearchIndex]:
         notes = search.notes(connection)
-        return [search.with_hold(index, notes) for index in super().indexes(schema, connection)]
+        indexes = [search.with_mark(index, connection) for index in super().indexes(schema, connection)]
+        return [search.with_hold(index, notes) for index in indexes]
 
     def _with_source(self, index: SearchIndex, schema: Schema) -> SearchIndex:
         return search.with_source(index) or super()._with_source(index, schema)
@@ -93,6 +94,19 @@ class HermesApp(App):
 
     def backfill_pending(self, connection: Connection) -> bool:
         return search.HIGH_WATER in search.notes(connection)
+
+    def can_backfill(self, index: SearchIndex) -> bool:
+        return search.can_backfill(index)
+
+    def unfilled_to(self, index: SearchIndex, connection: Connection) -> int | None:
+        return search.unfilled_to(index, connection)
+
+    def begin_backfill(self, connection: Connection, lowest: int, highest: int) -> None:
+        marks = [(search.HIGH_WATER, str(highest)), (search.PROGRESS, str(min(lowest - 1, 0)))]
+        connection.executemany("REPLACE INTO state_meta (key, value) VALUES (?, ?)", marks)
+
+    def lower_backfill(self, connection: Connection, highest: int) -> None:
+        connection.execute("UPDATE state_meta SET value = ? WHERE key = ?", (str(highest), search.HIGH_WATER))
 
     def end_backfill(self, connection: Connection) -> None:
         # Left in place, these would make the triggers skip rows that are now indexed.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from maintd.model import Definition
 from maintd.sqlite import fts, sqltext
-from maintd.sqlite.connection import Connection, column, quote
+from maintd.sqlite.connection import Connection, column, quote, value
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema, name_list
@@ -63,12 +63,36 @@ def _other_forms(index: SearchIndex, inserted: fts.Source) -> fts.Source | None:
     return fts.Source(" UNION ALL ".join(forms)) if forms else None
 
 
+def can_backfill(index: SearchIndex) -> bool:
+    """Deleting a row that an inline index lacks does nothing. It spoils any other, unless the marks are heeded."""
+    if index.name not in INDEXES or "docsize" not in index.parts:
+        return False
+    return index.inline or all(HIGH_WATER in trigger.sql and PROGRESS in trigger.sql for trigger in index.triggers)
+
+
+def unfilled_to(index: SearchIndex, connection: Connection) -> int | None:
+    """Our marks and Hermes's move together. Where they differ, Hermes has begun a backfill of its own."""
+    ours = value(connection, f"SELECT v FROM {index.shadow('config')} WHERE k = ?", fts.UNFILLED)
+    if not isinstance(ours, int):
+        return None
+    theirs = value(connection, "SELECT CAST(value AS INTEGER) FROM state_meta WHERE key = ?", HIGH_WATER)
+    return ours if theirs in (None, ours) else None
+
+
+def with_mark(index: SearchIndex, connection: Connection | None) -> SearchIndex:
+    if connection and index.derived:
+        with catching_damage():
+            if (highest := unfilled_to(index, connection)) is not None:
+                return replace(index, unfilled_to=highest, may_lack=f"source.id <= {highest} OR ({index.may_lack})")
+    return index
+
+
 def with_hold(index: SearchIndex, keys: set[str]) -> SearchIndex:
     if index.off_limits:
         return index
     if is_stale(index.name, keys):
         return replace(index, left_alone="Hermes has marked it stale and will rebuild it itself", off_limits=True)
-    if HIGH_WATER in keys:
+    if HIGH_WATER in keys and index.unfilled_to is None:
         return replace(index, left_alone="Hermes is still backfilling it")
     if "fts_tool_full_content_high_water" in keys and index.option("content") == "messages":
         feed = fts.feed(index)

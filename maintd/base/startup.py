@@ -1,0 +1,24 @@
+"""Starting quickly and staying small. Most of a short command's time, and of the daemon's memory, is imports."""
+
+import gc
+import importlib
+import sys
+
+_OPTIONAL = ("rich", "ssl")
+"""structlog and asyncio load these if they can, for coloured tracebacks and for TLS. maintd uses neither."""
+
+
+def load(module: str) -> None:
+    """Import one of the program's entry points."""
+    hidden = [name for name in _OPTIONAL if name not in sys.modules]
+    gc.disable()  # imports make many objects and no garbage
+    try:
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+        try:
+            importlib.import_module("structlog")
+        finally:
+            for name in hidden:
+                del sys.modules[name]
+        importlib.import_module(module)
+    finally:
+        gc.enable()
