@@ -14,7 +14,7 @@ from maintd.health import preflight
 from maintd.sqlite.connection import Connection, attached, open_scratch, quote, rows, value
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.relations import CHANGE, differences
-from maintd.sqlite.schema import Schema, Shape, name_list
+from maintd.sqlite.schema import Schema, Shape
 from maintd.visit import Visit
 
 
@@ -65,28 +65,38 @@ def changes_in(connection: Connection, table: str, before: str, after: str) -> C
 
 class ChangedKeys(NamedTuple):
     query: str
-    """It yields "added", "changed" or "removed", and then the row's key as `as_text` gives it."""
-    key: list[str]
+    """It yields "added", "changed" or "removed", and then the row's `identity`."""
+    identity: str
+    """SQL for a text that tells the row called `side` from the others of its table."""
 
 
 def changed_keys(connection: Connection, table: str, before: str, after: str) -> ChangedKeys | None:
     """None where the rows of the two sides cannot be paired, so that all count as removed or added."""
     then, shape = Shape.of(connection, table, before), Shape.of(connection, table, after)
+    rowid = shape.rowid if shape.hidden_rowid and then.rowid == shape.rowid else None
     if shape.primary_key:  # a VACUUM of the application's may have moved the rowids
         shape = replace(shape, rowid=None)
     if not (then.columns and shape.columns and shape.key and set(shape.key) <= {*then.columns, then.rowid}):
         return None
     shape = replace(shape, columns=[name for name in shape.columns if name in then.columns] or shape.key)
-    if not all(_has_binary_key(connection, table, database) for database in (before, after)):
-        return ChangedKeys(_differences_by_sorting(table, shape, before, after), shape.key)
+    identity = _as_text(shape.key)
+    can_look_up = all(_has_binary_key(connection, table, database) for database in (before, after))
+    if rowid and shape.primary_key:  # many rows may have NULL in their key
+        is_null = " OR ".join(f"side.{quote(name)} IS NULL" for name in shape.key)
+        identity += f" || iif({is_null}, side.{rowid}, '')"
+        can_look_up = can_look_up and not any(
+            value(connection, f"SELECT 1 FROM {database}.{quote(table)} AS side WHERE {is_null} LIMIT 1")
+            for database in (before, after)
+        )
+    if not can_look_up:
+        return ChangedKeys(_differences_by_sorting(table, shape, identity, before, after), identity)
     changes = differences(table, shape, before, after)
-    return ChangedKeys(f"SELECT {CHANGE}, {as_text(shape.key)} FROM ({changes})", shape.key)
+    return ChangedKeys(f"SELECT {CHANGE}, {_as_text(shape.key)} FROM ({changes}) AS side", identity)
 
 
-def as_text(columns: list[str], alias: str = "") -> str:
-    """SQL for one text that is the same only where all these columns have the same types and bytes."""
-    names = [name_list([name], alias) for name in columns]
-    return " || ' ' || ".join(f"typeof({name}) || hex({name})" for name in names)
+def _as_text(columns: list[str]) -> str:
+    """The same text only where all these columns have the same types and bytes."""
+    return " || ' ' || ".join(f"typeof(side.{name}) || hex(side.{name})" for name in map(quote, columns))
 
 
 def _has_binary_key(connection: Connection, table: str, database: str) -> bool:
@@ -96,10 +106,10 @@ def _has_binary_key(connection: Connection, table: str, database: str) -> bool:
     return all(row[4].upper() == "BINARY" for row in columns if row[5])
 
 
-def _differences_by_sorting(table: str, shape: Shape, before: str, after: str) -> str:
+def _differences_by_sorting(table: str, shape: Shape, identity: str, before: str, after: str) -> str:
     sides = " UNION ALL ".join(
-        f"SELECT '{change}' AS side, {as_text(shape.key)} AS id, {as_text(shape.columns)} AS body "
-        f"FROM {database}.{quote(table)}"
+        f"SELECT '{change}' AS side, {identity} AS id, {_as_text(shape.columns)} AS body "
+        f"FROM {database}.{quote(table)} AS side"
         for change, database in (("removed", before), ("added", after))
     )
     change = f"iif(min(side) = max(side), side, 'changed') AS {CHANGE}"

@@ -15,7 +15,7 @@ from maintd.base.clock import now
 from maintd.errors import UsageError
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
-from maintd.past.counts import as_text, changed_keys, changes_in
+from maintd.past.counts import changed_keys, changes_in
 from maintd.past.spool import Spool
 from maintd.past.stored_rows import Row, json_value, key_of, shown_columns, what_there_is
 from maintd.past.timeline import repository
@@ -165,7 +165,7 @@ def _rows(both: Connection, table: str) -> Generator[dict[str, Any], None, None]
     if changes := changed_keys(both, table, "main", LATER):
         both.execute(f"DROP TABLE IF EXISTS {_CHANGED}; DROP TABLE IF EXISTS {_OLD}")
         both.execute(f"CREATE TABLE {_CHANGED} (change, id); INSERT INTO {_CHANGED} {changes.query}")
-        id = as_text(changes.key, "side")
+        id = changes.identity
         changed, removed, added = (
             f"{id} IN (SELECT id FROM {_CHANGED} WHERE change = '{change}')"
             for change in ("changed", "removed", "added")

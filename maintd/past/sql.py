@@ -18,7 +18,7 @@ from maintd.past.timeline import Copy, repository
 from maintd.points import on_demand
 from maintd.search import notes
 from maintd.search.complete import complete
-from maintd.sqlite import faults
+from maintd.sqlite import faults, fts
 from maintd.sqlite.connection import Connection, open_frozen, open_scratch, transaction
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.query import Query
@@ -105,7 +105,7 @@ class _Asking:
                     return None
                 if not (source.point and missed):
                     if failure:
-                        raise self._explain(failure, connection, source.schema)
+                        raise self._explain(failure, connection, source.schema, query.tables)
                     return query.columns, rows
             source.point.fill_missed()
 
@@ -115,7 +115,7 @@ class _Asking:
             if self._copy.point and not self._needed:
                 point = stack.enter_context(on_demand.opened(self._copy.point, self._plain.parent, self._visit.control))
                 schema = Schema(point.facts.schema)
-                left_out = [index for index in _indexes(schema) if index.name in point.facts.left_out]
+                left_out = [index for index in fts.describe(schema) if index.name in point.facts.left_out]
                 yield _Source(schema, left_out, point=point)
             else:
                 yield self._unpacked()
@@ -127,7 +127,8 @@ class _Asking:
             stored = Schema.read(copy)
         if self._copy.kind == "archive":
             return _Source(stored, [], file=self._plain)
-        left_out = [index for index in _indexes(opened.schema) if index.derived and index.name not in stored]
+        indexes = apps.detect(opened.schema).indexes(opened.schema)
+        left_out = [index for index in indexes if index.derived and index.name not in stored]
         unfilled = [index for index in left_out if index.name not in self._needed]
         with closing(open_scratch(self._plain)) as copy, transaction(copy):
             for index in unfilled:  # a point keeps its settings, and `complete` would take those for what is left of it
@@ -146,7 +147,7 @@ class _Asking:
 
     def _refuse_partial_index(self, connection: Connection, schema: Schema, tables: set[str]) -> None:
         """The copy holds such an index as the application had it."""
-        if not any(index.name.lower() in tables for index in _indexes(schema)):
+        if not any(index.name.lower() in tables for index in fts.describe(schema)):
             return
         layout = Layout(connection, [])
         for index in layout.indexes:
@@ -157,11 +158,14 @@ class _Asking:
                     "Search the table itself with LIKE, or choose another time.",
                 )
 
-    def _explain(self, error: faults.SqliteError, connection: Connection, schema: Schema) -> Exception:
+    def _explain(self, error: faults.SqliteError, connection: Connection, schema: Schema, read: set[str]) -> Exception:
         fault = faults.classify(error)
         said = str(error)[:300]
         if fault is faults.Fault.DAMAGE:
             return BadCopyError(f"The database in {self._copy.title} is damaged: {faults.describe(error)}.")
+        for index in fts.describe(schema):
+            if index.option("uncompress") and index.name.lower() in read and said == "SQL logic error":
+                fault, said = faults.Fault.UNSUPPORTED, f"{index.name} needs the function {index.option('uncompress')}"
         if fault is faults.Fault.UNSUPPORTED:
             return UsageError(
                 f"The query cannot be answered: {said}.",
@@ -169,7 +173,7 @@ class _Asking:
             )
         if fault not in (faults.Fault.STATEMENT, faults.Fault.CONSTRAINT):
             return faults.explain(error, self._plain.parent)
-        shadows = {shadow for index in _indexes(schema) for shadow in index.shadows}
+        shadows = {shadow for index in fts.describe(schema) for shadow in index.shadows}
         tables = [d.name for d in schema.definitions if d.type in ("table", "view") and d.name not in shadows]
         cause = f"The query fails on {self._copy.title}: {said}."
         if said.startswith("no such table: "):
@@ -181,10 +185,6 @@ class _Asking:
             wrong = said.removeprefix("no such column: ").rpartition(".")[2]
             return UsageError(cause, what_there_is(wrong, f"columns of {', '.join(named)}", columns))
         return UsageError(cause, "Correct the query: it is SQLite's SQL.")
-
-
-def _indexes(schema: Schema) -> list[SearchIndex]:
-    return apps.detect(schema).indexes(schema)
 
 
 def _tables_of(index: SearchIndex) -> list[str]:
