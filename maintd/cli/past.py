@@ -86,6 +86,7 @@ def _log_document(found: _Log) -> dict[str, Any]:
         "first": times[0] if times else None,
         "last": times[-1] if times else None,
         "backups_not_read": found.timeline.backups_not_read,
+        "only_offsite": found.timeline.only_offsite,
         "unreadable": found.timeline.unreadable,
     }
     if found.versions is not None:
@@ -107,6 +108,8 @@ def _log_lines(found: _Log, *, folded: bool) -> Iterator[str]:
         yield f"  Nothing changed in what is kept, {timeline.span()}."
     if timeline.backups_not_read:
         yield f"  Left unread to save time: {units.count(timeline.backups_not_read, 'backup')}. --backups reads all."
+    if timeline.only_offsite:
+        yield "  Not read: what only the remote has. `sql` and `diff` reach that too."
     for cause in timeline.unreadable:
         yield long_output.Marked(f"  Not read: {cause}")
 

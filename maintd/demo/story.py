@@ -16,7 +16,6 @@ from maintd.control import Control
 from maintd.demo import sample
 from maintd.demo.writer import PATIENCE_MS, Report, writing
 from maintd.errors import Exit
-from maintd.jobs import capture
 from maintd.model import Run
 from maintd.restore.undelete import undelete
 from maintd.sqlite.connection import open_reader, open_writer, rows, transaction, value
@@ -36,7 +35,7 @@ class Outcome(Struct):
 def play(control: Control, tell: Callable[[News], None]) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="maintd-demo-") as folder:
         path = Path(folder).resolve() / "state.db"
-        target = Target(path=path, name="sample", state_home=path.parent / "state")
+        target = Target(path=path, name="sample", state_home=path.parent / "state", data_home=path.parent / "copies")
         messages = sample.SESSIONS * sample.MESSAGES_EACH
         tell(f"1. A sample store: {sample.SESSIONS:,} sessions and {messages:,} messages over {sample.DAYS} days.")
         control.step("building the sample")
@@ -76,7 +75,7 @@ def play(control: Control, tell: Callable[[News], None]) -> Outcome:
 def _delete_and_undelete(target: Target, control: Control, tell: Callable[[News], None]) -> tuple[list[Run], bool]:
     tell("5. The daemon stores a point every five seconds. Here is one:")
     with writing(target.path) as reports:
-        tell(point := runner.beside(target, control, "capture", capture.run))
+        tell(point := runner.run(target, control, "capture"))
         since = now().isoformat()
         with closing(open_writer(target.path)) as db:
             db.set_busy_timeout(PATIENCE_MS)

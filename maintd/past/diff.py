@@ -18,7 +18,6 @@ from maintd.health.diagnose import refuse_on
 from maintd.past.counts import changed_keys, changes_in
 from maintd.past.spool import Spool
 from maintd.past.stored_rows import Row, json_value, key_of, shown_columns, what_there_is
-from maintd.past.timeline import repository
 from maintd.sqlite.connection import Connection, attached, open_frozen, quote, transaction, value
 from maintd.sqlite.schema import OURS, Schema, Shape, name_list
 from maintd.visit import Visit
@@ -66,8 +65,8 @@ def between(
     """Each is a time or a copy, as a person typed it. Without `second`, the live database. `only` names tables."""
     if second is None:
         refuse_on(preflight.look(visit))
-    before = repository(visit).pick(first, visit.scratch("before.db"))
-    after = None if second is None else repository(visit).pick(second, visit.scratch("after.db"))
+    before = visit.repository.pick(first, visit.scratch("before.db"))
+    after = None if second is None else visit.repository.pick(second, visit.scratch("after.db"))
     visit.control.step("comparing")
     with ExitStack() as stack:
         both = stack.enter_context(closing(open_frozen(before.plain)))
@@ -78,8 +77,8 @@ def between(
         difference = Difference(
             database=visit.target.name,
             path=str(visit.target.path),
-            before=_Side(before.title, before.created_at),
-            after=_Side(after.title, after.created_at) if after else _Side("the database now", now()),
+            before=_Side(before.title, before.taken_at),
+            after=_Side(after.title, after.taken_at) if after else _Side("the database now", now()),
             tables=tables(both, old, new, only),
             definitions=definitions(old, new),
             sessions=None if only else sessions(both, old, new),

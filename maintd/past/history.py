@@ -16,10 +16,11 @@ from maintd.errors import NotHeldError, UsageError
 from maintd.model import Definition
 from maintd.past import diff
 from maintd.past.stored_rows import Row, StoredTable, ignores_case, key_of, shown_columns, stored_table, what_there_is
-from maintd.past.timeline import Copy, Timeline, repository
+from maintd.past.timeline import Timeline
 from maintd.points.chain import TOKEN_BYTES
 from maintd.points.frames import ROWID, Edit
 from maintd.points.steps import Fold, Step
+from maintd.repository.copy import Copy
 from maintd.rows.contents import records
 from maintd.sqlite.connection import Connection, open_frozen, quote
 from maintd.sqlite.schema import Schema, Shape
@@ -175,7 +176,7 @@ class _Reader:
             self._see(step.time, id, self._in_points.get(id))
 
     def backup(self, copy: Copy) -> None:
-        opened = repository(self._visit).open(copy, self._visit.scratch("state.db"))
+        opened = self._visit.repository.open(copy, self._visit.scratch("state.db"))
         found = {}
         with closing(open_frozen(opened.plain)) as connection:
             connection.set_progress_handler(self._visit.control.stop.is_set, 10_000)
@@ -253,8 +254,9 @@ def _select(connection: Connection, table: str, wanted: _Wanted) -> Iterator[Row
             continue
         # Never the application's collation, which we lack.
         collation = "NOCASE" if name in shape.columns and ignores_case(connection, table, name) else "BINARY"
-        terms.append(f"{quote(name)} COLLATE {collation} IN ({', '.join('?' * len(meanings))})")
-        arguments += meanings
+        test = f"{quote(name)} COLLATE {collation} IN ({', '.join('?' * len(meanings))})"
+        terms += [test, f"+{test}"]  # the first can use an index, and the second does not take the text 7 for 007
+        arguments += meanings * 2
     if terms:
         for row in records(connection, table, f"WHERE {' AND '.join(terms)}", *arguments):
             yield {name: row[name] for name in shown_columns(shape)}

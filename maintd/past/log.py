@@ -20,12 +20,13 @@ from maintd.model import Status
 from maintd.past import diff
 from maintd.past.diff import TableChanges
 from maintd.past.stored_rows import StoredTable, stored_table
-from maintd.past.timeline import Copy, Timeline, repository
+from maintd.past.timeline import Timeline
 from maintd.points import Point, materialise
 from maintd.points.chain import TOKEN_BYTES
 from maintd.points.frames import ROWID, Edit
 from maintd.points.steps import Fold, Step
 from maintd.report import history
+from maintd.repository.copy import Copy
 from maintd.sqlite import raw
 from maintd.sqlite.connection import attached, open_frozen, quote, value
 from maintd.sqlite.schema import Schema
@@ -204,7 +205,7 @@ class _Reader:
             if isinstance(state.source, Point):
                 materialise(state.source, plain, self._visit.control)
             else:
-                state.schema = repository(self._visit).open(state.source, plain).schema
+                state.schema = self._visit.repository.open(state.source, plain).schema
             state.plain = plain
         assert state.schema
         return state.plain, state.schema

@@ -14,8 +14,8 @@ from maintd.apps.layout import Layout
 from maintd.errors import BadCopyError, UsageError
 from maintd.past.spool import Spool
 from maintd.past.stored_rows import what_there_is
-from maintd.past.timeline import Copy, repository
 from maintd.points import on_demand
+from maintd.repository.copy import Copy
 from maintd.search import notes
 from maintd.search.complete import complete
 from maintd.sqlite import faults, fts
@@ -40,17 +40,17 @@ class Answer:
 
 def ask(visit: Visit, at: str, sql: str) -> Answer:
     """`at` is a time, a name or a file, as a person typed it."""
-    passed_over = []
-    for copy in repository(visit).choose(at):
-        if copy.point and copy.point.passed_over:
-            passed_over.append(copy.point.passed_over)
+    repository = visit.repository
+    for copy in repository.choose(at):
+        asking = _Asking(visit, copy, sql)
         try:
-            columns, rows = _Asking(visit, copy, sql).answer()
+            columns, rows = asking.answer()
         except BadCopyError as error:
-            passed_over.append(error.cause)
+            repository.unreadable[copy.name] = error.cause
         else:
-            return Answer(copy.title, copy.taken_at, columns, rows, passed_over)
-    raise BadCopyError(f"No copy for {at!r} can be read. {' '.join(passed_over)}", "Run `maintd backups verify`.")
+            return Answer(asking.copy.title, asking.copy.taken_at, columns, rows, list(repository.unreadable.values()))
+    causes = " ".join(list(repository.unreadable.values())[-3:])
+    raise BadCopyError(causes, "`maintd backups list` shows what can be read.")
 
 
 @dataclass
@@ -71,7 +71,7 @@ class _Source:
 class _Asking:
     def __init__(self, visit: Visit, copy: Copy, sql: str) -> None:
         self._visit = visit
-        self._copy = copy
+        self.copy = copy
         self._sql = sql
         self._plain = visit.scratch("queried.db")
         self._needed: set[str] = set()
@@ -112,8 +112,8 @@ class _Asking:
     @contextmanager
     def _opened(self) -> Iterator[_Source]:
         with ExitStack() as stack:
-            if self._copy.point and not self._needed:
-                point = stack.enter_context(on_demand.opened(self._copy.point, self._plain.parent, self._visit.control))
+            if self.copy.point and not self._needed:
+                point = stack.enter_context(on_demand.opened(self.copy.point, self._plain.parent, self._visit.control))
                 schema = Schema(point.facts.schema)
                 left_out = [index for index in fts.describe(schema) if index.name in point.facts.left_out]
                 yield _Source(schema, left_out, point=point)
@@ -122,10 +122,11 @@ class _Asking:
 
     def _unpacked(self) -> _Source:
         """With the search indexes that are needed, built as a restore builds them. The others are empty."""
-        opened = repository(self._visit).open(self._copy, self._plain)
+        opened = self._visit.repository.open(self.copy, self._plain)
+        self.copy = opened.copy
         with closing(open_frozen(self._plain)) as copy:
             stored = Schema.read(copy)
-        if self._copy.kind == "archive":
+        if opened.is_archive:
             return _Source(stored, [], file=self._plain)
         indexes = apps.detect(opened.schema).indexes(opened.schema)
         left_out = [index for index in indexes if index.derived and index.name not in stored]
@@ -154,7 +155,7 @@ class _Asking:
             is_partial = index.switched_off or (index.left_alone and layout.app.backfill_pending(connection))
             if is_partial and index.name.lower() in tables:
                 raise UsageError(
-                    f"In {self._copy.title}, the search index {index.name} is incomplete: {index.left_alone}.",
+                    f"In {self.copy.title}, the search index {index.name} is incomplete: {index.left_alone}.",
                     "Search the table itself with LIKE, or choose another time.",
                 )
 
@@ -162,7 +163,7 @@ class _Asking:
         fault = faults.classify(error)
         said = str(error)[:300]
         if fault is faults.Fault.DAMAGE:
-            return BadCopyError(f"The database in {self._copy.title} is damaged: {faults.describe(error)}.")
+            return BadCopyError(f"The database in {self.copy.title} is damaged: {faults.describe(error)}.")
         for index in fts.describe(schema):
             if index.option("uncompress") and index.name.lower() in read and said == "SQL logic error":
                 fault, said = faults.Fault.UNSUPPORTED, f"{index.name} needs the function {index.option('uncompress')}"
@@ -175,7 +176,7 @@ class _Asking:
             return faults.explain(error, self._plain.parent)
         shadows = {shadow for index in fts.describe(schema) for shadow in index.shadows}
         tables = [d.name for d in schema.definitions if d.type in ("table", "view") and d.name not in shadows]
-        cause = f"The query fails on {self._copy.title}: {said}."
+        cause = f"The query fails on {self.copy.title}: {said}."
         if said.startswith("no such table: "):
             return UsageError(cause, what_there_is(said.removeprefix("no such table: "), "tables", tables))
         words = self._sql.lower()

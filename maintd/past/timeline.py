@@ -1,70 +1,22 @@
 """The states of a database that are kept, oldest first: its points, and the backups that add to them."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.config import moments
 from maintd.errors import BadCopyError, NotHeldError, UsageError
-from maintd.points import Chain, Point
+from maintd.points import Chain
 from maintd.points.frames import Edit
 from maintd.points.steps import Fold, Step
-from maintd.repository import catalog, sources
-from maintd.repository import timeline as old
+from maintd.repository.copy import Copy
 from maintd.visit import Visit
 
 _QUICK_BYTES = 20_000_000
 """Backups that unpack to no more than this together are read without being asked for."""
-
-
-@dataclass
-class Copy:
-    inner: Any
-    kind: str
-    title: str
-    taken_at: datetime
-    point: Point | None
-    manifest: Any = None
-    good: bool = True
-
-
-class repository:
-    def __init__(self, visit: Visit) -> None:
-        self.visit = visit
-
-    def _wrap(self, copy: Any) -> Copy:
-        point = copy if isinstance(copy, Point) else None
-        return Copy(
-            copy, "backup", sources.name_of(copy), sources.taken_at(copy), point, getattr(copy, "manifest", None)
-        )
-
-    def choose(self, text: str) -> Iterator[Copy]:
-        file = Path(text).expanduser().absolute()
-        if not (file.is_file() or text.endswith(catalog.SUFFIX) or "/" in text):
-            yield self._wrap(sources.point_at(self.visit, moments.parse(text, now())))
-            return
-        named = sources.find(self.visit, "backup", file if file.is_file() else Path(text))
-        if ("/" in text and not file.is_file()) or (copy := next(named, None)) is None:
-            raise UsageError(f"There is no backup {text}.", "`maintd backups list` shows them.")
-        yield self._wrap(copy)
-
-    def open(self, copy: Copy, plain: Path) -> sources.Origin:
-        return sources.open_copy(self.visit, copy.inner, plain)
-
-    def pick(self, text: str, plain: Path) -> sources.Origin:
-        return self.open(next(self.choose(text)), plain)
-
-    def copies(self, kind: str) -> list[Copy]:
-        return [self._wrap(copy) for copy in catalog.backups(self.visit.target) if copy.good]
-
-    def chains(self) -> Iterator[Chain]:
-        return reversed(old.log_of(self.visit.target).chains())
 
 
 class Reader(Protocol):
@@ -88,20 +40,27 @@ class Timeline:
         self.times: list[datetime] = []
         """Of the states that have been read."""
         self.unreadable: list[str] = []
-        self._chains = _from(self.since, [(chain.based_by, chain) for chain in repository(visit).chains()])
-        backups = [copy for copy in repository(visit).copies("backup") if copy.good]
+        repository = visit.repository
+        self._chains = _from(self.since, [(chain.based_by, chain) for chain in repository.chains()])
+        backups = _from(self.since, [(copy.taken_at, copy) for copy in repository.copies("backup") if copy.good])
+        self.only_offsite = sum(copy.path is None for copy in repository.known("backup", "points"))
+        """How many backups and chains only the remote has. They are not read."""
         if not (self._chains or backups):
             raise NotHeldError(
-                f"No past of {visit.target.path} is kept yet.",
+                f"This machine keeps no past of {visit.target.path}.",
                 "`maintd run-now capture` stores a point, and the daemon stores one every few seconds.",
             )
-        backups = _from(self.since, [(copy.taken_at, copy) for copy in backups])
-        if self.since and self._chains and self._chains[0].based_by <= self.since and backups:
-            last_point = _last_point(self._chains[-1])
-            if backups[0].taken_at <= self.since and last_point and backups[0].taken_at <= last_point:
-                del backups[0]
+        self._last_point = _last_point(self._chains[-1]) if self._chains else None
+        if backups and self._points_stand_in_for(backups[0]):
+            del backups[0]
         self._backups = backups if every_backup else self._worth_reading(backups)
         self.backups_not_read = len(backups) - len(self._backups)
+
+    def _points_stand_in_for(self, backup: Copy) -> bool:
+        """Whether it was taken before `since`, and the points too show how things stood then."""
+        if not (self.since and self._last_point):
+            return False
+        return self._chains[0].based_by <= self.since and backup.taken_at <= min(self.since, self._last_point)
 
     def _worth_reading(self, backups: list[Copy]) -> list[Copy]:
         """A large backup takes seconds, and one between two points shows little that they do not."""
@@ -110,7 +69,7 @@ class Timeline:
         each_costs = max(chain.size_bytes for chain in self._chains)  # it is compared with the points beside it
         if sum(each_costs + (copy.manifest.plain_bytes if copy.manifest else 0) for copy in backups) <= _QUICK_BYTES:
             return backups
-        first, last = self._chains[0].started_at, _last_point(self._chains[-1])
+        first, last = _first_point(self._chains[0]), self._last_point
         return [copy for copy in backups if not last or copy.taken_at > last or (self.since and copy.taken_at < first)]
 
     def show(self, reader: Reader) -> None:
@@ -153,7 +112,7 @@ def _moment(visit: Visit, text: str) -> datetime:
     try:
         return moments.parse(text, now()) or now()
     except UsageError:
-        for copy in repository(visit).choose(text):
+        for copy in visit.repository.choose(text):
             return copy.taken_at
         raise
 
@@ -166,6 +125,13 @@ def _from(since: datetime | None, newest_first: list[tuple[datetime, Any]]) -> l
         if since and began_at <= since:
             break
     return kept[::-1]
+
+
+def _first_point(chain: Chain) -> datetime:
+    with suppress(BadCopyError):
+        for point in chain.points():
+            return point.time
+    return chain.started_at
 
 
 def _last_point(chain: Chain) -> datetime | None:

@@ -7,6 +7,7 @@ import structlog
 from maintd import cli
 from maintd.base import umask
 from maintd.base.clock import now
+from maintd.cli import output
 from maintd.daemon import signals
 from tests.support.app import script
 from tests.support.cli import CRASH_SIGNS, Outcome
@@ -38,6 +39,7 @@ class Database:
         with (
             mock.patch.object(sys, "argv", ["maintd", *map(str, args), "--db", str(self.path)]),
             mock.patch.object(signals, "stop_or_exit"),
+            mock.patch.object(output, "_printed_document", False),
             mock.patch.object(umask, "restrict"),
             pytest.raises(SystemExit) as ended,
         ):

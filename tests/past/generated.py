@@ -53,7 +53,7 @@ def check(seed):
     ):
         folder = Path(name).resolve()
         app = generate(folder / "app.db", rng)
-        target = Target(folder / "app.db", "app", folder / "state")
+        target = Target(path=folder / "app.db", name="app", state_home=folder / "state", data_home=folder / "data")
         times = [points.capture(target)]
         for round in (1, 2):
             app.work(target.path, round)
@@ -61,9 +61,7 @@ def check(seed):
         at = rng.choice(times)
         if rng.random() < 0.2:
             at = managed.run(target, "backup")["backup"].figures["file"]
-            managed.attend(target, partial(points.store.restore, backup=Path(at), to=folder / "restored.db", yes=True))
-        else:
-            points.restore(target, at=at, to=folder / "restored.db")
+        points.restore(target, at=at, to=folder / "restored.db")
         # The application's own NOCASE and lower() are nothing that a copy could tell of.
         app = replace(app, overrides_builtins=False)
         with app.connect(folder / "restored.db") as restored:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 
 from maintd.past import log, timeline
 from maintd.points import append
@@ -30,10 +31,13 @@ def test_routine_is_folded_the_unusual_is_marked_and_every_time_pastes_back(note
     assert [change["unusual"] for change in changes if change["unusual"]] == [["mass edit: 54 of 54 rows of notes"]]
 
     shown = notes.run("log").out
-    assert "4 routine changes; notes: 4 added, 4 changed" in shown and "routine" not in notes.run("log", "--all").out
+    assert (
+        "4 routine changes; notes: 4 added, 4 changed" in shown
+        and "routine changes" not in notes.run("log", "--all").out
+    )
     blank = "SELECT count(*) FROM notes WHERE body = ''"
     for times in (re.findall(TIME, re.search(r"(?m)^!.*", shown)[0]), [changes[4]["before"], changes[4]["at"]]):
-        assert [notes.rows(time, blank) for time in times] == [[(0,)], [(54,)]]
+        assert [notes.rows(at, blank) for at in times] == [[(0,)], [(54,)]]
     command = shlex.split(re.search(r"maintd (diff .*) --db", shown)[1])
     assert 'notes:1  changed  body: "note n1" -> ""' in notes.run(*command).out
     assert [change["at"] for change in notes.log("--since", changes[4]["at"])["changes"]] == [changes[5]["at"]]
@@ -70,8 +74,11 @@ def test_a_new_chain_a_vacuum_and_a_replace_change_no_more_than_they_do(notes, m
         {"name": "b", "n": 5},
         None,
     ]
+    notes.keep("UPDATE notes SET price = 4 WHERE id = 6")
+    time.sleep(1)  # a chain's name has only the second
     (short,) = notes.log("notes:5", "--since", "latest")["versions"]
-    assert repr(short["row"]["price"]) == "3.0"
+    assert repr(short["row"]["price"]) == "3.0", "its record ends before that column"
+    assert repr(notes.log("notes:6")["versions"][-1]["row"]["price"]) == "4.0", "it is stored as an integer"
 
 
 def test_backups_take_their_place_among_the_points(notes, monkeypatch):
@@ -172,7 +179,8 @@ def test_a_prune_is_not_taken_for_an_accident(store, database):
 def test_diff_shows_rows_before_and_after(notes):
     before = notes.keep("CREATE TABLE loose (id TEXT PRIMARY KEY, n); INSERT INTO loose VALUES (NULL, 1), (NULL, 2)")
     notes.keep("""
-        UPDATE notes SET body = x'00' WHERE id = 1; DELETE FROM notes WHERE id > 1; INSERT INTO notes VALUES (99, 'new', 1);
+        UPDATE notes SET body = x'00' WHERE id = 1; DELETE FROM notes WHERE id > 1;
+        INSERT INTO notes VALUES (99, 'new', 1);
         DELETE FROM loose WHERE n = 1; ALTER TABLE loose ADD more; CREATE TABLE fresh AS SELECT 7 AS n
     """)
     (found,) = notes.run("diff", "--rows", before, "--json").json["databases"]
