@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 HERMES := $(foreach release,0.13.0 0.16.0 0.19.0,.cache/hermes/$(release)/hermes_state.py)
-APPLICATIONS := $(foreach name,sqlite-utils django anki sqlite-vec,.cache/applications/$(name)/installed)
+APPLICATIONS := $(foreach name,sqlite-utils django anki sqlite-vec hermes,.cache/applications/$(name)/installed)
 MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,.cache/applications/$(name)/installed)
 
 # The tests start thousands of interpreters, and without cached bytecode each compiles maintd and Hermes again.
@@ -64,6 +64,7 @@ PINS_sqlite-utils := sqlite-utils==4.4
 PINS_django := Django==5.2.20
 PINS_anki := anki==26.9.3
 PINS_sqlite-vec := sqlite-vec==0.1.9 apsw==3.55.0.0
+PINS_hermes := --ignore-requires-python 'hermes-agent[mcp]==0.19.0'
 PINS_llm := llm==0.36
 PINS_ipython := ipython==9.19.1
 PINS_beets := beets==2.14.1
