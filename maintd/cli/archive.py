@@ -14,10 +14,11 @@ from maintd import runner
 from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
-from maintd.errors import BadCopyError, UsageError
+from maintd.errors import BadCopyError
 from maintd.model import JobResult
 from maintd.past.archives import Archives
 from maintd.restore import sessions
+from maintd.rows.matching import Query
 from maintd.visit import Visit
 
 Rows = list[dict[str, Any]]
@@ -36,7 +37,7 @@ def _collect(invocation: Invocation, offsite: bool, read: Callable[[Archives], R
     def work(visit: Visit) -> None:
         archives = Archives(visit, offsite=offsite)
         found.extend(read(archives))
-        unreadable.extend(list(archives.repository.unreadable))
+        unreadable.extend(archives.repository.unreadable)
 
     for target in invocation.targets:
         runner.consult(target, invocation.control, work)
@@ -67,19 +68,18 @@ def list_entries(invocation: Invocation, offsite: bool) -> None:
 
 
 @archive.command()
-@click.argument("text")
+@click.argument("words", metavar="TEXT", nargs=-1, required=True)
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True, help="Matches for each database.")
 @offsite_option
 @common_options
-def search(invocation: Invocation, text: str, limit: int, offsite: bool) -> None:
-    """Find TEXT in the archives, as it is written and whatever its case. `find` looks in every copy."""
-    if not text.strip():
-        raise UsageError("There is no text to search for.", "`maintd archive list` shows everything.")
+def search(invocation: Invocation, words: tuple[str, ...], limit: int, offsite: bool) -> None:
+    """Find TEXT as `find` does, in the archives alone, and list each row that has it."""
+    query = Query(" ".join(words))
     unsearched: list[str] = []
 
     def read(archives: Archives) -> Rows:
         unsearched.extend(filter(None, [archives.unsearched()]))
-        return archives.search(text, limit)
+        return archives.search(query, limit)
 
     hits, unreadable = _collect(invocation, offsite, read)
 

@@ -11,7 +11,7 @@ from maintd import runner
 from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options
-from maintd.errors import Exit, UsageError, worst_exit
+from maintd.errors import Exit, worst_exit
 from maintd.past import finding
 
 
@@ -23,12 +23,11 @@ from maintd.past import finding
 def find(invocation: Invocation, words: tuple[str, ...], limit: int, offsite: bool) -> None:
     """Find a text, title or id in the database and all its copies.
 
-    It names the sessions or rows, the copies that hold each, and the command that brings back what is gone.
-    TEXT is taken as it is written, whatever its case. Put -- before one that starts with a dash.
+    It names the sessions or rows, best match first, the copies that hold each, and the command that brings back
+    what is gone. The words may stand in any order, whatever their case. For a phrase use double quotes, inside
+    the shell's own: '"service code"'. Put -- before a TEXT that starts with a dash.
     """
     text = " ".join(words)
-    if not text.strip():
-        raise UsageError("There is no text to search for.", "Give a word, a title or an id.")
     work = partial(finding.find, text=text, limit=limit, remote=offsite)
     results = []
     for target in invocation.targets:

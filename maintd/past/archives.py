@@ -1,9 +1,9 @@
 """Looking into the archives. None of this opens the database."""
 
+import heapq
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
 from typing import IO, Any
 
 import msgspec
@@ -12,10 +12,12 @@ from maintd import apps
 from maintd.apps.base import App
 from maintd.base import files
 from maintd.errors import UsageError
+from maintd.past.finding import CopySearch
 from maintd.repository.opening import OpenedCopy
 from maintd.repository.repository import unsearched
 from maintd.rows.contents import records
 from maintd.rows.expired import Expired, Name
+from maintd.rows.matching import Query
 from maintd.sqlite.connection import open_frozen
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
@@ -35,29 +37,39 @@ class Archives:
         ):
             yield copy, apps.detect(Schema.read(copy.connection))
 
-    def _labelled(self, copy: OpenedCopy, items: Iterable[msgspec.Struct]) -> Iterator[dict[str, Any]]:
-        for item in items:
-            yield {"database": self._visit.target.name, "archive": copy.name, **msgspec.structs.asdict(item)}
-
     def entries(self) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]] = []
         for copy, app in self._each():
-            entries += self._labelled(copy, app.contents.entries(copy.connection))
+            label = {"database": self._visit.target.name, "archive": copy.name}
+            entries += [label | msgspec.structs.asdict(entry) for entry in app.contents.entries(copy.connection)]
         return entries
 
-    def search(self, text: str, limit: int) -> list[dict[str, Any]]:
-        hits: list[dict[str, Any]] = []
-        for copy, app in self._each():
-            hits += self._labelled(copy, islice(app.contents.search(copy.connection, text), limit - len(hits)))
-            if len(hits) == limit:
-                break
-        return hits
+    def search(self, query: Query, limit: int) -> list[dict[str, Any]]:
+        """`find` over the archives alone, with an answer for each row. The best first, and then the newest."""
+        if not self._offsite:
+            self.repository.require_disk()
+        search = CopySearch(self._visit, query)
+        sightings = search.sightings("archive", offsite=self._offsite)
+        best = heapq.nlargest(limit, sightings, key=lambda seen: (seen.hit.score, seen.hit.time_s or 0))
+        return [
+            {
+                "database": self._visit.target.name,
+                "archive": seen.place.name,
+                "id": seen.hit.id,
+                "row": seen.hit.row,
+                "excerpt": seen.hit.excerpt,
+                "kind": seen.hit.kind,
+                "title": search.titles.get(seen.hit.id, "") if seen.hit.kind == "session" else "",
+                "time_s": seen.hit.time_s,
+            }
+            for seen in best
+        ]
 
     def unsearched(self) -> str | None:
         return None if self._offsite else unsearched(self.repository, "archive")
 
     def export(self, id: str) -> IO[bytes]:
-        """JSON Lines in a nameless file, which outlives the visit: a slow reader must not hold the run lock."""
+        """JSON Lines in a nameless file, which outlives the visit, so that a slow reader leaves no work folder."""
         gathered = self._visit.scratch("session.db")
         out = tempfile.TemporaryFile(dir=gathered.parent)  # noqa: SIM115
         try:

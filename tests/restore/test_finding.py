@@ -9,8 +9,7 @@ from maintd import runner
 from maintd.config.settings import BackupSettings
 from maintd.control import Control
 from maintd.past import finding
-from maintd.repository import catalog
-from tests.support import managed, points, remotes
+from tests.support import copies, managed, points, remotes
 from tests.support.app import App, script, sql
 from tests.support.cli import in_terminal, maintd
 from tests.support.managed import add_session
@@ -101,7 +100,7 @@ def test_what_cannot_be_read_is_named_and_the_rest_is_searched(empty, make_targe
     with App(empty) as app:
         add_session(app, "old", 100, texts=["a wombat"])
     managed.run(target, "prune")
-    catalog.backups(target)[0].path.write_bytes(b"rotten")
+    copies.backups(target)[0].path.write_bytes(b"rotten")
     found = find(target, "wombat")
     assert (places(found.matches[0]), len(found.unreadable), found.exit_code) == (["archive"], 1, 1)
     script(empty, "PRAGMA wal_checkpoint(TRUNCATE)")
@@ -122,11 +121,11 @@ def test_the_remote_is_not_denied(empty, make_target, tmp_path, monkeypatch, con
     points.capture(target)
     managed.run(target, "prune")
     assert find(target, "wombat").remote is None
-    shutil.rmtree(target.backup_dir)
+    shutil.rmtree(copies.folder(target))
     found = find(target, "wombat")
     assert not found.matches and "1 backup and 1 archive and 1 point chain" in found.remote
     assert "--offsite" in maintd("archive", "search", "wombat").out
     (match,) = find(target, "wombat", remote=True).matches
-    assert places(match) == ["backup", "archive", "points"]
+    assert places(match) == ["points", "backup", "archive"]
     paste(match.commands[0])
     assert sql(empty, "SELECT content FROM messages") == [("a wombat",)]

@@ -1,18 +1,19 @@
 """Sessions in archives and backups: listing, searching, and gathering one into a small file of its own."""
 
-import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from maintd.apps.hermes import transcripts
-from maintd.apps.hermes.conversation import has_sessions
+from maintd.apps.hermes.conversation import has_sessions, titles
 from maintd.apps.hermes.pruning import FILES
+from maintd.apps.hermes.recovery import PLACEHOLDER_SOURCE
 from maintd.apps.hermes.rows import CHOSEN, PROMPT_POINTERS, SessionRows, raise_counts, tally, weight
-from maintd.rows.contents import Contents, Entry, Hit, Scan, excerpt, records
+from maintd.rows.contents import Contents, Entry, Hit, Message, Transcript, records
+from maintd.rows.matching import Query
 from maintd.sqlite import skeleton
 from maintd.sqlite.connection import (
     Connection,
@@ -20,7 +21,6 @@ from maintd.sqlite.connection import (
     listed,
     open_frozen,
     open_scratch,
-    quote,
     rows,
     transaction,
     value,
@@ -31,9 +31,17 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 CHILDREN = "maintd_children"
 """In a gathered session: those that had it for their parent."""
 _NO_SESSION = "(no session)"
+_BESIDE_CONTENT = ("reasoning", "reasoning_content", "tool_calls")
+_SEARCHED = {
+    "sessions": ("id", "title", "started_at"),
+    "messages": ("id", "session_id", "timestamp", "content", *_BESIDE_CONTENT),
+}
+_SHOWN_BY = ("active", "compacted")
 
 
 class HermesContents(Contents):
+    titles_table = "sessions"
+
     def entries(self, archive: Connection) -> list[Entry]:
         family = _family(archive)
         return [*self.sessions(archive), *(entry for entry in super().entries(archive) if entry.id not in family)]
@@ -61,45 +69,84 @@ class HermesContents(Contents):
             entries.append(Entry(kind="session", id=str(id), rows=count, source=_NO_SESSION, size_bytes=size_bytes))
         return entries
 
-    def search(self, archive: Connection, text: str, scan: Scan = quote) -> Iterator[Hit]:
-        schema, titles = Schema.read(archive), {}
-        for session in records(archive, "sessions", scan=scan) if "sessions" in schema else ():
-            id, started_s = str(session["id"]), transcripts.seconds(session["started_at"])
-            title = titles[id] = str(session.get("title") or "")
-            for row, words in (("title", title), ("id", id)):
-                if found := excerpt(text, words):
-                    yield Hit(id, row, found, "session", title, started_s)
-        for message in records(archive, "messages", scan=scan) if "messages" in schema else ():
-            if found := excerpt(text, *_texts(message)):
-                id, time_s = str(message["session_id"]), transcripts.seconds(message["timestamp"])
-                yield Hit(id, str(message["id"]), found, "session", titles.get(id, ""), time_s)
-        yield from super().search(archive, text, scan)
+    def searched_tables(self, connection: Connection, schema: Schema) -> list[str]:
+        beside_sessions = _family(connection) - _SEARCHED.keys()
+        return [table for table in super().searched_tables(connection, schema) if table not in beside_sessions]
 
-    def _searched_by_row(self, copy: Connection) -> list[str]:
-        family = _family(copy)
-        return [table for table in super()._searched_by_row(copy) if table not in family]
+    def searched_columns(self, table: str, shape: Shape) -> list[str]:
+        if table not in _SEARCHED:
+            return super().searched_columns(table, shape)
+        return [name for name in _SEARCHED[table] if name in shape.columns]
+
+    def hits(self, table: str, shape: Shape, row: dict[str, Any], query: Query) -> Iterator[Hit]:
+        """Each is of a session. Its `row` is "title", "id" or the id of a message."""
+        if table == "sessions":
+            session, time = row["id"], row["started_at"]
+            parts = {"title": {"title": row.get("title")}, "id": {"id": session}}
+        elif table == "messages":
+            session, time = row["session_id"], row["timestamp"]
+            parts = {
+                str(row["id"]): {"content": _text(row["content"]), **{name: row.get(name) for name in _BESIDE_CONTENT}}
+            }
+        else:
+            yield from super().hits(table, shape, row, query)
+            return
+        for name, texts in parts.items():
+            if fit := query.fit(texts.values()):
+                column = list(texts)[fit.place]
+                yield Hit(
+                    kind="session",
+                    id=str(session),
+                    row=name,
+                    excerpt=fit.excerpt,
+                    time_s=transcripts.seconds(time),
+                    score=fit.score,
+                    table=table,
+                    key={"id": row["id"]},
+                    column=column,
+                    digest=hash(texts[column]),
+                )
+
+    def transcripts(self, archive: Connection) -> Iterator[Transcript]:
+        if not has_sessions(archive):
+            return
+        present = Shape.of(archive, "messages").columns
+        # A turn that was taken back is inactive. So is one that compaction replaced, but that is still history.
+        shown = " OR ".join(f"{name} IS NOT 0" if name == "active" else name for name in _SHOWN_BY if name in present)
+        ids: dict[str, list[int]] = defaultdict(list)
+        for session, id in archive.execute(f"SELECT session_id, id FROM messages WHERE {shown or 1} ORDER BY id"):
+            ids[session].append(id)
+        read = (
+            "SELECT role, timestamp, CAST(content AS BLOB), CAST(tool_calls AS BLOB) "
+            f"FROM messages WHERE id {CHOSEN} ORDER BY id"
+        )
+        names = titles(archive)
+        for id, source, started in rows(archive, "SELECT id, source, started_at FROM sessions"):
+            if id not in names or source == PLACEHOLDER_SOURCE:  # only its messages were left when it was pruned
+                continue
+            messages = [_message(*stored) for stored in archive.execute(read, (listed(ids[id]),))]
+            last = max((message.time_s for message in messages if message.time_s), default=transcripts.seconds(started))
+            yield Transcript(id, names[id], str(source), last, messages)
 
 
 def _family(copy: Connection) -> set[str]:
     return {FILES, *(selection.table for selection in SessionRows(copy, Schema.read(copy)).everything)}
 
 
-def _texts(message: dict[str, Any]) -> Iterator[object]:
-    yield transcripts.text_of(transcripts.decode(message["content"]))
-    yield from (message.get(name) for name in ("reasoning", "reasoning_content", "tool_calls"))
-    yield from _strings(message.get("tool_calls"))
+def _text(content: object) -> str:
+    """Without the data of its images."""
+    if isinstance(content, bytes):
+        content = content.decode(errors="replace")
+    return transcripts.text_of(transcripts.decode(content))
 
 
-def _strings(stored: object) -> Iterator[str]:
-    """A call's arguments are JSON within JSON, where quotes and accents are escaped."""
-    if isinstance(stored, str) and stored.startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            stored = json.loads(stored)
-    if isinstance(stored, str):
-        yield transcripts.storable(stored)
-    elif isinstance(stored, list | dict):
-        for part in stored.values() if isinstance(stored, dict) else stored:
-            yield from _strings(part)
+def _message(role: object, time: object, content: bytes | None, calls: bytes | None) -> Message:
+    lines = [_text(content)]
+    for call in transcripts.tool_calls(calls.decode(errors="replace")) if calls else ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            lines.append(transcripts.storable(f"[calls {function.get('name')}: {function.get('arguments')}]"))
+    return Message(str(role), transcripts.seconds(time), "\n".join(filter(None, lines)))
 
 
 def _own_bytes(connection: Connection) -> Counter[str]:
