@@ -61,11 +61,18 @@ class _Old:
         return self.target.backup.dir is not None
 
     @property
-    def chain_key(self) -> str:
-        return xxh3_64_hexdigest(os.fsencode(self.target.path))
+    def paths(self) -> list[Path]:
+        """Those that the database has had, the present one first. Hashes of them named its points and raw copies."""
+        return list(dict.fromkeys([self.target.path, *(Path(manifest.source) for manifest in self.manifests)]))
+
+    @property
+    def chain_keys(self) -> list[str]:
+        return [xxh3_64_hexdigest(os.fsencode(path)) for path in self.paths]
 
     def side_file(self, suffix: str) -> Path:
-        return self.folder / "points" / f".{self.chain_key if self.is_shared else self.target.path.name}.{suffix}"
+        stems = self.chain_keys if self.is_shared else [self.target.path.name]
+        found = [self.folder / "points" / f".{stem}.{suffix}" for stem in stems]
+        return next(filter(Path.exists, found), found[0])
 
     @property
     def names(self) -> set[str]:
@@ -121,26 +128,27 @@ def _survey(old: _Old) -> _Old:
     target = old.target
     for kind in ("backup", "archive"):
         _find_containers(old, kind)
-    keys = {old.chain_key, *(xxh3_64_hexdigest(os.fsencode(manifest.source)) for manifest in old.manifests)}
     for chain in filter(None, map(Chain.at, _entries(old.folder / "points"))):
-        if chain.database == target.path.name and (chain.key in keys or not old.is_shared):
+        if chain.database == target.path.name and (chain.key in old.chain_keys or not old.is_shared):
             old.copies[f"points/{chain.path.name}"] = chain.path
-    came_along = not old.is_shared and not identity.leads_elsewhere(target)
+    _find_raw_copies(old)
+    return old
+
+
+def _find_raw_copies(old: _Old) -> None:
+    database = old.target.path
+    keys = {replace(old.target, path=path).key for path in old.paths}
+    came_along = not old.is_shared and not identity.leads_elsewhere(old.target)
     for entry in _entries(old.folder / "raw"):
         rejected = re.fullmatch(rf"(.+)-({clock.STAMP_PATTERN})-rejected\.jsonl", entry.name)
+        is_ours = keys.intersection(entry.name.split("-")) or (came_along and (entry / database.name).exists())
         if rejected and rejected[1] in old.names:
             old.copies[f"raw/rejected-{rejected[2]}-0/rejected.jsonl"] = entry
-        elif named("raw", entry.name) and (
-            target.key in entry.name or (came_along and (entry / target.path.name).exists())
-        ):
+        elif is_ours and named("raw", entry.name):
             old.copies[f"raw/{entry.name}"] = entry
-    if old.copies:
-        for entry in _entries(target.path.parent):
-            if orphan := re.fullmatch(
-                rf"({re.escape(target.path.name)}-\w+)\.orphaned-({clock.STAMP_PATTERN})", entry.name
-            ):
-                old.copies[f"raw/orphaned-{orphan[2]}-0/{orphan[1]}"] = entry
-    return old
+    for entry in _entries(database.parent) if old.copies else ():
+        if orphan := re.fullmatch(rf"({re.escape(database.name)}-\w+)\.orphaned-({clock.STAMP_PATTERN})", entry.name):
+            old.copies[f"raw/orphaned-{orphan[2]}-0/{orphan[1]}"] = entry
 
 
 def _find_containers(old: _Old, kind: Kind) -> None:
@@ -308,22 +316,20 @@ def _remove_old(old: _Old, folder: Path) -> None:
             *old.folder.glob(f".{name}-*{files.PARTIAL}"),
             *old.folder.glob(f"archives/.{name}-*{files.PARTIAL}"),
         ]
-    leftovers += old.folder.glob(f"points/.{old.target.path.name}-*-{old.chain_key}{files.PARTIAL}")
+    leftovers += old.folder.glob(f"points/.{old.target.path.name}-*-{old.chain_keys[0]}{files.PARTIAL}")
     leftovers += [old.folder / "raw" / f".{old.target.key}{files.PARTIAL}", old.target.state_dir / "forgotten.json"]
     with suppress(OSError):
-        # The marks and ledgers go before the copies, whose presence is what makes the next run finish the work.
+        # Backups and archives go last: their manifests are what lets the next run find the rest.
         for key, path in old.copies.items():
             leftovers += [path.with_name(path.name + mark) for mark in _MARKS if key.endswith(SUFFIX)]
         if not _has_others(old):
             leftovers += [old.folder / f".{name}.offsite{kind}.json" for name in old.names for kind in ("", "-digests")]
-        for path in leftovers:
-            _delete(path)
-        for key, path in sorted(old.copies.items(), key=lambda item: item[0].endswith(SUFFIX)):
-            if all(_is_same(file, folder / name) for name, file in old.files_of(key)):
-                _delete(path)
+        _delete_all(leftovers)
+        moved = [key for key in old.copies if all(_is_same(file, folder / name) for name, file in old.files_of(key))]
+        _delete_all([old.copies[key] for key in moved if not key.endswith(SUFFIX)])
+        _delete_all([old.copies[key] for key in moved if key.endswith(SUFFIX)])
         for place in (old.folder / "archives", old.folder / "points", old.folder / "raw"):
             _remove_if_empty(place)
-        files.sync(old.folder)
         if not old.is_shared and not identity.leads_elsewhere(old.target):
             _remove_if_empty(old.folder)
             _remove_if_empty(old.folder.parent)
@@ -342,11 +348,15 @@ def _is_same(file: Path, new: Path) -> bool:
     return new.exists() and (file.samefile(new) or filecmp.cmp(file, new, shallow=False))
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _delete_all(paths: list[Path]) -> None:
+    present = [path for path in paths if path.exists()]
+    for path in present:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    for folder in {path.parent for path in present}:
+        files.sync(folder)
 
 
 def _remove_if_empty(folder: Path) -> None:
