@@ -161,6 +161,10 @@ def leads_elsewhere(target: Target) -> bool:
     return any(os.path.islink(folder) or os.path.ismount(folder) for folder in folders)  # noqa: PTH114
 
 
+def _on_one_disk(one: Path, other: Path) -> bool:
+    return one.stat().st_dev == other.stat().st_dev
+
+
 def _against(parent: Path, target: Target, bringing_bytes: int) -> str | None:
     try:
         there, here = files.nearest(parent), files.nearest(target.path)
@@ -168,7 +172,7 @@ def _against(parent: Path, target: Target, bringing_bytes: int) -> str | None:
         return f"{parent} is out of reach"
     if not os.access(there, os.W_OK):
         return f"{parent} cannot be written to"
-    if there.stat().st_dev == here.stat().st_dev:
+    if _on_one_disk(there, here):
         return None
     table = mounts.table()
     passing = [mounts.filesystem_of(place.resolve(), table) in _PASSING_FILESYSTEMS for place in (there, here)]

@@ -30,8 +30,6 @@ class Shipment:
     sent: list[Copy] = field(default_factory=list)
     sent_bytes: int = 0
     removed: list[Copy] = field(default_factory=list)
-    inherited: int = 0
-    """How many copies there are an earlier installation's, where that was looked at."""
     troubles: list[str] = field(default_factory=list)
     """Why something was not sent, or is still readable there."""
     refusal: str | None = None

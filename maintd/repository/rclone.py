@@ -138,6 +138,7 @@ class Remote:
             words = (*chosen, "--copy-links", str(source.absolute()), _at(folder))
             # Many keys may write to a bucket and not create one, which rclone would try first.
             self._run("copy", "--ignore-times", "--s3-no-check-bucket", *words)
+            self._control.step("reading back")
             self._run("check", "--download", "--one-way", *words)
 
     def download(self, folder: str, names: Collection[str], into: Path) -> None:

@@ -2,20 +2,21 @@
 
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
+import pyrage
 import pytest
 
-from maintd import runner
 from maintd.config.settings import BackupSettings
-from maintd.control import Control
 from maintd.errors import MaintdError
-from maintd.repository import catalog, offsite
-from tests.support import app, remotes, tools
+from maintd.jobs import verify
+from tests.support import app, copies, managed, remotes, tools
 from tests.support.cli import maintd
 
 SAMPLE = Path(__file__).with_name("offsite-1")
 KEY = SAMPLE / "key.txt"
+PUBLIC_KEY = str(pyrage.x25519.Identity.from_str(KEY.read_text().split()[-1]).to_public())
 TEXTS = "SELECT content FROM messages WHERE content > ' ' ORDER BY id"
 
 
@@ -41,16 +42,13 @@ def test_age_and_zstd_alone_open_its_backup(tmp_path):
 
 
 def test_its_ledger_tells_a_changed_copy_without_the_key(remote, empty, make_target):
-    target = make_target(empty, backup=BackupSettings(offsite=str(remote)))
-    shutil.copytree(SAMPLE / "backups", target.backup_dir)
-    assert [at.isoformat() for at in offsite.sent(target)] == ["2026-12-27T14:19:41+00:00"]
+    target = make_target(empty, backup=BackupSettings(offsite=str(remote), encrypt_to=(PUBLIC_KEY,)))
+    old = shutil.copytree(SAMPLE / "backups", empty.parent / "backups" / "maintd")
+    shutil.copy(SAMPLE.with_name("1") / "backup.db.zst", old / "hermes-20261225T130000Z-1.db.zst")
     (archive,) = (remote / "hermes" / "archives").iterdir()
     archive.write_bytes(archive.read_bytes()[::-1])
-
-    def verdicts(visit):
-        return [offsite.is_intact(visit, *offsite.copies(target, visit.control, kind)) for kind in offsite.KINDS]
-
-    assert runner.consult(target, Control(), verdicts) == [True, False]
+    figures = managed.attend(target, partial(verify.run, offsite=True, heal=False, drill=False), expect=1).figures
+    assert (figures["offsite_read"], figures["offsite_bad"]) == (2, ["archives/hermes-20261227T141941Z-1.db.zst"])
 
 
 def test_the_note_of_the_backups_disk_is_heeded(empty, make_target):
@@ -59,4 +57,4 @@ def test_the_note_of_the_backups_disk_is_heeded(empty, make_target):
     target.state_dir.mkdir(parents=True)
     shutil.copy(SAMPLE / "backup-disk", target.state_dir)
     with pytest.raises(MaintdError, match=f"not mounted at {disk}"):
-        catalog.require_disk(target)
+        copies.repository(target).prepare()

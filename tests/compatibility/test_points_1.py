@@ -7,7 +7,7 @@ from maintd.control import Control
 from maintd.points import Facts, PointLog, describe, materialise
 from tests.support.app import App
 
-LOG = PointLog(Path(__file__).with_name("points-1"), Path("/srv/example/app.db"), shared=True)
+LOG = PointLog(Path(__file__).with_name("points-1"), Path("/srv/example/app.db"))
 STATES = [
     ([(1, "lighthouse"), (2, "harbour")], [(1.5, "sea")]),
     ([(2, "harbour"), (3, bytes(2000))], [(1.5, "sea")]),

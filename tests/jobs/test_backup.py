@@ -6,8 +6,7 @@ import apsw
 import pytest
 
 from maintd.config.settings import BackupSettings
-from maintd.repository import catalog
-from tests.support import app, managed, stores, tools
+from tests.support import app, copies, managed, stores, tools
 from tests.support.app import App
 from tests.support.cli import maintd
 
@@ -100,11 +99,11 @@ def test_a_schema_that_needs_the_applications_own_collation(tmp_path, make_targe
 def test_damaged_tables_fail_the_job_and_rotate_nothing(store, make_target):
     target = make_target(store, backup=BackupSettings(keep_last=1, keep_weekly=0))
     managed.run(target, "backup")
-    before = catalog.backups(target)
+    before = copies.backups(target)
     stores.damage(store, "messages-rowid-order")
     damaged = store.read_bytes()
     assert "messages" in managed.run(target, expect=3)["backup"].summary
-    assert catalog.backups(target) == before
+    assert copies.backups(target) == before
     assert store.read_bytes() == damaged
 
 
@@ -125,15 +124,15 @@ def test_a_recreated_store_stops_backups_until_accepted(store, make_store, make_
         file.unlink()
     make_store(sessions=0, messages=0)
     if forget:
-        subprocess.run(["rm", "-r", home / ".local"], check=True)
+        subprocess.run(["rm", "-r", home / ".local/state"], check=True)
     assert "accept" in maintd("run-now", "--json", expect=3).jobs["backup"]["summary"]
     app.script(store, "INSERT INTO sqlite_sequence VALUES ('messages', 5000)")  # catching up heals nothing
     maintd("run-now", "backup", expect=3)
     maintd("accept", expect=2)
-    assert len(catalog.backups(make_target(store))) == 1
+    assert len(copies.backups(make_target(store))) == 1
     maintd("accept", "--yes")
     maintd("run-now", "backup")
-    assert len(catalog.backups(make_target(store))) == 2
+    assert len(copies.backups(make_target(store))) == 2
 
 
 def test_a_falling_count_is_normal(store, make_target):
@@ -152,14 +151,14 @@ def test_rotation_touches_only_its_own_files(make_store, make_target, tmp_path):
     for _ in range(3):
         managed.run(one, "backup")
     assert all(file.exists() for file in strangers)
-    assert [sum(backup.good for backup in catalog.backups(target)) for target in (one, other)] == [1, 1]
+    assert [sum(backup.good for backup in copies.backups(target)) for target in (one, other)] == [1, 1]
 
 
 def test_verify_finds_a_rotten_backup_and_restore_passes_it_over(store, make_target, tmp_path):
     maintd("run-now", "backup")
     maintd("run-now", "backup")
     maintd("backups", "verify")
-    newest, older = catalog.backups(make_target(store))
+    newest, older = copies.backups(make_target(store))
     with newest.path.open("r+b") as file:
         file.seek(5000)
         file.write(b"rot")
@@ -170,15 +169,17 @@ def test_verify_finds_a_rotten_backup_and_restore_passes_it_over(store, make_tar
     assert [backup["good"] for backup in maintd("backups", "list", "--json").json["backups"]] == [False, True]
 
 
-def test_files_are_private_and_belong_to_the_databases_owner(store, make_target):
+def test_files_are_private_and_belong_to_the_databases_owner(store, make_target, home):
     owner = 4242 if os.geteuid() == 0 else os.geteuid()
-    for path in (store, store.parent):
+    for path in (store, store.parent, home):
         os.chown(path, owner, -1)
     managed.run(make_target(store))
-    made = [path for path in store.parent.rglob("*") if path != store]
+    repository = copies.folder(make_target(store))
+    assert repository.is_relative_to(home / ".local/share")
+    made = [path for path in (*store.parent.rglob("*"), *repository.rglob("*")) if path != store]
     assert len(made) > 5
     assert {path.stat().st_uid for path in made} == {owner}
-    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in made if "backups" in path.parts}
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in made if repository in path.parents}
     assert modes == {(True, 0o700), (False, 0o600)}
 
 

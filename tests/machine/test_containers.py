@@ -6,11 +6,10 @@ import pytest
 
 from maintd.control import Control
 from maintd.errors import AttentionError
-from maintd.repository import catalog
 from maintd.sqlite import holders, raw
 from maintd.sqlite.admission import admitted
 from maintd.sqlite.database import Database
-from tests.support import app, managed
+from tests.support import app, copies, managed
 from tests.support.app import App
 from tests.support.situations import forked_worker, more_notes
 
@@ -70,9 +69,9 @@ def test_from_a_container_of_its_own_maintd_works_on_a_folder_and_refuses_a_lone
     with App(notes) as outside:
         outside.script(more_notes(100))
         assert "out of reach" in container.maintd("run-now", "--db", alone, expect=3, alone=True).out
-        assert catalog.backups(make_target(alone)) == []
+        assert copies.backups(make_target(alone)) == []
         container.maintd("run-now", "backup", "--db", in_folder, alone=True)
-        assert catalog.newest_good(make_target(notes)).manifest.rows["notes"] == 600
+        assert copies.newest(make_target(notes)).manifest.rows["notes"] == 600
 
 
 def test_a_lone_file_is_not_written_to_from_a_container(make_notes, container, tmp_path):

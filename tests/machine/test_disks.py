@@ -12,10 +12,9 @@ import pytest
 
 from maintd.base import files
 from maintd.config.settings import BackupSettings
-from maintd.repository import catalog
 from maintd.restore import store as restoring
 from maintd.sqlite import access, raw
-from tests.support import app, managed, tools
+from tests.support import app, copies, managed, tools
 from tests.support.cli import maintd
 from tests.support.situations import more_notes
 
@@ -28,7 +27,7 @@ def fill_up(disk, leaving):
 
 
 def restore(target):
-    return managed.attend(target, lambda visit: restoring.restore(visit, None, None, yes=True), must_exist=False)
+    return managed.attend(target, lambda visit: restoring.restore(visit, None, None, yes=True))
 
 
 @pytest.fixture
@@ -119,7 +118,7 @@ def test_what_root_restores_belongs_to_the_owner_of_the_backups(notes, make_targ
     target = make_target(notes, backup=BackupSettings(dir=tmp_path / "copies"))
     os.chown(notes, OWNER, GROUP)
     managed.run(target, "backup")
-    assert catalog.newest_good(target).path.stat().st_uid == OWNER
+    assert copies.newest(target).path.stat().st_uid == OWNER
     shutil.rmtree(notes.parent)
     restore(target)
     assert [(place.stat().st_uid, place.stat().st_gid) for place in (notes, notes.parent)] == [(OWNER, GROUP)] * 2

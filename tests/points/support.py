@@ -2,9 +2,11 @@
 
 import itertools
 
+from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.model import Counters
-from maintd.points import Capturer, PointLog, materialise
+from maintd.points import Capturer, materialise
+from maintd.repository.repository import Repository
 from tests.support.app import PROGRAMS, App
 
 NOTES = """
@@ -36,7 +38,10 @@ def digest(app):
 class Scene:
     def __init__(self, app, path, **options):
         self.app, self.path, self.control = app, path, Control()
-        self.log = PointLog(path.with_name("points"), path)
+        target = Target(path, "app", path.with_name("state"), path.with_name("copies"))
+        self.repository = Repository(target, self.control)
+        self.repository.prepare("points")
+        self.log = self.repository.points
         self.restart(**options)
 
     def restart(self, max_stall_s=60, **options):
@@ -45,6 +50,14 @@ class Scene:
     def capture(self, statements="", **options):
         self.app.script(statements)
         return self.capturer.capture(lambda reader: Counters(), **options)
+
+    def verify(self):
+        """Each chain's problem, newest first."""
+        return [self.repository.verify_chain(chain) for chain in self.repository.local("points")]
+
+    def seal(self):
+        self.log.seal(self.control)
+        return [file for chain in self.log.chains() for file in chain.sealed_files()]
 
     def materialise(self, point):
         out = self.path.with_name(f"out-{next(_serials)}.db")

@@ -10,9 +10,8 @@ from maintd.daemon import overview
 from maintd.daemon.presence import Presence
 from maintd.errors import AttentionError
 from maintd.jobs.capture import Recorder
-from maintd.repository import timeline
 from maintd.restore import accepting, store
-from tests.support import managed, stores
+from tests.support import copies, managed, stores
 from tests.support.app import App, script, sql, value
 from tests.support.cli import maintd
 from tests.support.points import capture, lose, restore
@@ -21,7 +20,7 @@ ADD = "INSERT INTO notes (body) VALUES ('new')"
 
 
 def count_points(target):
-    return len(list(timeline.log_of(target).points()))
+    return len(list(copies.point_log(target).points()))
 
 
 def test_a_moment_is_restored_in_place_and_undone(notes):

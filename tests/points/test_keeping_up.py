@@ -19,8 +19,8 @@ from maintd.errors import DeferredError
 from maintd.jobs.capture import Recorder
 from maintd.points import append, describe
 from maintd.report import history, metrics
-from maintd.repository import lag, offsite_points, proof, timeline
-from tests.support import managed, remotes, stores
+from maintd.repository import lag, proof
+from tests.support import copies, managed, remotes, stores
 from tests.support.app import App, script, sql
 from tests.support.cli import maintd
 from tests.support.daemon import Daemon, wait_for
@@ -103,11 +103,11 @@ def test_the_daemon_follows_a_restore_and_makes_up_for_points_that_are_removed(n
         caught_up(notes)
         recorder = Recorder(notes, Control())
         wait_for(lambda: recorder.capture() and not recorder.due())
-        timeline.log_of(notes).chains()[0].path.rename(notes.path.with_name("away"))
+        copies.point_log(notes).chains()[0].path.rename(notes.path.with_name("away"))
         assert recorder.due()
-        wait_for(timeline.log_of(notes).chains)
+        wait_for(copies.point_log(notes).chains)
         assert not daemon.events("health.changed", health="history_missing")
-    assert describe(timeline.log_of(notes).newest()).rows == {"notes": 501}
+    assert describe(copies.point_log(notes).newest()).rows == {"notes": 501}
 
 
 def test_never_means_no_worker(notes, configure):
@@ -115,7 +115,7 @@ def test_never_means_no_worker(notes, configure):
     with Daemon("--db", notes.path) as daemon:
         daemon.wait_for("health.changed")
         assert not psutil.Process(daemon.pid).children()
-    assert not timeline.log_of(notes).folder.exists()
+    assert not copies.point_log(notes).folder.exists()
 
 
 def test_only_captures_that_stay_costly_are_spaced_out():
@@ -130,7 +130,7 @@ def test_a_remote_that_is_down_is_told_of_and_caught_up_with(sending, tmp_path):
     (tmp_path / "remote").touch()
     for _ in range(3):
         capture(sending, ADD, expect=1)
-    assert len(timeline.log_of(sending).chains()[0].sealed_files()) == 2
+    assert len(copies.point_log(sending).chains()[0].sealed_files()) == 2
     assert problems(sending) == []
     with freeze_time(now() + timedelta(minutes=20)):
         assert problems(sending) == ["points_behind:offsite"]
@@ -145,7 +145,7 @@ def test_a_remote_that_is_down_is_told_of_and_caught_up_with(sending, tmp_path):
     (tmp_path / "away").rename(tmp_path / "remote")
     capture(sending)
     assert lag.read(sending, "offsite").trouble is None
-    shutil.rmtree(sending.backup_dir)
+    shutil.rmtree(copies.folder(sending))
     for moment, truth in ((first, then), ("latest", stores.contents(sending.path))):
         restore(sending, at=moment, to=(copy := tmp_path / f"{len(moment)}.db"))
         assert stores.contents(copy) == truth
@@ -157,12 +157,12 @@ def test_the_remote_loses_only_chains_that_expired_here_and_gets_back_what_it_lo
     small = replace(sending, backup=replace(sending.backup, max_size_bytes=1))
     capture(small)
     capture(small, ADD)
-    assert [chain.serial for chain in timeline.log_of(small).chains()] == remote_chains(small) == [2]
+    assert [chain.serial for chain in copies.point_log(small).chains()] == remote_chains(small) == [2]
     (base,) = tmp_path.glob("remote/*/points/*/*")
     base.unlink()
     managed.run(sending, "backup")
     assert base.exists()
-    shutil.rmtree(timeline.log_of(small).chains()[0].path)
+    shutil.rmtree(copies.point_log(small).chains()[0].path)
     capture(small, ADD)
     assert sorted(remote_chains(small)) == [1, 2]
 
@@ -182,7 +182,7 @@ def test_verify_finds_a_bad_point_and_status_knows_until_the_next_capture(notes)
     capture(notes)
     capture(notes, ADD)
     assert managed.attend(notes, proof.of_everything).figures["chains"] == 1
-    base = timeline.log_of(notes).chains()[0].segment(0)
+    base = copies.point_log(notes).chains()[0].segment(0)
     base.write_bytes(base.read_bytes()[:-9] + b"corrupted")
     managed.attend(notes, proof.of_everything, expect=1)
     assert problems(notes) == ["bad_copy"]

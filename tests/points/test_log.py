@@ -4,15 +4,17 @@ import resource
 import shutil
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from freezegun import freeze_time
 
 from maintd.base import files, units
 from maintd.base.clock import now
+from maintd.config.settings import BackupSettings
 from maintd.errors import BadCopyError, MaintdError, NoSpaceError, UsageError
-from maintd.model import Counters
-from maintd.points import Capturer, PointLog, append, frames
+from maintd.points import append, frames
+from maintd.repository.repository import Repository
 from tests.points.support import Scene, digest
 
 TAG = "INSERT INTO tags VALUES (random())"
@@ -34,7 +36,7 @@ def test_a_tail_torn_at_any_byte_costs_only_that_point(scene, monkeypatch):
     for size in range(len(whole)):
         segment.write_bytes(whole[:size])
         assert scene.log.find().number == scene.log.newest().number == (size >= start)
-        assert list(scene.log.verify(scene.control).values()) == [None]
+        assert scene.verify() == [None]
     for torn in (whole[:5], whole[: start + 7], whole[:-1], whole[:start] + bytes(500)):
         for later in sorted(first.chain.path.iterdir())[1:]:
             later.unlink()
@@ -100,10 +102,10 @@ def test_a_bad_segment_keeps_the_points_before_it_and_brings_a_new_base(scene, h
     points = []
     for _ in range(3):
         points.append(scene.capture(TAG).point)
-        sealed = scene.log.seal(scene.control)
+        sealed = scene.seal()
     harm(sealed[2])
     assert scene.log.find() == points[0] and sealed[2].name in scene.log.find().passed_over
-    assert sealed[2].name in scene.log.verify(scene.control)[points[0].chain]
+    assert sealed[2].name in scene.verify()[0]
     assert scene.log.newest() == points[0]
     assert scene.capture().point.chain.serial == 2
     scene.assert_current()
@@ -114,7 +116,7 @@ def test_sealed_files_never_change_and_any_first_few_restore_elsewhere(scene, tm
     for _ in range(3):
         scene.capture(TAG)
         truths.append(digest(scene.app))
-        for file in scene.log.seal(scene.control):
+        for file in scene.seal():
             assert sent.setdefault(file, file.read_bytes()) == file.read_bytes()
     elsewhere = replace(scene.log, folder=tmp_path / "downloaded")
     for file, truth in zip(sent, truths, strict=True):
@@ -146,10 +148,14 @@ def test_deltas_go_on_when_there_is_no_room_for_a_base(scene, monkeypatch):
         assert scene.capture(TAG).point.number == 1
 
 
-def test_expiry(scene):
-    def expire(keep_days, max_bytes=None):
-        return [chain.serial for chain in scene.log.expire(keep_days * units.DAY, max_bytes, scene.control)]
+def expired(scene, keep_days, max_bytes=None):
+    backup = BackupSettings(keep_points_s=keep_days * units.DAY, max_points_bytes=max_bytes)
+    repository = Repository(replace(scene.repository.target, backup=backup), scene.control)
+    return [chain.serial for chain in repository.tidy("points")]
 
+
+def test_expiry(scene):
+    expire = partial(expired, scene)
     start = now()
     for day in (2, 4, 6, 8):
         with freeze_time(start + timedelta(days=day)):
@@ -160,21 +166,8 @@ def test_expiry(scene):
         assert expire(5) == [1]
         assert expire(5, sum(chain.size_bytes for chain in chains[2:])) == [2]
         chains[-1].segment(0).write_bytes(b"damaged")
-        assert expire(0, 0) == [3]
+        assert expire(0, 1) == [3]
     assert scene.log.find().chain.serial == 4
-
-
-def test_whose_chains_they_are(scene, tmp_path):
-    moved = tmp_path / "moved" / scene.path.name
-    assert PointLog(scene.log.folder, moved).find() == scene.log.find()
-    assert PointLog(scene.log.folder, moved.with_name("other.db")).find() is None
-    moved.parent.mkdir()
-    shutil.copy(scene.path, moved)
-    ours, theirs = replace(scene.log, shared=True), PointLog(scene.log.folder, moved, shared=True)
-    for _ in range(2):
-        Capturer(theirs, scene.control, max_stall_s=9).capture(lambda reader: Counters(), new_base=True)
-    assert len(theirs.expire(0, 0, scene.control)) == 1
-    assert len(ours.chains()) == len(theirs.chains()) == 1 and ours.chains() != theirs.chains()
 
 
 def test_a_newer_format_is_refused_and_never_expired(scene, monkeypatch):
@@ -185,7 +178,7 @@ def test_a_newer_format_is_refused_and_never_expired(scene, monkeypatch):
         scene.log.find()
     scene.capture(new_base=True)
     with pytest.raises(UsageError, match="newer maintd"):
-        scene.log.expire(0, 0, scene.control)
+        expired(scene, 0, 1)
     assert 2 in [chain.serial for chain in scene.log.chains()]
 
 

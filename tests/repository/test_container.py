@@ -4,14 +4,14 @@ import pytest
 from maintd.config.settings import BackupSettings
 from maintd.control import Control
 from maintd.errors import BadCopyError, UsageError
-from maintd.repository import catalog, container
-from tests.support import managed
+from maintd.repository import container
+from tests.support import copies, managed
 
 
 @pytest.fixture
 def backup(store, make_target):
     managed.run(make_target(store), "backup")
-    return catalog.newest_good(make_target(store)).path
+    return copies.newest(make_target(store)).path
 
 
 def rewrite_manifest(path, **changes):

@@ -9,8 +9,7 @@ from dataclasses import replace
 import pytest
 
 from maintd.config.settings import BackupSettings
-from maintd.repository import catalog
-from tests.support import app, managed, points, remotes, stores
+from tests.support import app, copies, managed, points, remotes, stores
 from tests.support.app import App
 from tests.support.cli import in_terminal, maintd
 
@@ -49,7 +48,7 @@ def empty_out(target):
 
 def back_up(target):
     managed.run(target, "backup")
-    return catalog.newest_good(target).path
+    return copies.newest(target).path
 
 
 def test_a_zip_gives_each_store_its_own_or_nothing(main, office, tmp_path):
@@ -135,7 +134,7 @@ def test_of_several_hosts_a_person_chooses_one(machine, remote, make_target, hom
 
     assert "Restore those of cellar?" in in_terminal("restore", "--all", "--from", remote, typed="n\ny\ny\n")
     assert held(here) == {"attic"}
-    assert [copy.manifest.host for copy in catalog.backups(here, "archive")] == ["attic"]
+    assert [copy.manifest.host for copy in copies.backups(here, "archive")] == ["attic"]
     maintd("restore", "--session", "old_cellar", "--from", remote, "--host", "cellar")
     assert held(here) == {"attic", "old_cellar"}
 

@@ -93,6 +93,7 @@ class _Old:
 
 def waiting(target: Target) -> list[Found]:
     """The old folders that still hold copies of the database. Until they are moved, each reads as a repository."""
+    _keep_disk_note(target)  # while that disk is away, there is nothing else to find
     return [Found(old.folder, _identity(old), frozenset(old.copies)) for old in _old_folders(target)]
 
 
@@ -184,8 +185,6 @@ def _identity(old: _Old) -> Identity:
 
 def _move(old: _Old, control: Control) -> None:
     target = old.target
-    _keep_disk_note(target)
-    identity.require_disk(target, old.folder)
     own = identity.current(target, identity.of(target))
     size_bytes = sum(files.size_of(file) for _, file in old.files())
     parent = own.folder.parent if own else identity.place_for_new(target, size_bytes)[0]
@@ -304,7 +303,7 @@ def _keep_disk_note(target: Target) -> None:
         settled.disks = list(dict.fromkeys([*settled.disks, disk]))
         known.write(target.state_dir, settled)
         if disk in known.read(target.state_dir).disks:
-            note.unlink()
+            note.unlink(missing_ok=True)
 
 
 def _remove_old(old: _Old, folder: Path) -> None:

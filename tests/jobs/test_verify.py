@@ -1,8 +1,10 @@
-"""Copies rot on either side, and the scrub finds it, says so, and heals what has a good twin."""
+"""Copies rot on either side, and verification finds it, says so, and heals what has a good twin."""
 
 import errno
 import os
+import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -12,13 +14,11 @@ from maintd.control import Control
 from maintd.daemon.child import Child
 from maintd.daemon.schedule import VERIFY
 from maintd.errors import BadCopyError
-from maintd.jobs import capture
-from maintd.jobs import verify as scrub
+from maintd.jobs import verify as verifying
 from maintd.report import history
-from maintd.repository import catalog, container, offsite_points, timeline
-from maintd.repository.offsite_ledger import Ledger
-from maintd.restore import origins
-from tests.support import app, managed, remotes
+from maintd.repository import container
+from maintd.restore import new_machine, origins
+from tests.support import app, copies, managed, remotes
 from tests.support.cli import maintd
 
 PUBLIC_KEY = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
@@ -47,19 +47,22 @@ def notes(tmp_path, make_target, far, keys):
         schedule=Schedule(backup=None, maintain=None),
         expire=(ExpireRule("notes", "at", "s", managed.DAY),),
     )
-    assert runner.beside(target, Control(), "capture", capture.run).exit_code == 0
+    assert runner.run(target, Control(), "capture").exit_code == 0
     managed.run(target, "prune")
     return target
 
 
 def verify(target, expect=0, *, offsite=True, heal=False, drill=False):
-    return managed.attend(
-        target, scrub.begin(target, Control(), offsite=offsite, heal=heal, drill=drill), expect=expect
-    )
+    work = partial(verifying.run, offsite=offsite, heal=heal, drill=drill)
+    return managed.attend(target, work, expect=expect, command="verify")
 
 
 def stored(folder):
-    return {file: file.read_bytes() for pattern in ("*.db.zst", "*.points", "*.age") for file in folder.rglob(pattern)}
+    return {
+        file: file.read_bytes()
+        for pattern in ("*.db.zst", "*.points", "*.db.zst.age", "*.points.age")
+        for file in folder.rglob(pattern)
+    }
 
 
 def rot(*files):
@@ -74,14 +77,14 @@ def problems(target):
 
 
 def test_what_rots_here_is_healed_from_off_site(notes):
-    good = stored(notes.backup_dir)
+    good = stored(copies.folder(notes))
     assert len(good) == 3
     rot(*good)
-    catalog.backups(notes, "archive")[0].path.write_bytes(b"not even a manifest")
+    copies.backups(notes, "archive")[0].path.write_bytes(b"not even a manifest")
     assert len(verify(notes, 1, offsite=False).figures["bad"]) == 3
     assert problems(notes) == ["bad_copy"]
     assert len(verify(notes, offsite=False, heal=True).figures["healed"]) == 3
-    assert stored(notes.backup_dir) == good and problems(notes) == []
+    assert stored(copies.folder(notes)) == good and problems(notes) == []
 
 
 @pytest.mark.parametrize("keys", [(), (PUBLIC_KEY,)], ids=["plain", "encrypted"])
@@ -101,29 +104,29 @@ def test_what_rots_or_goes_off_site_is_sent_again_by_the_daemon(notes, far):
 
 
 def test_a_copy_that_is_bad_on_both_sides_is_left_as_it_is(notes, far):
-    rot(catalog.backups(notes, "archive")[0].path, *far.rglob("archives/*.db.zst"))
-    before = stored(notes.backup_dir) | stored(far)
+    rot(copies.backups(notes, "archive")[0].path, *far.rglob("archives/*.db.zst"))
+    before = stored(copies.folder(notes)) | stored(far)
     assert "no good copy of it on the other side" in verify(notes, 1, heal=True).summary
-    assert before.items() <= (stored(notes.backup_dir) | stored(far)).items()
+    assert before.items() <= (stored(copies.folder(notes)) | stored(far)).items()
 
 
 def test_another_copy_under_the_same_name_heals_nothing(notes, far):
-    first = catalog.newest_good(notes).path
+    first = copies.newest(notes).path
     managed.run(replace(notes, backup=BackupSettings()), "backup")
-    next(far.rglob(first.name)).write_bytes(catalog.newest_good(notes).path.read_bytes())
+    next(far.rglob(first.name)).write_bytes(copies.newest(notes).path.read_bytes())
     rot(first)
     assert verify(notes, 1, offsite=False, heal=True).figures["healed"] == []
 
 
 def test_points_that_only_the_remote_has_are_read(notes, far):
-    (chain,) = timeline.log_of(notes).chains()
+    (chain,) = copies.point_log(notes).chains()
     chain.path.rename(chain.path.with_name("elsewhere"))
     rot(*far.rglob("*.points"))
-    assert verify(notes, 1).figures["offsite_bad"] == [offsite_points.chains(notes, Control())[0].path.name]
+    assert verify(notes, 1).figures["offsite_bad"] == [chain.path.name]
 
 
 def test_a_copy_that_the_disk_will_not_give_is_heard_of_and_hides_no_other(notes, monkeypatch):
-    backup, unpack = catalog.newest_good(notes).path, container.unpack
+    backup, unpack = copies.newest(notes).path, container.unpack
 
     def failing(path, *rest):
         if path == backup:
@@ -133,13 +136,13 @@ def test_a_copy_that_the_disk_will_not_give_is_heard_of_and_hides_no_other(notes
     monkeypatch.setattr(container, "unpack", failing)
     verify(notes, 1, offsite=False, drill=True)
     assert problems(notes) == ["bad_copy:verify", "bad_copy:verify_drill"]
-    rot(catalog.backups(notes, "archive")[0].path)
+    rot(copies.backups(notes, "archive")[0].path)
     assert len(verify(notes, 1, offsite=False).figures["bad"]) == 2
-    assert catalog.newest_good(notes).path == backup  # it may read tomorrow, and rotation removes what is marked bad
+    assert copies.newest(notes).path == backup  # it may read tomorrow, and rotation removes what is marked bad
 
 
 def test_the_loss_of_an_archive_that_only_the_remote_had_is_told(notes, far):
-    catalog.backups(notes, "archive")[0].remove()
+    copies.backups(notes, "archive")[0].path.unlink()
     verify(notes)
     next(far.rglob("archives/*.db.zst")).unlink()
     assert "archives/" in verify(notes, 1, heal=True).summary
@@ -148,19 +151,20 @@ def test_the_loss_of_an_archive_that_only_the_remote_had_is_told(notes, far):
 
 
 def test_healing_an_earlier_installations_copy_gives_no_right_to_rotate_it(notes, far):
-    ledger = Ledger(notes)
-    for place in list(ledger.sizes):
-        ledger.drop(place)
-    rot(*far.rglob("*.db.zst"))
-    moved = replace(notes, path=notes.path.rename(notes.path.with_name("moved.db")))
-    assert len(verify(moved, heal=True).figures["healed_offsite"]) == 2
-    assert Ledger(moved).sizes == {}
+    (earlier,) = far.iterdir()
+    for folder in (notes.data_home, notes.state_home):
+        shutil.rmtree(folder)
+    managed.attend(notes, partial(new_machine.bring_back, yes=True), command="restore")
+    rot(archive := next(earlier.glob("archives/*")))
+    assert len(verify(notes, heal=True).figures["healed_offsite"]) == 1
+    assert archive.read_bytes() == copies.backups(notes, "archive")[0].path.read_bytes()
+    assert not [place for place in copies.repository(notes).mirror.log.entries if place.startswith(earlier.name)]
 
 
 def test_archives_are_checked_where_there_are_points_and_no_backup(notes):
-    catalog.newest_good(notes).remove()
+    copies.newest(notes).remove()
     verify(notes, offsite=False)
-    rot(catalog.backups(notes, "archive")[0].path)
+    rot(copies.backups(notes, "archive")[0].path)
     assert len(verify(notes, 1, offsite=False).figures["bad"]) == 1
 
 
@@ -187,5 +191,5 @@ def test_the_list_says_whose_each_backup_is_what_it_holds_and_why_it_is_kept(mak
     counts = [managed.run(target, "backup")["backup"].figures for _ in range(2)][-1]
     listed = maintd("backups", "list", "--json").json["backups"]
     assert [copy["kept_as"] for copy in listed] == ["newest", "last"]
-    assert listed[0]["host"] == catalog.newest_good(target).manifest.host
+    assert listed[0]["host"] == copies.newest(target).manifest.host
     assert f"{counts['sessions']} sessions, {counts['messages']} messages" in maintd("backups", "list").out
