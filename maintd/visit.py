@@ -17,7 +17,7 @@ from maintd.base import files
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BusyError
-from maintd.model import Definition, Finding, Harm
+from maintd.model import Definition, Finding, Harm, Run
 from maintd.repository.repository import Repository
 from maintd.sqlite import access, raw, wal
 from maintd.sqlite.database import Database
@@ -43,6 +43,8 @@ class Visit:
         self.file = access.SameFile(target.path)
         self.db = Database(target.path, control, target.vacuum.max_stall_s, private=private, file=self.file)
         self.jobs: tuple[str, ...] = ()
+        self.run: Run | None = None
+        """The recorded run that it is part of, with the results so far."""
         self.plain_backup: Path | None = None
         """The backup that this run has verified, unpacked."""
         self.page_findings: list[Finding] | None = None

@@ -6,13 +6,12 @@ It makes no connection, and is only for a process that has none: closing a file 
 import os
 import re
 import stat
-import unicodedata
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
-from maintd.config import Config, display, values
+from maintd.config import Config, discovery, display, names, values
 from maintd.config.discovery import known, other_files
 from maintd.config.discovery.known import Application
 from maintd.config.discovery.other_files import FileRules
@@ -32,11 +31,6 @@ _COPIES = Patterns(
     ("*.bak", "*.bak.*", "*.bak-*", "*.backup", "*.corrupt*", "*.old", "*~", "backups/", ".Trash*/", "Trash/")
 )
 _MADE_AGAIN = Patterns((".cache/", ".mypy_cache/", "node_modules/", "site-packages/", ".coverage"))
-_SAYS_NOTHING = re.compile(
-    r"(app|data|database|databases|db|default|dev|development|home|index|instance|lib|local|main|opt|prod|production"
-    r"|share|sqlite|src|srv|state|storage|store|var)\d*",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +109,10 @@ class _Search:
         self._config = config
         self._control = control
         self._seen: set[tuple[int, int]] = set()
-        self._closed = {*_NOT_SEARCHED, *(str(folder) for folder in other_files.our_folders(config.state_home))}
+        self._closed = {
+            *_NOT_SEARCHED,
+            *(str(folder) for folder in other_files.our_folders(config.target_for(discovery.USUAL_STORE))),
+        }
         self._closed |= {os.path.realpath(scope.backup.dir) for scope in config.scopes if scope.backup.dir}
 
     def take(self, path: Path) -> None:
@@ -214,31 +211,19 @@ def _may_be_a_database(entry: os.DirEntry[str]) -> bool:
 
 def name_for(found: Found, taken: Container[str]) -> str:
     """From the application, or the file, or the folder where the file's name says nothing. `taken` is casefolded."""
-    words = [_word(part) for part in (found.path.stem, *reversed(found.path.parent.parts))]
-    telling = [word for word in words if word and not _SAYS_NOTHING.fullmatch(word)]
-    if found.path.is_relative_to(Path.home()):
-        near = words[: len(found.path.relative_to(Path.home()).parts)]
-        telling = [word for word in near if word in telling] or [word for word in near if word]
-    if found.application:
-        telling.insert(0, found.application.name)
-    first, *others = dict.fromkeys(telling or ["database"])
-    longer = [f"{first}-{other}" for other in others[:1]]
-    if not longer or _word(found.path.stem) not in (first, *others):
-        longer.append(f"{first}-{_word(found.path.stem) or 'db'}")
-    names = (name for name in (first, *longer) if name.casefold() not in taken)
-    numbered = (f"{first}-{number}" for number in count(2) if f"{first}-{number}".casefold() not in taken)
-    return next(names, None) or next(numbered)
-
-
-def _word(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", unicodedata.normalize("NFC", text))[:36].strip(".-")
+    words = [*([found.application.name] if found.application else []), *names.telling(found.path)]
+    first, *others = dict.fromkeys(words)
+    second = others[0] if others else names.of_file(found.path)
+    plain = [first] if second == first else [first, f"{first}-{second}"[:80]]
+    numbered = (f"{first}-{number}" for number in count(2))
+    return next(name for name in chain(plain, numbered) if name.casefold() not in taken)
 
 
 def uncovered(found: Found, managed: Container[Path]) -> list[str]:
     """What lies beside it, and is neither saved nor known to be waste. A folder's name ends with "/"."""
     rules = found.rules
     wanted, waste = Patterns(rules.patterns), Patterns(found.application.waste if found.application else ())
-    names = []
+    left = []
     try:
         beside = sorted(found.path.parent.iterdir())
     except OSError:
@@ -249,5 +234,5 @@ def uncovered(found: Found, managed: Container[Path]) -> list[str]:
         is_database = Path(other_files.SIDECAR.sub("", str(path))) in managed
         is_decided = wanted.verdict(name) is not None or wanted.reach_into(f"{name.rstrip('/')}/")
         if not (is_ours or is_database or is_decided or waste.take(name)):
-            names.append(name)
-    return names
+            left.append(name)
+    return left

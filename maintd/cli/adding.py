@@ -1,6 +1,9 @@
 """`add` and `remove`."""
 
+import os
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -14,14 +17,17 @@ from maintd.apps import finding
 from maintd.apps.finding import Findings, Found
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
-from maintd.config import Config, discovery, display, editing, hints, load, values
+from maintd.config import Config, discovery, display, editing, hints, load, names, values
+from maintd.config import known as settled
 from maintd.config.discovery import known
 from maintd.config.editing import SettingsFile
 from maintd.config.settings import Target
 from maintd.daemon import presence
-from maintd.errors import Exit, UsageError, worst_exit
+from maintd.errors import Exit, MaintdError, UsageError, worst_exit
+from maintd.jobs import reporting
 from maintd.model import Run
 from maintd.report import history
+from maintd.repository.repository import Repository
 
 NAMES_SHOWN = 8
 yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -136,22 +142,26 @@ def _checked_name(name: str | None, findings: Findings) -> str | None:
 def _plan(config: Config, databases: list[Found], name: str | None, *, upkeep: bool) -> list[Addition]:
     entries = {config.target_for(entry["path"]).path: entry for entry in config.entries}
     stores = [config.target_for(store) for store in discovery.hermes_stores()]
-    names = {target.path: target.name for target in (*stores, *map(config.target_for, entries))}
+    given = {Path(one.path): one.name for one in settled.every(config.state_home) if not names.says_nothing(one.name)}
+    given = {path: name for path, name in given.items() if os.path.lexists(path)}
+    given |= {target.path: target.name for target in (*stores, *map(config.target_for, entries))}
     managed = {*entries, *(found.path for found in databases)}
     plan = []
     for found in databases:
         target, application = config.target_for(found.path), found.application
         entry = entries.get(target.path)
-        taken = {other.casefold() for path, other in names.items() if path != target.path}
+        taken = {other.casefold() for path, other in given.items() if path != target.path}
         if name and entry and entry.get("name", name) != name:
             raise UsageError(f"{target.path} is called {target.name} already.", "Leave --name out.")
         if name and name.casefold() in taken:
             raise UsageError(f"Another database is called {name}.", "Choose another name.")
-        names[target.path] = name or names.get(target.path) or finding.name_for(found, taken)
+        earlier = given.get(target.path, "")
+        is_free = earlier and earlier.casefold() not in taken
+        given[target.path] = name or (earlier if is_free or entry else finding.name_for(found, taken))
         by_default = target.upkeep if entry else bool(application and application.upkeep)
         plan.append(
             Addition(
-                name=names[target.path],
+                name=given[target.path],
                 path=target.path,
                 application=application.name if application else None,
                 new=not entry or not entry.get("managed", True),
@@ -177,9 +187,9 @@ def _write(settings: SettingsFile, one: Addition) -> None:
         settings.set_in_database(numbers[0], "name", one.name)
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more
+def _some(words: list[str]) -> str:
+    more = f" and {len(words) - NAMES_SHOWN:,} more" if len(words) > NAMES_SHOWN else ""
+    return ", ".join(words[:NAMES_SHOWN]) + more
 
 
 def _render(console: Console, one: Addition, runs: list[Run], *, dry_run: bool) -> None:
@@ -230,10 +240,25 @@ def remove(invocation: Invocation, which: str, yes: bool, dry_run: bool) -> None
             _strike_out(settings, target, is_discovered=config.discover and _is_a_store(config, target))
         said, code = tell_daemon(config, drops=[target])
         notes += [said] if said else []
+        if failure := _tell_remote(invocation, target):
+            notes.append(failure)
     said = f"maintd {'would no longer manage' if dry_run else 'no longer manages'} {target.name} ({target.path})."
     document = {"name": target.name, "path": target.path, "dry_run": dry_run, "notes": notes, "exit_code": code}
     invocation.emit(document, lambda console: console.print(" ".join([said, *notes])))
     invocation.exit(code)
+
+
+def _tell_remote(invocation: Invocation, target: Target) -> str | None:
+    """Or it would count as silent there. Returns a sentence if that fails."""
+    try:
+        with closing(Repository(replace(target, managed=False), invocation.control)) as repository:
+            if target.backup.offsite and repository.exists and repository.mirror.sent():
+                with repository.mirror.locked():
+                    reporting.send(repository)
+    except MaintdError as error:
+        invocation.control.check()
+        return f"The remote was not told, so `maintd status --from` will call it silent. {error.cause}"
+    return None
 
 
 def _is_a_store(config: Config, target: Target) -> bool:

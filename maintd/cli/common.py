@@ -40,6 +40,8 @@ class Invocation:
         if config.targets:
             return config.targets
         # On a new machine the store is not there yet, but its backups are.
+        if not config.target_for(usual).managed:
+            raise UsageError("There is no database to manage: Hermes's has been removed.", "Run `maintd add`.")
         if config.discover and (config.backup.offsite or config.backup.dir):
             return [config.target_for(usual)]
         reason = f"{usual} does not exist" if config.discover else f"{config.file} says discover = false and lists none"

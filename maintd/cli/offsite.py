@@ -3,7 +3,6 @@
 import os
 import shlex
 import socket
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -17,10 +16,11 @@ from maintd.cli.adding import ask, tell_daemon, yes_option
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import display, editing, load, secrets
 from maintd.config.editing import SettingsFile
+from maintd.config.settings import Access
 from maintd.control import Control
 from maintd.errors import Exit, MaintdError, UsageError
 from maintd.repository import encryption
-from maintd.repository.rclone import Remote
+from maintd.restore.new_machine import visiting_remote
 
 SHEET = """\
 # maintd recovery sheet for {host}, made on {day}
@@ -66,16 +66,17 @@ def offsite(invocation: Invocation, remote: str, sheet: Path | None, yes: bool, 
         return
     ask(invocation, statement, yes=yes)
 
-    secret, public = _new_key()
+    secret = encryption.new_secret_key()
+    public = encryption.public_key(secret)
     text = _sheet_text(address, secret, public)
-    _round_trip(address, secret, public, invocation.control)
+    keeps_all = _round_trip(address, secret, public, invocation.control)
     with editing.changing(config) as settings:
         _write(settings, display.written_path(Path(address)) if address.startswith("/") else remote.strip(), public)
         if sheet:  # first, so that nothing is ever encrypted to a key that nobody has
             _save_sheet(sheet, text)
     changed = load(invocation.config_file)
     said, code = tell_daemon(changed)
-    notes = [f"The round trip to {secrets.mask(address)} worked, and the settings are in {file}.", said]
+    notes = [f"The round trip to {secrets.mask(address)} worked, and the settings are in {file}.", keeps_all, said]
     if config.backup.encrypt_to:
         notes.append("The earlier keys stay, and open new copies too. Keep them: this sheet opens no older copy.")
     if others := [t.name for t in changed.targets if t.backup.offsite != address or public not in t.backup.encrypt_to]:
@@ -121,13 +122,6 @@ def _place_for_sheet(typed: Path, address: str) -> Path:
     return sheet
 
 
-def _new_key() -> tuple[str, str]:
-    import pyrage  # type: ignore[import-untyped, unused-ignore]
-
-    identity = pyrage.x25519.Identity.generate()
-    return str(identity), str(identity.to_public())
-
-
 def _sheet_text(address: str, secret: str, public: str) -> str:
     """A file of comments and one key, as `age -i` takes it too."""
     access = "Let rclone reach the remote again, with `rclone config`."
@@ -145,23 +139,23 @@ def _save_sheet(sheet: Path, text: str) -> None:
     files.sync(sheet.parent)
 
 
-def _round_trip(address: str, secret: str, public: str, control: Control) -> None:
-    """All that the mirror will do there: write, read and delete."""
-    control.step("Trying the remote")
-    control.identities = (secret,)
-    remote, name, sample = Remote(address, control), f"maintd-trial-{uuid.uuid4().hex[:12]}.age", os.urandom(1024)
-    with tempfile.TemporaryDirectory() as folder:
-        plain, sealed = Path(folder, "plain"), Path(folder, "sealed")
-        plain.write_bytes(sample)
-        encryption.encrypt(plain, sealed, [public], control)
-        remote.write(sealed, name)
+def _round_trip(address: str, secret: str, public: str, control: Control) -> str:
+    """All that the mirror will do there. Returns a sentence if the remote will not delete, as a locked bucket."""
+    name, sample = f"maintd-trial-{uuid.uuid4().hex[:12]}", os.urandom(1024)
+    with visiting_remote(address, Access((secret,)), control, encrypt_to=(public,)) as transfer:
+        file, remote = transfer.scratch(name), transfer.remote
+        file.write_bytes(sample)
+        remote.create()
+        (sent,) = transfer.send({name: file}, name)
+        if transfer.read_small([name], name) != {name: sample}:
+            raise MaintdError(f"{remote} did not give back what was sent.", "Check that its key may read.")
         try:
-            sealed.write_bytes(b"".join(remote.read(name)))
-        finally:
-            remote.delete(name)
-        encryption.decrypt(sealed, plain, "trial file", control)
-        if plain.read_bytes() != sample:
-            raise MaintdError(f"{remote} gave back something other than what was sent.", "Check the remote.")
+            remote.delete([sent.place])
+        except MaintdError:
+            control.check()
+            return f"It does not let maintd delete, so {name} and old copies stay until its own rules remove them."
+        remote.remove_empty(name)
+    return ""
 
 
 def _write(settings: SettingsFile, remote: str, public: str) -> None:

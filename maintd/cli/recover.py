@@ -44,13 +44,18 @@ def repair(
 @click.command()
 @click.argument("backup", required=False)
 @click.option("--at", metavar="TIME", help="Return to the newest state at or before this time, or to the `latest`.")
-@click.option("--to", type=FILE, metavar="PATH", help="Write a new file there, and leave the database alone.")
+@click.option(
+    "--to",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="Write a new file there, and leave the database alone. With --all, rehearse in that folder.",
+)
 @click.option(
     "--session",
     metavar="ID",
     help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).",
 )
-@click.option("--all", "everything", is_flag=True, help="Every database of a lost machine, with archives and points.")
+@click.option("--all", "everything", is_flag=True, help="Every database of a lost machine, with files and settings.")
 @click.option("--from", "remote", metavar="REMOTE", help="Take the copies from there. It needs no configuration.")
 @click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: as the refusal lists them.")
 @click.option("--identity", type=FILE, metavar="FILE", help="The age secret key for encrypted off-site copies.")
@@ -89,9 +94,9 @@ def restore(
     keys = encryption.read_identities(identity) if identity else ()
     access = Access(keys, host, only_offsite=bool(everything or address or host))
     if everything:
-        if backup or to or session is not None or invocation.databases:
-            raise UsageError("--all takes no BACKUP, --to, --session or --db.", "Leave it out to restore one database.")
-        lost_machine.restore_all(invocation, address, access, at, yes=yes, dry_run=dry_run)
+        if backup or session is not None or invocation.databases:
+            raise UsageError("--all takes no BACKUP, --session or --db.", "Leave it out to restore one database.")
+        lost_machine.restore_all(invocation, address, access, at, to, yes=yes, dry_run=dry_run)
 
     targets = [replace(target, access=access) for target in _candidates(invocation, backup, address)]
     if session is not None:

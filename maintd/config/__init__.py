@@ -1,14 +1,13 @@
 """Settings, the file they come from, and the databases they apply to."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from maintd.config import discovery, keys, known, source
+from maintd.config import discovery, keys, known, names, source
 from maintd.config.settings import (
     AlertSettings,
     BackupSettings,
@@ -64,11 +63,21 @@ class Config:
         if self.selected:
             return [found[identity] for identity in dict.fromkeys(map(_identity, self.selected)) if identity in found]
         listed = {_identity(entry["path"]) for entry in self.entries}
-        return [target for identity, target in found.items() if identity in listed or self._is_discovered(target)]
+        return [target for identity, target in found.items() if self._is_managed(target, identity in listed)]
 
     def target_for(self, path: Path) -> Target:
         """The settings for any path, managed or not, there or not."""
         return self._candidates([*self.selected, path])[_identity(path)]
+
+    def _is_managed(self, target: Target, is_listed: bool) -> bool:
+        return target.managed and (is_listed or self._is_discovered(target))
+
+    def _first_name(self, path: Path, entry: Entry) -> str:
+        """Earlier releases called every database after its file, and one with copies from then stays so."""
+        target = self._target(path, "", entry)
+        old_place = target.backup.dir or path.parent / "backups" / "maintd"
+        has_old_copies = _exists(target.state_dir / "record.json") and _exists(old_place)
+        return names.telling(path)[0] if entry and not has_old_copies else names.of_file(path)
 
     def _is_discovered(self, target: Target) -> bool:
         # A store that has vanished is a loss to report, not one database fewer.
@@ -94,7 +103,7 @@ class Config:
             if (identity := _identity(path)) in found:
                 continue
             entry, real = entries.get(identity, {}), _real(path)
-            usual = stores[identity][1] if identity in stores else settled.get(real) or _stem(path)
+            usual = stores[identity][1] if identity in stores else settled.get(real) or self._first_name(real, entry)
             target = self._target(real, entry.get("name", usual), entry)
             if "name" not in entry and (usual.casefold() in taken or spoken_for.get(usual.casefold(), real) != real):
                 target = replace(target, name=f"{usual}-{target.key[:6]}")
@@ -106,7 +115,7 @@ class Config:
 
     def _implied(self, candidates: dict[object, Target], listed: Container[object]) -> object:
         """The one database that a command without `--db` means, whatever $HERMES_HOME is in that shell."""
-        managed = [key for key, target in candidates.items() if key in listed or self._is_discovered(target)]
+        managed = [key for key, target in candidates.items() if self._is_managed(target, key in listed)]
         if len(managed) == 1 and (managed[0] in listed or managed[0] == _identity(discovery.USUAL_STORE)):
             return managed[0]
         return None
@@ -147,6 +156,11 @@ def _chosen(config: Config, word: Path) -> Path:
     return _real(word)
 
 
+def check(file: Path, document: dict[str, Any]) -> None:
+    """Raises UsageError if the file would not load with this in it."""
+    _apply(Config(file, source.state_home()), keys.Reader(file), document)
+
+
 def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> None:
     top = _with_sections(reader, reader.table(document, keys.TOP, "", nested=[*keys.SECTIONS, "database"]), "")
     config.discover = top.get("discover", True)
@@ -159,11 +173,11 @@ def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> Non
     config.entries = list(by_file.values())
     for entry in config.entries:
         _require_one_way_to_stop(reader, entry)
-    names: set[str] = set()
+    given: set[str] = set()
     for name in (entry["name"] for entry in config.entries if "name" in entry):
-        if name.casefold() in names:
+        if name.casefold() in given:
             raise reader.refusal(f'name = "{name}"', "is given to two databases. Rename one of them.")
-        names.add(name.casefold())
+        given.add(name.casefold())
     config.missing_secrets = reader.missing_secrets
 
 
@@ -224,7 +238,3 @@ def _identity(path: Path) -> object:
     except OSError:
         return _real(path)
     return status.st_dev, status.st_ino
-
-
-def _stem(path: Path) -> str:
-    return re.sub(r"[^\w.-]+", "-", _real(path).stem)[:48].strip(".-") or "database"

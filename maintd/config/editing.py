@@ -6,21 +6,23 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import InlineTable
 
 from maintd.base import files
-from maintd.config import Config, _apply, display, keys, load, source, values
+from maintd.config import Config, check, display, load, source, values
 from maintd.errors import BusyError, MaintdError, UsageError
 
 _NEW_FILE = "# maintd's settings. `maintd config init --dry-run` shows every key with its default.\n"
 _WAIT_S = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class _Piece:
     """One header with its keys, or the keys above the first. tomlkit would reorder a whole file's [[database]]s."""
 
@@ -91,21 +93,33 @@ class SettingsFile:
             document: Any = tomlkit.parse(piece.text)
             is_only_a_subtable = re.match(r"\s*\[[^\]]*\.", piece.text)
             if section in document and not is_only_a_subtable:
-                document[section][key] = value
+                document[section][key] = _on_one_line(value)
                 piece.text = tomlkit.dumps(document)
                 return
-        self._pieces.append(_Piece("\n" + tomlkit.dumps({section: {key: value}}), ""))
+        self._pieces.append(_Piece("\n" + tomlkit.dumps({section: {key: _on_one_line(value)}}), ""))
 
     def set_in_database(self, number: int, key: str, value: Any) -> None:
-        """None removes the key."""
+        """`key` may be SECTION.KEY. None removes it."""
         piece, place = self._places()[number]
+        section, _, name = key.rpartition(".")
+        if section:
+            self.databases[number].setdefault(section, {})[name] = value
+            piece = next(
+                (own for own in self._pieces_of(piece)[1:] if section in tomllib.loads(own.text)["database"]), piece
+            )
+            place = place if piece.starts_a_database or piece is self._pieces[0] else None
         document: Any = tomlkit.parse(piece.text)
         written = document["database"] if place is None else document["database"][place]
-        for table in (written, self.databases[number]):
-            if value is not None:
-                table[key] = value
-            elif key in table:
-                del table[key]
+        if section in written:
+            written[section][name] = _on_one_line(value)
+        elif section and isinstance(written, InlineTable):  # in which tomlkit garbles a dotted key
+            written[section] = _on_one_line({name: value})
+        elif section:
+            written.append(tomlkit.key([section, name]), _on_one_line(value))
+        elif value is not None:
+            written[key], self.databases[number][key] = _on_one_line(value), value
+        elif key in written:
+            del written[key], self.databases[number][key]
         piece.text = tomlkit.dumps(document)
 
     def add_database(self, entry: dict[str, Any]) -> None:
@@ -133,14 +147,16 @@ class SettingsFile:
                 del top["database"][place]
             piece.text = tomlkit.dumps(top)
         else:
-            start = next(at for at, other in enumerate(self._pieces) if other is piece)
-            for other in self._pieces[start:]:
-                if other is not piece and other.starts_a_database:
-                    break
-                if other.is_about_a_database:
-                    comments = re.findall(r"(?m)^[ \t]*#.*\n", other.text)
-                    other.text, other.remarks = "", "".join(comments) + other.remarks.lstrip("\n")
+            for own in self._pieces_of(piece):
+                comments = re.findall(r"(?m)^[ \t]*#.*\n", own.text)
+                own.text, own.remarks = "", "".join(comments) + own.remarks.lstrip("\n")
         self.meaning["database"] = [entry for at, entry in enumerate(self.databases) if at != number]
+
+    def _pieces_of(self, first: _Piece) -> list[_Piece]:
+        """An entry's first piece, and those of its own sections and rules."""
+        later = self._pieces[self._pieces.index(first) + 1 :]
+        until_the_next = takewhile(lambda piece: not piece.starts_a_database, later)
+        return [first, *(piece for piece in until_the_next if piece.is_about_a_database)]
 
     def _places(self) -> list[tuple[_Piece, int | None]]:
         """For each entry, its piece and its place in that piece's list, if it is in one."""
@@ -157,7 +173,7 @@ class SettingsFile:
             return
         if {"database": []} | tomllib.loads(self.text) != {"database": []} | self.meaning:
             raise ValueError("the text does not mean what it should")
-        _apply(Config(self.file, source.state_home()), keys.Reader(self.file), self.meaning)
+        check(self.file, self.meaning)
         real = Path(os.path.realpath(self.file))
         data = self.text.replace("\n", self._newline).encode()
         if len(data) > source.MAX_BYTES:
@@ -168,6 +184,13 @@ class SettingsFile:
                 partial.chmod(real.stat().st_mode & 0o777)
                 with suppress(PermissionError):
                     os.chown(partial, -1, real.stat().st_gid)
+
+
+def _on_one_line(value: Any) -> Any:
+    """A table with a header of its own would end the piece."""
+    holder = tomlkit.array()
+    holder.append(list(value) if isinstance(value, tuple) else value)
+    return holder[0]
 
 
 def _same_file(one: Path, other: Path) -> bool:

@@ -138,9 +138,9 @@ class _Follower:
 
     def _send(self, *, thorough: bool, patience_s: float = 0) -> bool:
         """Says whether the remote now has every point."""
-        from maintd.jobs import offsite
+        from maintd.jobs import offsite, reporting
 
-        if not self._unsent.is_set():
+        if not (self._unsent.is_set() or reporting.is_due(self.target)):
             if (local := lag.read(self.target, "local")) and local.current_at:
                 lag.caught_up(self.target, "offsite", local.current_at)
             return True

@@ -2,7 +2,8 @@
 
 from maintd.base import units
 from maintd.errors import BusyError, MaintdError
-from maintd.model import JobResult, Status
+from maintd.jobs import reporting
+from maintd.model import JobResult, Run, Status
 from maintd.repository import lag
 from maintd.repository.copy import SENT, Kind
 from maintd.repository.mirror import Shipment
@@ -20,7 +21,7 @@ def run(visit: Visit) -> JobResult:
     repository.require_disk()
     if not (repository.exists and any(copy.good for copy in repository.local(*SENT))):
         return JobResult(status=Status.SKIPPED, summary="There is no good backup to copy yet.")
-    shipment = send(repository, SENT, thorough=True)
+    shipment = send(repository, SENT, thorough=True, run=visit.run)
 
     whole = [copy for copy in shipment.sent if copy.kind != "points"]
     there = [copy for copy in mirror.sent() if copy.kind != "points"]
@@ -33,16 +34,20 @@ def run(visit: Visit) -> JobResult:
     if visit.target.backup.encrypt_to and readable:
         summary += f" Only there, and still unencrypted: {units.count(readable, 'file')}."
     figures = {"sent": len(whole), "sent_bytes": shipment.sent_bytes, "kept": len(there), "rotated": rotated}
-    return JobResult(summary=summary, figures=figures | {"inherited": shipment.inherited})
+    return JobResult(summary=summary, figures=figures)
 
 
-def send(repository: Repository, kinds: tuple[Kind, ...], *, thorough: bool, patience_s: float = 60) -> Shipment:
+def send(
+    repository: Repository, kinds: tuple[Kind, ...], *, thorough: bool, patience_s: float = 60, run: Run | None = None
+) -> Shipment:
     """Raises unless all has arrived. Either way `status` learns how far the off-site points reach."""
     target = repository.target
     local = lag.read(target, "local")
     try:
         with repository.mirror.locked(patience_s):
             shipment = repository.mirror.send(kinds, thorough=thorough)
+            if run or reporting.is_due(target):
+                reporting.send(repository, run, shipment.troubles)
         if shipment.troubles:
             raise MaintdError(" ".join(shipment.troubles[:3]))
     except BusyError:

@@ -60,6 +60,14 @@ def require_identities(given: tuple[str, ...], name: str) -> tuple[str, ...]:
     raise LockedError(f"The off-site {name} is encrypted.", _HOW)
 
 
+def new_secret_key() -> str:
+    return str(_pyrage().x25519.Identity.generate())
+
+
+def public_key(secret_key: str) -> str:
+    return str(_pyrage().x25519.Identity.from_str(secret_key).to_public())
+
+
 def encrypt(plain: Path, sealed: Path, public_keys: Sequence[str], control: Control) -> None:
     pyrage = _pyrage()
     try:

@@ -1,5 +1,8 @@
 """A lost machine: which databases a remote holds, where each belongs here, and bringing one back with its copies."""
 
+import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -7,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 
 from maintd.base import units
-from maintd.config import Config, discovery
-from maintd.config.settings import Target
+from maintd.config import Config, discovery, names
+from maintd.config.settings import Access, BackupSettings, Target
 from maintd.control import Control
 from maintd.errors import Exit, MaintdError
 from maintd.model import JobResult, Status
@@ -19,10 +22,8 @@ from maintd.restore import store
 from maintd.scratch import Scratch
 from maintd.visit import Visit
 
-NEVER_HAD = (
-    "maintd never had Hermes's other files: its settings (config.yaml), keys (.env, auth.json), memories, skills and "
-    "scheduled jobs. Bring them from another backup, or set Hermes up again."
-)
+REHEARSAL_FOLDER = ".maintd-rehearsal"
+_USUAL_HOME = re.compile(r"(/var)?/(home|Users)/[^/]+|/root(?=/)")
 
 
 def in_hermes_home(name: str, source: Path) -> Path | None:
@@ -34,29 +35,72 @@ def in_hermes_home(name: str, source: Path) -> Path | None:
     return Path(discovery.STORE) if name == "hermes" or source.parent.name == ".hermes" else None
 
 
-def target_of(config: Config, name: str, source: Path) -> Target:
-    """Where a database of another time or machine belongs. A Hermes store goes to this user's Hermes."""
-    for matches in (lambda t: t.path == source, lambda t: t.name == name):
+def target_of(config: Config, name: str, source: Path, old_home: str | None = None) -> Target:
+    """Where a database of another time or machine belongs. A Hermes store goes to this user's Hermes.
+
+    With `old_home`, even an unknown one, what lay in that home goes into this user's.
+    """
+    place = source if old_home is None else in_new_home(source, old_home)
+    for matches in (lambda t: t.path in (source, place), lambda t: t.name == name and not names.says_nothing(name)):
         if target := next(filter(matches, config.targets), None):
             return target
     inside = in_hermes_home(name, source)
-    return config.target_for(discovery.hermes_home() / inside if inside else source)
+    return config.target_for(discovery.hermes_home() / inside if inside else place)
+
+
+def in_new_home(path: Path, old_home: str) -> Path:
+    """Copies from earlier releases do not say where the home was."""
+    if not old_home and (usual := _USUAL_HOME.match(str(path))):
+        old_home = usual[0]
+    if old_home.strip("/") and path.is_relative_to(old_home):
+        return Path.home() / path.relative_to(old_home)
+    return path
 
 
 def looking_at(target: Target, address: str) -> Target:
     return replace(target, backup=replace(target.backup, offsite=address))
 
 
-def repositories(like: Target, address: str, control: Control, *, deeper: bool = True) -> list[Stored]:
+@contextmanager
+def visiting_remote(
+    address: str, access: Access, control: Control, encrypt_to: tuple[str, ...] = ()
+) -> Iterator[Transfer]:
+    """For small files, and on behalf of no database, so that nothing is left on this machine."""
+    with tempfile.TemporaryDirectory(prefix="maintd-") as name:
+        folder, backup = Path(name), BackupSettings(offsite=address, encrypt_to=encrypt_to)
+        target = Target(folder / "none", "none", folder, folder, backup=backup, access=access)
+        with closing(Scratch(target, private=True)) as scratch:
+            yield Transfer(target, control, scratch)
+
+
+def repositories(address: str, access: Access, control: Control, *, deeper: bool = True) -> list[Stored]:
     """The latest of each database. A remote that has a folder for each machine will do too."""
-    target = looking_at(like, address)
-    with closing(Scratch(target)) as scratch:
-        transfer = Transfer(target, control, scratch)
+    with visiting_remote(address, access, control) as transfer:
         if (found := remotes.heads(remotes.survey(transfer))) or not deeper:
             return found
         folders = transfer.remote.folders()
     above = address if address.endswith((":", "/")) else f"{address}/"
-    return [one for name in folders for one in repositories(like, above + name, control, deeper=False)]
+    return [one for name in folders for one in repositories(above + name, access, control, deeper=False)]
+
+
+def small_files(found: list[Stored], name: str, access: Access, control: Control) -> list[bytes | None]:
+    """From each of them the file of that name, unless it has none that can be read."""
+    read = {}
+    for address in {one.address for one in found}:
+        having = [one.key for one in found if one.address == address and any(file.name == name for file in one.files)]
+        with visiting_remote(address, access, control) as transfer:
+            read[address] = transfer.read_small(having, name)
+    contents = (read[one.address].get(one.key) for one in found)
+    return [data if isinstance(data, bytes) else None for data in contents]
+
+
+def rehearsal_of(stored: Stored, folder: Path, access: Access) -> Target:
+    """Its whole path is repeated under the folder, where maintd's own files go too. It has no alerts or service."""
+    assert stored.identity
+    path = folder / os.path.normpath(f"/{stored.identity.path}").lstrip("/")
+    ours = folder / REHEARSAL_FOLDER
+    backup = BackupSettings(offsite=stored.address, dir=ours / "copies")
+    return Target(path, stored.name, ours, ours, backup=backup, access=replace(access, host=stored.key))
 
 
 def machines(found: list[Stored]) -> dict[str, datetime]:

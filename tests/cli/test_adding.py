@@ -63,8 +63,8 @@ def test_tables_that_are_only_in_the_wal_count_and_nothing_is_made_beside_it(hom
         ("shop/instance/db.sqlite3", [], "shop"),
         ("x/Café notes.db", [], "Café-notes"),
         ("a/site/db.sqlite3", ["site"], "site-a"),
-        ("site/app.db", ["site"], "site-app"),
-        ("site/app.db", ["site", "site-app"], "site-2"),
+        ("site/app.db", ["app"], "app-site"),
+        ("site/db", ["site", "site-db"], "site-2"),
         ("app/app.db", [], "app"),
     ],
 )

@@ -43,10 +43,15 @@ def test_every_change_keeps_the_rest(configure, text):
     with editing.changing(load()) as settings:
         settings.add_database({"path": "/c.db", "name": "c"})
         settings.set_in_database(1, "name", "shop")
+        settings.set_in_database(0, "prune.sources", {"a b": "1d"})
+        settings.set_in_database(1, "backup.keep_monthly", 2)
+        settings.set_in_database(1, "expire", [{"table": "t", "column": "c", "unit": "s", "older_than": "1d"}])
+        settings.set_in_database(1, "upkeep", False)
         settings.remove_database(0)
         settings.set("backup", "offsite", "cloud:x")
     found = [(t.name, t.backup.keep_last, t.backup.offsite, bool(t.prune.older_than_s)) for t in load().targets]
     assert found == [("shop", 9, "cloud:x", True), ("c", 9, "cloud:x", True)]
+    assert [(t.backup.keep_monthly, len(t.expire), t.upkeep) for t in load().targets] == [(2, 1, False), (0, 0, True)]
     assert re.findall("#.*", file.read_text()) == re.findall("#.*", text)
 
 

@@ -214,12 +214,12 @@ def test_examples_load_and_survive_being_shown(example, tmp_path):
     config = load(example)
     assert len(config.targets) == len(tomllib.loads(example.read_text()).get("database", []))
     (tmp_path / "shown.toml").write_text(display.as_toml(config))
-    assert load(tmp_path / "shown.toml").targets == config.targets
+    assert display.as_document(load(tmp_path / "shown.toml")) == display.as_document(config)
 
 
 def test_the_template_holds_the_defaults_and_its_comments_are_valid(configure, tmp_path):
     target = load(EXAMPLES / "defaults.toml").target_for(tmp_path / "a.db")
-    assert target == Target(target.path, "a", target.state_home)
+    assert target == Target(target.path, "a", target.state_home, target.data_home)
     lines = (EXAMPLES / "defaults.toml").read_text().splitlines()
     configure("\n".join(line[2:] if line[:3] == "# [" or line.split()[:3:2] == ["#", "="] else line for line in lines))
     assert load().targets[1].expire == (ExpireRule("session", "time_updated", "ms", 90 * DAY, "pinned = 1"),)

@@ -95,6 +95,20 @@ def test_names_are_unique_and_do_not_depend_on_the_selection(home, configure):
     assert config.target_for(home / ".hermes/state.db").name == "hermes"
 
 
+def test_a_file_whose_name_says_nothing_is_called_after_its_folder_unless_it_has_old_copies(home, configure):
+    configure("database = [{path = '~/shop/data/db.sqlite3'}, {path = '~/blog/db.sqlite3'}]")
+    assert names(load()) == ["shop", "blog"]
+    touch(load().targets[1].state_dir / "record.json")
+    (home / "blog/backups/maintd").mkdir(parents=True)
+    assert names(load()) == ["shop", "db"]
+
+
+def test_a_store_that_is_not_to_be_managed_is_reached_only_by_name(home, configure):
+    store = touch(home / ".hermes/state.db")
+    configure("[[database]]\npath = '~/.hermes/state.db'\nmanaged = false")
+    assert load().targets == [] and [target.path for target in load(None, [Path("hermes")]).targets] == [store]
+
+
 def test_a_database_is_chosen_by_its_name_unless_a_file_has_it(home, tmp_path, monkeypatch):
     office = home / ".hermes" / "profiles" / "office" / "state.db"
     office.parent.mkdir(parents=True)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from maintd.config import source
 from maintd.config.discovery import known
 from maintd.config.discovery.known import Application
 from maintd.config.discovery.patterns import Patterns, from_the_top
@@ -80,16 +79,15 @@ def rules_for(target: Target, schema: Iterable[Definition]) -> FileRules:
         folder = target.path.parent
     logins = application.logins if application else ()
     secrets = (*SECRETS, *(application.secrets if application else ()), *logins)
-    ours = [*our_folders(target.state_home), target.path.parent / "backups" / "maintd", target.backup.dir]
+    ours = [*our_folders(target), target.path.parent / "backups" / "maintd", target.backup.dir]
     if target.backup.offsite and target.backup.offsite.startswith("/"):
         ours.append(Path(target.backup.offsite))
     real = tuple(Path(os.path.realpath(path)) for path in ours if path)
     return FileRules(target.path, folder, application, tuple(from_the_top(patterns)), secrets, logins, real)
 
 
-def our_folders(state_home: Path) -> list[Path]:
-    data_home = source.xdg_folder("XDG_DATA_HOME", ".local/share") / "maintd"
-    return [Path(os.path.realpath(folder)) for folder in (state_home, data_home)]
+def our_folders(target: Target) -> list[Path]:
+    return [Path(os.path.realpath(folder)) for folder in (target.state_home, target.data_home)]
 
 
 def _usual_files(database: Path, application: Application) -> tuple[Path, tuple[str, ...]]:
