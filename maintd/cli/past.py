@@ -106,6 +106,8 @@ def _log_lines(found: _Log, *, folded: bool) -> Iterator[str]:
         yield f"  Nothing has changed since then in what is kept, which ends at {when(timeline.times[-1])}."
     else:
         yield f"  Nothing changed in what is kept, {timeline.span()}."
+    if timeline.since and timeline.times and timeline.since < timeline.times[0]:
+        yield f"  Nothing is kept from before {when(timeline.times[0])}."
     if timeline.backups_not_read:
         yield f"  Left unread to save time: {units.count(timeline.backups_not_read, 'backup')}. --backups reads all."
     if timeline.only_offsite:

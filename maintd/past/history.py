@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from maintd import apps
-from maintd.errors import NotHeldError, UsageError
+from maintd.errors import UsageError
 from maintd.model import Definition
 from maintd.past import diff
 from maintd.past.stored_rows import Row, StoredTable, ignores_case, key_of, shown_columns, stored_table, what_there_is
@@ -64,12 +64,10 @@ def of_row(visit: Visit, timeline: Timeline, name: str) -> list[Version]:
     if table.lower() not in reader.keys:
         hidden = diff.hidden_tables(reader.schema)
         tables = [table.name for table in reader.schema.tables if table.name not in hidden]
-        raise NotHeldError(f"There is no table {table} {timeline.span()}.", what_there_is(table, "tables", tables))
+        raise timeline.not_found(f"There is no table {table}", what_there_is(table, "tables", tables))
     columns = ",".join(reader.keys[table.lower()])
-    raise NotHeldError(
-        f"{table} has no row {key.strip()} {timeline.span()}. Its key is {columns}.",
-        "`maintd find TEXT` finds a row by what it holds.",
-    )
+    advice = f"Its key is {columns}. `maintd find TEXT` finds a row by what it holds."
+    raise timeline.not_found(f"{table} has no row {key.strip()}", advice)
 
 
 def of_session(visit: Visit, timeline: Timeline, typed: str) -> list[Version]:
@@ -93,10 +91,11 @@ def of_session(visit: Visit, timeline: Timeline, typed: str) -> list[Version]:
     if reader.versions:
         return reader.versions
     if not reader.keys:
-        raise NotHeldError(f"{visit.target.path} has no sessions that maintd knows.", "Name a row: `maintd log T:KEY`.")
+        what = f"{visit.target.path} has no sessions that maintd knows"
+        raise timeline.not_found(what, "Name a row instead: `maintd log TABLE:KEY`.")
     ids = list(dict.fromkeys(version.key for version in _read(visit, timeline, by_name).versions)) if typed else []
     if not ids:
-        raise NotHeldError(f"There is no session {typed!r} {timeline.span()}.", "`maintd find TEXT` finds one.")
+        raise timeline.not_found(f"There is no session {typed!r}", "`maintd find TEXT` finds one.")
     if len(ids) > 1:
         some = ", ".join(ids[:_SESSIONS_NAMED])
         raise UsageError(f"{typed!r} fits {len(ids):,} sessions, such as {some}.", "Give the whole id.")

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.config import moments
-from maintd.errors import BadCopyError, NotHeldError, UsageError
+from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.points import Chain
 from maintd.points.frames import Edit
 from maintd.points.steps import Fold, Step
@@ -99,6 +99,15 @@ class Timeline:
             self.unreadable.append(error.cause)
         else:
             self.times.append(copy.taken_at)
+
+    def not_found(self, what: str, next_step: str) -> MaintdError:
+        """The error for something that no state had. `what` begins its sentence."""
+        cause = f"{what} {self.span()}."
+        if self.unreadable:
+            return BadCopyError(f"{cause} Not all could be read: {self.unreadable[0]}", next_step)
+        if self.backups_not_read:
+            next_step = f"--backups also reads {units.count(self.backups_not_read, 'large backup')}. {next_step}"
+        return NotHeldError(cause, next_step)
 
     def span(self) -> str:
         """For a message."""

@@ -60,7 +60,7 @@ class Frame(NamedTuple):
         return _EPOCH + self.time_us * _MICROSECOND
 
     def body(self) -> Body:
-        return _decode(zstd.decompress(self.packed))
+        return _decode(zstd.ZstdDecompressor().decompress(self.packed))  # one whole frame, by its checksum
 
 
 _decode = msgspec.msgpack.Decoder(Body).decode

@@ -106,7 +106,7 @@ def write_trees(file: BinaryIO, folder: Path, facts: Facts, trees: dict[str, byt
     for tree, number in roots.items():
         entries = spill.get(trees.get(tree, bytearray()))
         if facts.trees.get(tree):
-            writer.fill_table(number, _rows(entries))
+            writer.fill_table(number, table_rows(entries))
         else:
             writer.fill_index(number, entries)
     writer.finish()
@@ -132,11 +132,11 @@ def write_master(
             roots[name] = add_root(name)
             entry = entry[: ROWID.size] + _master_record(row, roots[name])
         master.append(entry)
-    writer.fill_table(1, _rows(master))
+    writer.fill_table(1, table_rows(master))
     return roots
 
 
-def _rows(entries: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
+def table_rows(entries: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
     return ((ROWID.unpack_from(entry)[0], memoryview(entry)[ROWID.size :]) for entry in entries)
 
 

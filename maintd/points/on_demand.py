@@ -17,8 +17,8 @@ from maintd.control import Control
 from maintd.errors import BadCopyError
 from maintd.points.chain import TOKEN_BYTES, Point
 from maintd.points.facts import MASTER, Facts
-from maintd.points.frames import ROWID, Edit, Frame
-from maintd.points.materialise import Spill, fill_index, header_page, write_master
+from maintd.points.frames import Edit, Frame
+from maintd.points.materialise import Spill, fill_index, header_page, table_rows, write_master
 from maintd.points.steps import Fold
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.on_demand import PAGE_BYTES, OnDemandDatabase, Tree
@@ -82,7 +82,7 @@ def opened(point: Point, folder: Path, control: Control) -> Iterator[PointDataba
         def add_root(name: str) -> int:
             return database.add_root(name, entries.tree(name, facts.trees[name]) if name in facts.trees else None)
 
-        master = map(entries.at, array("Q", fold.trees[MASTER]))
+        master = entries.each(fold.trees[MASTER])
         write_master(database.writer, master, header.encoding, add_root, _is_ours)
         yield PointDatabase(facts, database, control)
 
@@ -135,18 +135,26 @@ class _Entries:
         mean_bytes = self._seen_bytes[name] // max(self._seen_entries[name], 1)
         return Tree(has_rowids, len(tokens) // TOKEN_BYTES, mean_bytes, partial(self._between, tokens, has_rowids))
 
-    def at(self, token: int) -> bytes:
-        if token < _IN_BASE:
-            return self._spill.at(token)
-        number = bisect_right(self._first_tokens, token) - 1
-        return self._frame_entries(number)[token - self._first_tokens[number]]
+    def each(self, tokens: bytearray) -> Iterator[bytes]:
+        first = end = _IN_BASE
+        held: list[bytes] = []
+        for token in array("Q", tokens):
+            if token < _IN_BASE:
+                yield self._spill.at(token)
+                continue
+            if not first <= token < end:
+                number = bisect_right(self._first_tokens, token) - 1
+                held = self._frame_entries(number)
+                first = self._first_tokens[number]
+                end = first + len(held)
+            yield held[token - first]
 
     def _between(
         self, tokens: bytearray, has_rowids: bool, start: int, end: int
     ) -> Iterator[tuple[int, bytes | memoryview]]:
         self._control.check()
-        for entry in map(self.at, array("Q", tokens[start * TOKEN_BYTES : end * TOKEN_BYTES])):
-            yield (ROWID.unpack_from(entry)[0], memoryview(entry)[ROWID.size :]) if has_rowids else (0, entry)
+        entries = self.each(tokens[start * TOKEN_BYTES : end * TOKEN_BYTES])
+        return table_rows(entries) if has_rowids else ((0, entry) for entry in entries)
 
     def _read_frame(self, number: int) -> list[bytes]:
         end, length, digest = self._frames[number]

@@ -7,9 +7,13 @@ No connection may have the file open meanwhile. https://sqlite.org/fileformat2.h
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from maintd.base import files
 from maintd.sqlite import raw
@@ -24,9 +28,10 @@ _ROOT, FIRST_OVERFLOW, _LATER_OVERFLOW, CHILD = 1, 3, 4, 5
 """A page's role in a pointer map."""
 
 _Payload = bytes | memoryview
+_pack_length = lru_cache(maxsize=8_192)(pack_varint)
 
 
-class _Cell(NamedTuple):
+class _Cell(Struct, gc=False):
     body: bytes
     """Without the pointer to its child."""
     overflow: int = 0
@@ -78,7 +83,7 @@ class PageWriter:
     ) -> None:
         """One page, on which they must fit. Between each two children lies a table's rowid, or an index's record."""
         cells = [_Cell(pack_varint(rowid)) if is_table else self._cell(payload, None) for rowid, payload in dividers]
-        cells = [cell._replace(child=child) for cell, child in zip(cells, children[:-1], strict=True)]
+        cells = [replace(cell, child=child) for cell, child in zip(cells, children[:-1], strict=True)]
         self._write_page(number, btree.TABLE_INTERIOR if is_table else btree.INDEX_INTERIOR, cells, children[-1])
 
     def state_page_count(self, count: int) -> None:
@@ -98,7 +103,7 @@ class PageWriter:
             for held, divider in self._pages_of(kind, cells):
                 if divider:
                     number = self._write_page(self.allocate(), kind, held, divider.child)
-                    dividers.append(divider._replace(child=number))
+                    dividers.append(replace(divider, child=number))
             # Page 1 has less room. It alone may be an interior page with no cell.
             if not dividers and self._room(kind, root) >= sum(_bytes_on_page(kind, cell) for cell in held):
                 self._write_page(root, kind, held, right)
@@ -126,9 +131,10 @@ class PageWriter:
 
     def _cell(self, payload: _Payload, rowid: int | None) -> _Cell:
         """Writes the overflow pages that it needs."""
-        start, most = pack_varint(len(payload)), (self.usable - 12) * 64 // 255 - 23
-        if rowid is not None:
-            start, most = start + pack_varint(rowid), self.usable - 35
+        if rowid is None:
+            start, most = _pack_length(len(payload)), (self.usable - 12) * 64 // 255 - 23
+        else:
+            start, most = _pack_length(len(payload)) + pack_varint(rowid), self.usable - 35
         if len(payload) <= most:
             return _Cell(start + payload, 0, 0, rowid or 0)
         local, room = btree.local_bytes(len(payload), most, self.usable), self.usable - 4
@@ -205,4 +211,7 @@ def _page_header(kind: int, cells: int, content: int, right: int) -> bytes:
 
 def _bytes_on_page(kind: int, cell: _Cell) -> int:
     """With its two-byte pointer."""
-    return 2 + (max(len(cell.body), btree.MIN_CELL_BYTES) if kind >= btree.INDEX_LEAF else 4 + len(cell.body))
+    size = len(cell.body)
+    if kind < btree.INDEX_LEAF:
+        return 2 + 4 + size
+    return 2 + (size if size > btree.MIN_CELL_BYTES else btree.MIN_CELL_BYTES)

@@ -55,8 +55,8 @@ def check(seed):
         app = generate(folder / "app.db", rng)
         target = Target(path=folder / "app.db", name="app", state_home=folder / "state", data_home=folder / "data")
         times = [points.capture(target)]
-        for round in (1, 2):
-            app.work(target.path, round)
+        for number in (1, 2):
+            app.work(target.path, number)
             times.append(points.capture(target))
         at = rng.choice(times)
         if rng.random() < 0.2:
@@ -70,10 +70,12 @@ def check(seed):
             expected = {query: _judged(restored, query) for query in queries}
         has_real_as_text = any("real" in feature for feature in app.features.values())
         by_our_sqlite = folder / "restored.db" if has_real_as_text else None
-        compare = partial(_compare, at=at, expected=expected, by_our_sqlite=by_our_sqlite)
-        outcomes = runner.consult(target, Control(), compare)
-        runner.consult(target, Control(), partial(_check_log, times=times, rng=rng))
-        return outcomes
+
+        def read(visit):
+            _check_log(visit, times, rng)
+            return _compare(visit, at, expected, by_our_sqlite)
+
+        return runner.consult(target, Control(), read)
 
 
 def _queries(db, rng):

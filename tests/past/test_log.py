@@ -103,6 +103,8 @@ def test_backups_take_their_place_among_the_points(notes, monkeypatch):
     quick = notes.log("notes:2")
     assert (bodies(quick), quick["backups_not_read"]) == (["three", "five", "six"], 3)
     assert "3 backups. --backups reads all" in notes.run("log").out
+    assert "--backups also reads 3 large backups" in notes.refusal("log", "notes:99")
+    assert "Nothing is kept from before" in notes.run("log", "--since", "300 days ago").out
     assert bodies(notes.log("notes:2", "--since", first))[:2] == ["one", "two"]
     assert notes.log("notes:2", "--backups") == versions
 
