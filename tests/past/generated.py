@@ -14,7 +14,6 @@ import time
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
