@@ -7,7 +7,7 @@ MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,
 # The tests start thousands of interpreters, and without cached bytecode each compiles maintd and Hermes again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs bench torture schemas applications clean
+.PHONY: demo test lint format docs bench torture schemas past applications clean
 
 demo: .venv/installed
 	$(BIN)/maintd demo
@@ -37,6 +37,9 @@ torture: .venv/installed-dev $(HERMES)
 
 schemas: .venv/installed-dev
 	$(BIN)/python -m tests.schemas $(ARGS)
+
+past: .venv/installed-dev
+	$(BIN)/python -m tests.past.generated $(ARGS)
 
 applications: .venv/installed-dev $(MORE_APPLICATIONS)
 	bash .ci/install-programs --applications

@@ -24,7 +24,7 @@ COMMANDS: dict[str, str] = {
     "check": "maintd.cli.maintain:check",
     "config": "maintd.cli.settings:config",
     "daemon": "maintd.cli.service:daemon",
-    "demo": "maintd.cli.maintain:demo",
+    "demo": "maintd.cli.demo:demo",
     "diff": "maintd.cli.past:diff",
     "doctor": "maintd.cli.doctor:doctor",
     "find": "maintd.cli.find:find",

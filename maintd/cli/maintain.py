@@ -1,9 +1,8 @@
-"""run-now, check and demo."""
+"""run-now and check."""
 
 import click
 
 from maintd import runner
-from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.model import JOBS
 
@@ -49,33 +48,3 @@ def run_now(invocation: Invocation, jobs: tuple[str, ...], wait: float, dry_run:
 def check(invocation: Invocation, quick: bool, wait: float) -> None:
     """Diagnose the database, and change nothing. Exits 3 if it needs attention."""
     invocation.finish([runner.check(t, invocation.control, quick=quick, wait_s=wait) for t in invocation.targets])
-
-
-@click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-def demo(as_json: bool) -> None:
-    """Maintain, damage, heal and undelete from a sample store in a temporary folder, beside a live writer."""
-    from rich.console import Console
-
-    from maintd.demo import story
-
-    invocation = Invocation(None, [], as_json=as_json)
-
-    def tell(news: story.News) -> None:
-        def render(console: Console) -> None:
-            if isinstance(news, str):
-                console.print(news)
-            else:
-                output.render_run(console, news)
-            console.line()
-
-        if not as_json:
-            invocation.emit(None, render)
-
-    try:
-        outcome = story.play(invocation.control, tell)
-    finally:
-        invocation.clear_progress()
-    if as_json:
-        output.print_json(outcome)
-    invocation.exit(outcome.exit_code)

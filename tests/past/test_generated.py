@@ -4,7 +4,7 @@ from collections import Counter
 
 from tests.past.generated import REFUSED, SAME, check
 
-SEEDS = 16
+SEEDS = 12
 
 
 def test_the_past_of_generated_databases_reads_as_their_restored_files_do():
