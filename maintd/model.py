@@ -88,6 +88,8 @@ class Diagnosis(Struct, kw_only=True):
     notes: list[str] = []
     """What could not be checked, and what is worth knowing but is no damage."""
     figures: Figures = {}
+    search_rows_left: int | None = None
+    """While a restore or a repair fills the search indexes in: at most how many rows they still lack."""
     unfinished: str | None = None
     """Why a full check could not be finished. It then counts as quick: `healthy` says only that no harm was seen."""
 

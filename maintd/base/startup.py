@@ -3,12 +3,13 @@
 import gc
 import importlib
 import sys
+from types import ModuleType
 
 _OPTIONAL = ("rich", "ssl")
 """structlog and asyncio load these if they can, for coloured tracebacks and for TLS. maintd uses neither."""
 
 
-def load(module: str) -> None:
+def load(module: str) -> ModuleType:
     """Import one of the program's entry points."""
     hidden = [name for name in _OPTIONAL if name not in sys.modules]
     gc.disable()  # imports make many objects and no garbage
@@ -19,6 +20,6 @@ def load(module: str) -> None:
         finally:
             for name in hidden:
                 del sys.modules[name]
-        importlib.import_module(module)
+        return importlib.import_module(module)
     finally:
         gc.enable()

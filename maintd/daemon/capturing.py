@@ -16,6 +16,7 @@ from maintd.daemon.signals import LAST_SEND_S
 from maintd.errors import MaintdError
 from maintd.repository import lag
 
+_WORKER = "from maintd.base.startup import load; load('maintd.daemon.worker').main()"
 _RESTART_S = 10.0
 """The least time between two starts."""
 _HUNG_S = 5 * units.MINUTE
@@ -57,7 +58,7 @@ class Capturing:
         self._started_s = self._looked_s = time.monotonic()
         with suppress(OSError):  # out of memory or of processes: we try again
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from maintd.daemon.worker import main; main()"],
+                [sys.executable, "-P", "-c", _WORKER],
                 stdin=subprocess.PIPE,
                 start_new_session=True,
                 env={"MALLOC_ARENA_MAX": "1", **os.environ},  # glibc would keep a heap for each thread

@@ -92,7 +92,7 @@ def main() -> None:
     elif work == VERIFY:
         run = runner.run(target, control, "verify")
     else:
-        run = runner.run_jobs(target, control, work.jobs, full_check=work.reason != "retry" or "backup" in work.jobs)
+        run = runner.run_jobs(target, control, work.jobs, full_check="backup" in work.jobs)
     # A run that was stopped has not served its slot.
     if not control.stop.is_set():
         sys.stdout.buffer.write(msgspec.json.encode(run))

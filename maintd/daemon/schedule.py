@@ -21,13 +21,15 @@ CLOCK_SLACK = timedelta(hours=1)
 @dataclass(frozen=True)
 class Work:
     reason: str
-    """The line of the schedule, "retry", "check" or "repair"."""
+    """The line of the schedule, "retry", "waiting", "check" or "repair"."""
     jobs: tuple[str, ...] = ()
 
 
 REPAIR = Work("repair")
 CHECK = Work("check")
 VERIFY = Work("verify")
+FILL = Work("waiting", ("fts",))
+VACUUM = Work("waiting", ("vacuum", "truncate"))
 
 
 def begin(db_status: DatabaseStatus, at: datetime) -> None:

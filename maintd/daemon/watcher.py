@@ -2,23 +2,30 @@
 
 import threading
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import structlog
 
-from maintd import report, runner
+from maintd import report, runner, state
 from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import schedule
 from maintd.daemon.child import Child
-from maintd.daemon.schedule import CHECK, REPAIR, Work
+from maintd.daemon.schedule import CHECK, FILL, REPAIR, VACUUM, Work
 from maintd.errors import MaintdError
+from maintd.health import moment
+from maintd.model import Status
 from maintd.report import history
+from maintd.report.status import DatabaseStatus
 from maintd.repository import lag
+from maintd.sqlite.faults import SqliteError
 
 REPAIR_PAUSE_S = 60
 """After a repair that did not heal. The runner's own back-off counts only attempts that got as far as starting."""
+WAITING_PAUSE_S = 300
+"""Between two tries of work that waits for its moment."""
 
 log = structlog.get_logger()
 
@@ -35,6 +42,7 @@ class Watcher:
         self._working = threading.Lock()
         self._repairing = threading.Lock()
         self._no_repair_before = 0.0
+        self._no_waiting_work_before = 0.0
         self._checked_for: datetime | None = None
 
     @property
@@ -83,7 +91,22 @@ class Watcher:
         if work := schedule.due(self.target.schedule, db_status, now()):
             return work
         probe_passes = db_status.diagnosis and not (db_status.unhealthy or db_status.probe_fails)
-        return CHECK if probe_passes and self._suspected_since() not in (None, self._checked_for) else None
+        if probe_passes and self._suspected_since() not in (None, self._checked_for):
+            return CHECK
+        if probe_passes and self.target.upkeep and time.monotonic() >= self._no_waiting_work_before:
+            return self._waiting_work(db_status)
+        return None
+
+    def _waiting_work(self, db_status: DatabaseStatus) -> Work | None:
+        """What waits for a moment and not for a time: a search index that is not full, and a full VACUUM."""
+        record = state.load(self.target)
+        if record.diagnosis and record.diagnosis.search_rows_left:
+            return None if runner.is_at_work(self.target) else FILL
+        vacuum = db_status.jobs.get("vacuum")
+        with suppress(OSError, SqliteError):
+            if vacuum and vacuum.status is Status.DEFERRED and moment.suits_vacuum(self.target, record):
+                return VACUUM
+        return None
 
     def _suspected_since(self) -> datetime | None:
         """A capture reads pages that a probe does not, so it can be the first to meet damage."""
@@ -126,7 +149,9 @@ class Watcher:
         if run is None and self._control.stop.is_set():
             return
         finished = run or child.report_crash()
-        if work not in (REPAIR, CHECK):
+        if work in (FILL, VACUUM):
+            self._no_waiting_work_before = time.monotonic() + WAITING_PAUSE_S
+        elif work not in (REPAIR, CHECK):
             history.update(self.target, lambda db_status: schedule.settle(db_status, work, finished, now()))
         elif work == REPAIR and not (finished.diagnosis and finished.diagnosis.healthy):
             self._no_repair_before = time.monotonic() + REPAIR_PAUSE_S

@@ -51,7 +51,7 @@ def diagnose(visit: Visit, *, quick: bool, agreement_check: Literal["always", "l
         if not findings:
             continuity.remember(visit, layout, probe.marks)
     diagnosis = Diagnosis.of(findings, quick=quick or unfinished is not None)
-    diagnosis.unfinished = unfinished
+    diagnosis.unfinished, diagnosis.search_rows_left = unfinished, probe.search_rows_left
     diagnosis.notes, diagnosis.figures = [*set_aside.advice(visit), *probe.notes], probe.figures
     return incident.take_in(visit, diagnosis)
 

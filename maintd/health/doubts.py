@@ -120,8 +120,17 @@ class BackupComparison:
                 ids = ids if index.inline else _edited(live, index.source.table)
                 with closing(open_frozen(self.backup)) as old:
                     ids = [id for id in ids if _holds_the_old_version(live, old, index, id)]
+                    ids += self._only_indexed(live, old, index)
             return _doubt(index.name, index.source.table, ids)
         return None
+
+    def _only_indexed(self, live: Connection, old: Connection, index: SearchIndex) -> list[int]:
+        """Rows that the table lacks, while the index and the backup have them. A deletion would have left neither."""
+        assert index.source and index.source.table
+        strays = fts_quick.strays(live, index, index_debt=self._visit.record.index_debt)
+        table, key = quote(index.source.table), quote(index.source.key)
+        ids = column(live, f"SELECT {key} FROM {BACKUP}.{table} WHERE {key} {among()}", listed(strays))
+        return [id for id in ids if not index.inline or _holds_the_old_version(live, old, index, id)]
 
     def unsettled_in_search(self, index: SearchIndex) -> Mismatch | None:
         """As for an ordinary index."""

@@ -1,7 +1,7 @@
 """Read-only checks of one search index that need no snapshot. Each returns what is wrong, or None."""
 
 from maintd.model import Finding, Harm
-from maintd.sqlite import nul
+from maintd.sqlite import nul, sqltext
 from maintd.sqlite.connection import Connection, column, quote, rows, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
@@ -109,6 +109,17 @@ def differing_text(connection: Connection, index: SearchIndex) -> list[int]:
     """The rows of which an inline index has another text than its source."""
     both = f"{index.rows} AS source JOIN {index.shadow('content')} AS own USING (id)"
     return column(connection, f"SELECT id FROM {both} WHERE NOT {_matches(index)}")
+
+
+def strays(connection: Connection, index: SearchIndex, *, index_debt: bool) -> list[int]:
+    """The rows that it holds and its table lacks, although a trigger takes out each row that is deleted."""
+    follows_deletions = any(sqltext.trigger_event(trigger.sql) == "DELETE" for trigger in index.triggers)
+    # An interrupted prune leaves entries behind, and so does a row that leaves an index's view and is then deleted.
+    may_keep_some = index_debt if index.inline else index.other_source is not None
+    if "docsize" not in index.parts or not (follows_deletions and index.source and index.source.table) or may_keep_some:
+        return []
+    present = f"SELECT {quote(index.source.key)} FROM main.{quote(index.source.table)} NOT INDEXED"
+    return column(connection, f"SELECT id FROM main.{index.shadow('docsize')} EXCEPT {present}")
 
 
 def lost_text(connection: Connection, index: SearchIndex) -> str | None:

@@ -33,6 +33,7 @@ class Probe:
         self.findings: list[Finding] = []
         self.notes: list[str] = []
         self.figures: Figures = {}
+        self.search_rows_left: int | None = None
         self.layout: Layout | None = None
         self.marks: Counters | None = None
 
@@ -61,7 +62,7 @@ class Probe:
                 self.findings.append(fts_quick.finding(index, complaint))
 
     def _note_unfilled(self, reader: Connection, indexes: list[SearchIndex]) -> None:
-        self.figures["search_rows_left"] = left = backfill.rows_left(reader, indexes)
+        self.search_rows_left = left = backfill.rows_left(reader, indexes)
         self.notes.append(backfill.describe(left))
 
     def _garbled_triggers(self, layout: Layout) -> list[str]:

@@ -130,6 +130,11 @@ def _require_agreement(visit: Visit, layout: Layout, indexes: list[SearchIndex])
         comparison = BackupComparison(visit)
         doubts = filter(None, map(comparison.about_search, indexes))
         refuse_on([Finding(Harm.SEARCH, doubt.index, f"it has another version of {doubt}") for doubt in doubts])
+    for index in indexes if not (visit.record.incident or layout.lost) else ():
+        with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):
+            if strays := fts_quick.strays(reader, index, index_debt=visit.record.index_debt):
+                detail = f"it holds {units.count(len(strays), 'row')} that the table has lost"
+                refuse_on([Finding(Harm.SEARCH, index.name, detail)])
     witness = next((index for index in indexes if index.inline), None)
     if witness and not layout.lost:
         with catching_damage(), visit.db.read() as reader, visit.db.long_read(reader, "reading the index"):

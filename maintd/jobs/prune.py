@@ -12,17 +12,12 @@ from maintd.apps.layout import Layout
 from maintd.base import files, units, workfiles
 from maintd.config.settings import Target
 from maintd.errors import DeferredError, Exit, MaintdError
-from maintd.jobs import fts
 from maintd.model import Figures, JobResult, Status
 from maintd.repository import container, keep, opening, pins
 from maintd.repository.notes import Notes
 from maintd.rows.retention import BACKUP, Retention
-from maintd.search import notes
-from maintd.sqlite.connection import Connection, attached, open_frozen, quote, value
+from maintd.sqlite.connection import Connection, attached, open_frozen
 from maintd.visit import Visit
-
-_LARGE_SHARE = 0.35
-"""Of an indexed table's rows. A week is less than that wherever three weeks or more are kept."""
 
 
 def run(visit: Visit) -> JobResult:
@@ -80,18 +75,14 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
 
 
 def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> None:
-    rebuilds = "fts" in visit.jobs and _calls_for_rebuild(visit, layout, retention, backup)
-    bypass = rebuilds and retention.can_bypass()
-    if rebuilds:
-        notes.owe_rebuild(visit.record)
     retention.begin()
-    if bypass or visit.record.doomed_files:
+    if visit.record.doomed_files:
         visit.save()
     visit.control.step("pruning", retention.planned.total())
     with (
         visit.db.writer() as writer,
         attached(writer, backup, BACKUP),
-        closing(retention.delete(writer, bypass=bypass)) as steps,
+        closing(retention.delete(writer, bypass=False)) as steps,
     ):
 
         def with_progress(_: Connection) -> Iterator[None]:
@@ -102,16 +93,6 @@ def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) ->
                 yield
 
         visit.db.drain(with_progress, expecting=layout.stored)
-
-
-def _calls_for_rebuild(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> bool:
-    """After a large prune a rebuild is quicker than a merge. Otherwise it matters only where triggers may be spared."""
-    tables = {index.source.table for index in layout.indexes if index.derived and index.source and index.source.table}
-    with closing(open_frozen(backup)) as copy:
-        for table in tables.intersection(retention.planned):
-            if retention.planned[table] > _LARGE_SHARE * value(copy, f"SELECT count(*) FROM {quote(table)}"):
-                return True
-    return retention.can_bypass() and bool(fts.to_rebuild(visit, layout, layout.indexes))
 
 
 def _archive(visit: Visit, retention: Retention, backup: Path) -> Figures:

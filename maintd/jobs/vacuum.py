@@ -85,7 +85,8 @@ def _awaited(visit: Visit, layout: Layout, space: Space) -> str | None:
         )
     if moment.minds_schema_changes(layout.stored):
         return f"until {application} has closed the file: beside a search index, it could get a statement refused"
-    if set(WEEKLY) <= set(visit.jobs) and moment.unwritten_s(path) < moment.QUIET_S:
+    is_named = not (visit.control.unattended or set(WEEKLY) <= set(visit.jobs))
+    if not is_named and moment.unwritten_s(path) < moment.QUIET_S:
         return f"until {application} has written nothing for {units.span(moment.QUIET_S)}, or has closed the file"
     return None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from maintd.apps.layout import Layout
 from maintd.control import Control
 from maintd.errors import BusyError
+from maintd.search import backfill
 from maintd.sqlite import orderings
 from maintd.sqlite.connection import (
     Connection,
@@ -73,7 +74,7 @@ class Follower:
             self._log = new.log
             if not difference.has_same_schema(old, new, self.control):
                 raise MigratedError
-            changes = difference.changed_rows(old, new, self.control)
+            changes = difference.changed_rows(old, new, self.control, same_file=before.samefile(after))
             if changes is None:
                 raise CannotFollowError
             with closing(open_scratch(self.store)) as db, mounted(db, new, value(db, "PRAGMA encoding"), LATE):
@@ -118,7 +119,8 @@ def _apply(db: Connection, layout: Layout, changes: Changes, salvaged: Collectio
             if table != _COUNTERS and (noted := _note_changes(db, table, rowids, f"temp.changed{number}")):
                 changed[table], count = f"temp.changed{number}", count + noted
         _require_reproducible(db, layout, changed)
-        _copy_rows(db, _filled_by_us(layout, salvaged) if count else [], changed, cuts)
+        filled = [index for index in _filled_by_us(layout, salvaged) if not backfill.is_marked(db, index)]
+        _copy_rows(db, filled if count else [], changed, cuts)
         _require_reproducible(db, layout, changed)
         _require_same_counts(db, [table for table, rowids in changes.items() if rowids is None])
         if _COUNTERS in changes:

@@ -16,10 +16,12 @@ from maintd.restore import undo
 from maintd.restore.writeback import require_alone
 from maintd.search import mending
 from maintd.sqlite import fts, integrity, raw
-from maintd.sqlite.connection import attached, open_reader, quote, without_triggers
+from maintd.sqlite.connection import attached, open_reader, quote, value, without_triggers
 from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.sqlite.pages import wal_is_foreign
 from maintd.sqlite.schema import MasterRow, Schema, master_rows, surgery, tolerating
+
+REINDEX_ROWS_PER_S = 500_000
 
 
 def _has_foreign_wal(case: Case) -> bool:
@@ -134,9 +136,19 @@ def _reindex(case: Case) -> None:
             case.remarks.append(f"The backup sided with the index {name} on these rows: {doubt}.")
             continue
         doubt = case.comparison.about_index(name, unsettled=True)
-        with case.visit.db.slice() as writer:
-            writer.execute(f"REINDEX main.{quote(name)}")
+        work = f"Rebuilding the index {name}"
+        with case.stalling(_reindex_s(case, name), work):
+            db = case.visit.db
+            with db.slice() as writer, db.stalling(writer, work, None if case.writes_fail else db.max_stall_s):
+                writer.execute(f"REINDEX main.{quote(name)}")
         _note_doubt(case, doubt)
+
+
+def _reindex_s(case: Case, index: str) -> float:
+    """An estimate, so that work which would have to be given up is not begun again and again."""
+    with case.visit.db.read() as reader:
+        table = value(reader, "SELECT tbl_name FROM sqlite_master WHERE type = 'index' AND name = ?", index)
+        return float(value(reader, f"SELECT count(*) FROM {quote(table)} NOT INDEXED")) / REINDEX_ROWS_PER_S
 
 
 def _note_doubt(case: Case, doubt: Mismatch | None, why: str = "no backup says which is right") -> None:

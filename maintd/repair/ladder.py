@@ -15,6 +15,7 @@ from maintd.past.counts import row_counts
 from maintd.repair import in_place, on_copy
 from maintd.repair.case import Case, Options, Rung
 from maintd.restore import undo
+from maintd.search import backfill
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen, open_reader
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
@@ -32,6 +33,12 @@ def climb(visit: Visit, options: Options) -> JobResult:
     if diagnosis.health is not Health.DAMAGED:
         if diagnosis.healthy and diagnosis.quick:
             raise DeferredError(f"No damage was seen, and nothing was changed. {diagnosis.notes[-1]}")
+        if diagnosis.healthy and diagnosis.search_rows_left and not planning:
+            with gate.writing(visit, "rebuild"):
+                backfill.finish(visit)
+            result = climb(visit, options)
+            result.summary = "Filled in the rest of the search index; the full check passes."
+            return result
         if diagnosis.healthy:
             return JobResult(
                 summary="Already healthy; nothing was changed.", figures={"rung": "already_healthy"} | row_counts(visit)
@@ -111,6 +118,10 @@ def _apply(case: Case, rung: Rung) -> str:
         continuity.accept_loss(visit, of_everything=False)
     if not case.nothing_survived or fresh:
         case.diagnosis = diagnose(visit, quick=False, agreement_check="done" if fresh else "last")
+    if case.diagnosis.healthy and case.diagnosis.search_rows_left:
+        visit.save()
+        backfill.finish(visit)
+        case.diagnosis = diagnose(visit, quick=False)
     structlog.get_logger().info("rung.finished", rung=name, health=case.diagnosis.health)
     return name
 

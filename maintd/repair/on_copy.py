@@ -2,12 +2,11 @@
 
 import functools
 import time
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import msgspec
 
-from maintd import app_service
 from maintd.base import files
 from maintd.errors import AttentionError
 from maintd.model import Harm
@@ -17,11 +16,15 @@ from maintd.repository import raw_copies
 from maintd.restore import origins, undo
 from maintd.restore.writeback import replace_store, write_back
 from maintd.salvage import Hints, SalvageReport, salvage
-from maintd.sqlite import overwrite, raw
-from maintd.sqlite.connection import open_scratch
+from maintd.search import backfill
+from maintd.sqlite import holders, overwrite, raw
+from maintd.sqlite.connection import open_reader, open_scratch, rows
+from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema
 
 WRITE_BYTES_PER_S = 100e6
+SHORT_STALL_S = 1.0
+"""A store that would take longer to write back goes without its search indexes, which are then filled in."""
 _TRIES = 3
 """After a migration the lock is given up and salvage starts again, but not for ever."""
 
@@ -38,6 +41,8 @@ class _Salvage:
         """Whether the copy shows one moment."""
         self._may_start_again = True
         self._backup_is_point = False
+        self._search_later = False
+        self._pin = ExitStack()
         self._locked = False
         """While the application waits, so it is no time to ask a remote."""
 
@@ -74,17 +79,31 @@ class _Salvage:
             self._consented = not self._backup_is_better(report) and case.consents(f"{report.summary()} Go ahead?")
             if not self._consented:
                 raise self._needs_consent(report)
+        whole_s = files.size_of(self._copy) / WRITE_BYTES_PER_S
+        is_long = whole_s > min(SHORT_STALL_S, visit.target.vacuum.max_stall_s)
+        self._search_later = is_long and holders.is_open(visit.target.path)
         self._make_whole(self._new)
         self._follower = catchup.Follower(
             self._new, visit.record.cuts_at_nul, visit.record.unreproducible, visit.control
         )
-        is_quick = self._take_late_writes(None)
-        locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
-        too_long = locked_s > visit.target.vacuum.max_stall_s and visit.held()
-        with app_service.stopped(visit) if too_long else nullcontext():
-            wal_mode = bool(visit.record.wal if report.wal is None else report.wal)
-            write_back(visit, self._new, self._under_lock, wal_mode=wal_mode)
+        with self._pin:
+            self._pin_wal()
+            is_quick = self._take_late_writes(None)
+            locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
+            if is_quick:  # once more, for what came during that
+                self._take_late_writes(None)
+            with case.stalling(locked_s, "Writing the repaired store back", self._pin.close):
+                wal_mode = bool(visit.record.wal if report.wal is None else report.wal)
+                write_back(visit, self._new, self._under_lock, wal_mode=wal_mode)
         return True
+
+    def _pin_wal(self) -> None:
+        """While we read, the WAL does not start over. So from one copy to the next, only the WAL is new."""
+        path = self._visit.target.path
+        if files.size_of(raw.sidecar(path, "-wal")) and holders.is_open(path):
+            with suppress(SqliteError):
+                reader = self._pin.enter_context(closing(open_reader(path)))
+                rows(reader, "BEGIN; PRAGMA schema_version")
 
     def _salvage(self, out: Path) -> SalvageReport:
         raw.remove(out)
@@ -105,7 +124,10 @@ class _Salvage:
 
     def _make_whole(self, store: Path) -> None:
         settings = self._visit.record.search_settings | self._report.search_settings
-        origins.make_whole(self._visit, store, Schema(self._report.schema), donor=self._copy, search_settings=settings)
+        schema = Schema(self._report.schema)
+        later = self._search_later and backfill.suits(schema)
+        donor = None if later else self._copy
+        origins.make_whole(self._visit, store, schema, donor=donor, later=later, search_settings=settings)
 
     def _unpack_backup(self) -> Path | None:
         plain = self._visit.scratch("backup.db")
@@ -128,7 +150,8 @@ class _Salvage:
         if raw.same(path, self._copy, skip=0 if true_header is None else raw.HEADER_BYTES):
             return True
         earlier, later = self._copy, self._spare
-        if not (raw.copy(path, later, visit.control) or self._locked):
+        is_extended = self._steady and true_header is None and raw.extend_copy(path, earlier, later)
+        if not (is_extended or raw.copy(path, later, visit.control) or self._locked):
             return False
         if true_header is not None:
             overwrite.put_header(later, true_header)
@@ -177,6 +200,9 @@ class _Salvage:
         visit = self._visit
         self._locked = True
         self._take_late_writes(true_header)
+        self._pin.close()
+        if self._search_later:
+            backfill.mark_again(self._new)
         earlier = visit.record.undo
         kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
         if not (kept_already or self._case.options.no_backup):

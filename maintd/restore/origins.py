@@ -15,7 +15,7 @@ from maintd.repository.copy import of_file
 from maintd.repository.opening import OpenedCopy
 from maintd.salvage import salvage
 from maintd.salvage.hints import Hints
-from maintd.search import mending, notes
+from maintd.search import backfill, mending, notes
 from maintd.search.complete import complete
 from maintd.sqlite import raw
 from maintd.sqlite.schema import Schema
@@ -93,15 +93,22 @@ def make_whole(
     cuts_at_nul: bool | None = None,
     *,
     donor: Path | None = None,
+    donor_is_sound: bool = False,
+    later: bool = False,
     search_settings: SearchSettings | None = None,
 ) -> None:
-    """Give a private copy its search indexes, views and triggers, and put it through the full check."""
+    """Give a private copy its search indexes, views and triggers, and put it through the full check.
+
+    `donor` and `later` are as for `complete`.
+    """
     with visit.to_copy(plain) as copy:
         notes.assume_nul_rule(copy.record, cuts_at_nul)
         if search_settings:
             notes.take_settings(copy.record, search_settings)
-        complete(copy, schema, donor)
-        diagnosis = diagnose(copy, quick=False)
+        complete(copy, schema, donor, donor_is_sound=donor_is_sound, later=later)
+        layout = copy.layout()
+        has_nothing_to_compare = later and backfill.unfilled(layout) == layout.indexes
+        diagnosis = diagnose(copy, quick=False, agreement_check="done" if has_nothing_to_compare else "always")
         only_derived = not any(finding.rows_affected for finding in diagnosis.findings)
         if diagnosis.harms == {Harm.SEARCH} and only_derived:  # the indexes that it came with, or was given, are bad
             mending.mend(copy, {finding.name for finding in diagnosis.findings})

@@ -8,13 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
+import structlog
 
 from maintd import app_service, gate
+from maintd.base import workfiles
 from maintd.base.units import when
-from maintd.errors import AttentionError, MaintdError, UsageError
+from maintd.errors import AttentionError, BusyError, DeferredError, MaintdError, NoSpaceError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
-from maintd.model import Figures, JobResult, Status
+from maintd.model import Diagnosis, Figures, JobResult, Status
 from maintd.past.counts import changes_since, describe_loss, row_counts, what_is_lost
 from maintd.repository import opening, pins, raw_copies
 from maintd.repository.copy import named
@@ -24,6 +26,7 @@ from maintd.restore.asking import confirm
 from maintd.restore.undo import offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
+from maintd.search.complete import fill_in
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
@@ -59,7 +62,16 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
     if visit.dry_run:
         return JobResult(summary=f"Would restore {plan}{better}", figures=figures)
 
-    origins.make_whole(visit, plain, origin.schema, origin.cuts_at_nul, search_settings=origin.search_settings)
+    origins.make_whole(
+        visit,
+        plain,
+        origin.schema,
+        origin.cuts_at_nul,
+        donor=None if changes is None else path,
+        donor_is_sound=True,
+        later=to is None and visit.target.upkeep,  # or nobody would go on after a kill
+        search_settings=origin.search_settings,
+    )
     if to is not None:
         create(visit, plain, to, origin.wal)
         summary = f"Restored {plan} It passes the full check.{better}"
@@ -78,12 +90,33 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
         repository.go_on_from_remote()
     continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False, agreement_check="done")
+    if diagnosis.healthy and diagnosis.search_rows_left:
+        diagnosis = _fill_search_in(visit, plain)
     if not diagnosis.healthy:
         raise AttentionError(f"The backup was restored, but the result fails its check. {verdict(diagnosis)}")
+    if diagnosis.unfinished:
+        raise MaintdError(f"{origin.title} was restored to {path}. {verdict(diagnosis)}")
     summary = f"Restored {origin.title} to {path}; the full check passes.{whose}{better}"
     if kept:
         summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
     return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
+
+
+def _fill_search_in(visit: Visit, plain: Path) -> Diagnosis:
+    """The database is in place and has every row. A kill from here on leaves the rest to the next run."""
+    visit.save()
+    news = f"{visit.target.path} is back, and the application can start now. Search is being filled in."
+    structlog.get_logger().warning("restore.writable", message=news)
+    try:
+        with gate.writing(visit, "rebuild"):
+            fill_in(visit, plain)
+    except (BusyError, DeferredError, NoSpaceError) as error:
+        raise MaintdError(
+            f"{visit.target.path} is restored and can be used, but search does not find its older rows yet. {error}",
+            "Run `maintd run-now fts` to go on with that.",
+        ) from None
+    workfiles.discard(plain)
+    return diagnose(visit, quick=False)
 
 
 def _where(visit: Visit, origin: OpenedCopy) -> Path:

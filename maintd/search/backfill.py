@@ -6,17 +6,20 @@ lack. Every commit moves that mark together with the rows, so any later run can 
 
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
+from maintd import apps
 from maintd.apps.layout import Layout
 from maintd.base import units
 from maintd.search import notes
 from maintd.search.staging import FORMAT_VERSION, SETTINGS
 from maintd.sqlite import nul, segments
-from maintd.sqlite.connection import Connection, among, column, listed, value
+from maintd.sqlite.connection import Connection, among, column, listed, open_scratch, transaction, value
 from maintd.sqlite.edits import Editor
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.fts import UNFILLED, SearchIndex
 from maintd.sqlite.pacer import ROW_OVERHEAD_BYTES, TRIGGER_STEP_BYTES
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 STEP = "filling the search index"
@@ -29,7 +32,7 @@ def unfilled(layout: Layout) -> list[SearchIndex]:
 
 def rows_left(connection: Connection, indexes: list[SearchIndex]) -> int:
     """At most that many, going by the ids. It is quick enough for a probe."""
-    counts = [0]
+    counts = [1]
     for index in indexes:
         lowest = value(connection, f"SELECT id FROM {index.rows} ORDER BY id LIMIT 1")
         if lowest is not None and index.unfilled_to is not None:
@@ -50,6 +53,13 @@ def group(layout: Layout, indexes: list[SearchIndex]) -> list[SearchIndex]:
         indexes = [index for index in layout.indexes if index in indexes or not index.inline]
     is_safe = all(index.derived and not index.left_alone and layout.app.can_backfill(index) for index in indexes)
     return indexes if is_safe else []
+
+
+def suits(schema: Schema) -> bool:
+    """Whether a store with this schema can be used before any of its indexes is filled."""
+    app = apps.detect(schema)
+    indexes = app.indexes(schema)
+    return bool(indexes) and all(index.derived and app.can_backfill(index) for index in indexes)
 
 
 def empty(writer: Connection, index: SearchIndex) -> None:
@@ -76,6 +86,19 @@ def mark(writer: Connection, layout: Layout, indexes: list[SearchIndex]) -> int:
     if not all(index.inline for index in indexes):
         layout.app.begin_backfill(writer, min(ends), max(ends))
     return int(max(ends))
+
+
+def is_marked(connection: Connection, index: SearchIndex) -> bool:
+    query = f"SELECT 1 FROM {index.shadow('config')} WHERE k = ?"
+    return index.module == "fts5" and bool(value(connection, query, UNFILLED))
+
+
+def mark_again(store: Path) -> None:
+    """For a private store that has taken in more rows since its empty indexes were marked."""
+    with closing(open_scratch(store)) as db, transaction(db):
+        layout = Layout(db, [])
+        if indexes := [index for index in layout.indexes if is_marked(db, index)]:
+            mark(db, layout, indexes)
 
 
 def unmark(writer: Connection, layout: Layout, indexes: list[SearchIndex]) -> None:

@@ -29,6 +29,7 @@ LOGS = ("-wal", "-journal")
 SIDECARS = (*LOGS, "-shm")
 COPY_TRIES = 8
 _JOURNAL_HEADER_BYTES = 28
+_WAL_HEADER_BYTES = 32
 _LOCKED_COPY_S = 3.0
 """How long a copy may keep the application's commits waiting."""
 _ALONE_TRIES = 5
@@ -189,7 +190,7 @@ def _version(path: Path, parts: dict[str, Path]) -> tuple[object, ...]:
     A checkpoint only moves pages that the WAL still holds, so a copy of the file followed by a copy of
     the WAL is whole unless the WAL was restarted in between, which changes its header.
     """
-    if header := _start_of(parts["-wal"], 32):
+    if header := _start_of(parts["-wal"], _WAL_HEADER_BYTES):
         return (header,)
     status = path.stat()
     return (status.st_mtime_ns, status.st_size, Header.of(path).data, _start_of(parts["-journal"], 16))
@@ -199,18 +200,37 @@ def same(path: Path, copy: Path, skip: int = 0) -> bool:
     """Whether a raw copy still equals the file, apart from its first `skip` bytes, and its logs."""
     if files.size_of(path) != files.size_of(copy):
         return False
+    filecmp.clear_cache()
+    for one, other in ((sidecar(path, suffix), sidecar(copy, suffix)) for suffix in LOGS):
+        size = files.size_of(one)
+        if size != files.size_of(other) or (size and not filecmp.cmp(one, other, shallow=False)):
+            return False
     with copy.open("rb") as file:
         for chunk in chunks(path):
             if chunk[skip:] != file.read(len(chunk))[skip:]:
                 return False
             skip = 0
-    filecmp.clear_cache()
-    logs = [(sidecar(path, suffix), sidecar(copy, suffix)) for suffix in LOGS]
-    return all(
-        files.size_of(one) == files.size_of(other)
-        and (not files.size_of(one) or filecmp.cmp(one, other, shallow=False))
-        for one, other in logs
-    )
+    return True
+
+
+def extend_copy(path: Path, earlier: Path, later: Path) -> bool:
+    """Make a newer raw copy that shares the main file with a steady one. False if the WAL has started over since.
+
+    Until it does, every page that a checkpoint has changed in the file is still in the WAL.
+    """
+    wal = sidecar(path, "-wal")
+    header = _start_of(sidecar(earlier, "-wal"), _WAL_HEADER_BYTES)
+    if len(header) < _WAL_HEADER_BYTES or _start_of(wal, _WAL_HEADER_BYTES) != header:
+        return False
+    remove(later)
+    files.need_space(later.parent, files.size_of(wal), "a raw copy")
+    try:
+        later.hardlink_to(earlier)
+        with wal.open("rb") as log, files.create(sidecar(later, "-wal"), like=path) as file:
+            shutil.copyfileobj(log, file, CHUNK_BYTES)
+    except OSError:  # not every filesystem has links, and the last to close the database deletes the WAL
+        return False
+    return _start_of(wal, _WAL_HEADER_BYTES) == header
 
 
 def copy(

@@ -20,7 +20,7 @@ class Use(Enum):
     UNKNOWN = auto()
 
 
-def _use_in(path: Path) -> Use:
+def use_in(path: Path) -> Use:
     """Going by the first page."""
     header = raw.Header.of(path)
     if not (header.valid and header.reserved_bytes):
@@ -66,11 +66,11 @@ def checksum_vfs() -> str | None:
 
 
 def vfs_for(path: Path) -> str | None:
-    return checksum_vfs() if _use_in(path) is Use.CHECKSUMS else None
+    return checksum_vfs() if use_in(path) is Use.CHECKSUMS else None
 
 
 def against_writing(path: Path) -> str | None:
-    use = _use_in(path)
+    use = use_in(path)
     if use is Use.UNKNOWN or (use is Use.CHECKSUMS and not checksum_vfs()):
         return "an extension that maintd lacks keeps data of its own at the end of every page"
     return None

@@ -28,13 +28,15 @@ def has_same_schema(before: Image, after: Image, control: Control) -> bool:
     return outline(before) == outline(after)
 
 
-def changed_rows(before: Image, after: Image, control: Control) -> Changes | None:
-    """For two images with the same schema. None if the pages do not tell."""
+def changed_rows(before: Image, after: Image, control: Control, *, same_file: bool = False) -> Changes | None:
+    """For two images with the same schema. None if the pages do not tell. With `same_file`, only their logs differ."""
     found = master.read(Survey(after, control), search=False)
     if not found.intact:
         return None
     changed = set()
-    for number in range(2, max(before.page_count, after.page_count) + 1):
+    fewer, more = sorted((before.page_count, after.page_count))
+    logged = {*before.log.offsets, *after.log.offsets, *range(fewer + 1, more + 1)} - {1}
+    for number in logged if same_file else range(2, more + 1):
         control.check()
         if before.data(number) != after.data(number):
             changed.add(number)

@@ -1,0 +1,65 @@
+"""Zeroing the bytes of a private copy that no row uses. SQLite leaves deleted text in them."""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from maintd.control import Control
+from maintd.sqlite import raw, reserved
+from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.pages import btree
+from maintd.sqlite.pages.btree import u32
+
+_FIRST_TRUNK_AT = 32
+_Span = tuple[int, int]
+
+
+def wipe_unused(path: Path, control: Control) -> None:
+    """The copy has passed its check of pages, and has no log. No page moves, so every rowid and every order stays."""
+    header = raw.Header.of(path)
+    size, usable = header.page_size, header.page_size - header.reserved_bytes
+    use = reserved.use_in(path)
+    if use is reserved.Use.UNKNOWN:  # an extension keeps something in each page that a change would break
+        return
+    with path.open("r+b", buffering=0) as file, closing(open_frozen(path)) as reader:
+
+        def read(number: int) -> bytes:
+            control.check()
+            return os.pread(file.fileno(), size, (number - 1) * size)
+
+        def wipe(number: int, before: bytes, spans: list[_Span]) -> None:
+            page = bytearray(before)
+            for start, end in spans:
+                page[start:end] = bytes(end - start)
+            if use is reserved.Use.CHECKSUMS:
+                page[usable:] = reserved.checksum(bytes(page))
+            if page != before:
+                os.pwrite(file.fileno(), page, (number - 1) * size)
+
+        for number, kind, unused in reader.execute("SELECT pageno, pagetype, unused FROM dbstat WHERE unused > 0"):
+            data = read(number)
+            if kind == "overflow":
+                wipe(number, data, [(usable - unused, usable)])
+            elif kind in ("leaf", "internal"):
+                wipe(number, data, list(_gaps(number, data)))
+        trunk = u32(header.data, _FIRST_TRUNK_AT)
+        while trunk:
+            data = read(trunk)
+            count = u32(data, 4)
+            for leaf in struct.unpack_from(f">{count}I", data, 8):
+                wipe(leaf, read(leaf), [(0, usable)])
+            wipe(trunk, data, [(8 + 4 * count, usable)])
+            trunk = u32(data, 0)
+
+
+def _gaps(number: int, data: bytes) -> Iterator[_Span]:
+    """Of a b-tree page: the room before its cells, and the free blocks among them."""
+    base = raw.HEADER_BYTES if number == 1 else 0
+    kind, block, cells, content = struct.unpack_from(">BHHH", data, base)
+    yield base + (8 if kind >= btree.INDEX_LEAF else 12) + 2 * cells, content or 65_536
+    while block:
+        following, length = struct.unpack_from(">HH", data, block)
+        yield block + 4, block + length
+        block = following
