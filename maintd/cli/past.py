@@ -101,7 +101,8 @@ def _log_lines(found: _Log, *, folded: bool) -> Iterator[str]:
     if found.versions:
         yield from past_text.version_lines(found.versions, when, timeline.times[0])
     elif found.changes:
-        yield from past_text.change_lines(found.changes, when, found.target, folded=folded)
+        yield from past_text.change_lines(found.changes, when, folded=folded)
+        yield from past_text.next_steps(found.changes, when, found.target)
     elif timeline.since and timeline.times:
         yield f"  Nothing has changed since then in what is kept, which ends at {when(timeline.times[-1])}."
     else:

@@ -44,7 +44,7 @@ class Times:
         return at.astimezone().isoformat(" ")
 
 
-def change_lines(changes: list[Change], when: Times, target: Target, *, folded: bool) -> Iterator[str]:
+def change_lines(changes: list[Change], when: Times, *, folded: bool) -> Iterator[str]:
     groups = list(_folded(changes) if folded else ([change] for change in changes))
     spans = [(when(group[0].before), when(group[-1].at)) for group in groups]
     before_width, after_width = (max(map(len, side)) for side in zip(*spans, strict=True))
@@ -52,7 +52,7 @@ def change_lines(changes: list[Change], when: Times, target: Target, *, folded: 
     for group, (before, after) in zip(groups, spans, strict=True):
         times = f"{before:{before_width}}  {after:{after_width}}"
         if len(group) > 1:
-            yield f"  {times}  {len(group):,} routine changes; {_counts(t for c in group for t in c.tables)}"
+            yield f"  {times}  {_counts(t for c in group for t in c.tables)} ({len(group):,} changes)"
             continue
         (change,) = group
         summary = _counts(change.tables) or "no row changed"
@@ -61,9 +61,6 @@ def change_lines(changes: list[Change], when: Times, target: Target, *, folded: 
         yield Marked(f"! {times}  {summary}") if change.unusual else f"  {times}  {summary}"
         for reason in change.unusual:
             yield f"      {reason}"
-    suspects = [change for change in changes if change.unusual and change.tables and not change.during]
-    if suspects:
-        yield from _next_steps(suspects[-1], when, target)
 
 
 def _folded(changes: list[Change]) -> Iterator[list[Change]]:
@@ -93,7 +90,11 @@ def _counts(tables: Iterable[TableChanges]) -> str:
     return "; ".join(parts)
 
 
-def _next_steps(change: Change, when: Times, target: Target) -> Iterator[str]:
+def next_steps(changes: list[Change], when: Times, target: Target) -> Iterator[str]:
+    """For the last unusual change of rows that was not maintd's own."""
+    change = next((c for c in reversed(changes) if c.unusual and c.tables and not c.during), None)
+    if change is None:
+        return
     before, after = when(change.before), when(change.at)
 
     def command(*words: str) -> str:

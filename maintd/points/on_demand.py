@@ -1,13 +1,14 @@
 """A point as a database that can be queried at once. Its rows stay in the chain until SQLite asks for them."""
 
 import os
+import sys
 import tempfile
 from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,7 +27,8 @@ from maintd.sqlite.schema import OURS
 
 _IN_BASE = 2**62
 """From here up, a token is an entry's number in the base. Below, it is an offset among the deltas' entries."""
-_CACHED_FRAMES = 8
+_CACHE_BYTES = 16_000_000
+"""Of frames that were unpacked. The last one stays, however large."""
 _PROGRESS_OPS = 10_000
 
 
@@ -111,7 +113,8 @@ class _Entries:
         """Where each of those ends, its length and its hash."""
         self._seen_bytes = Counter[str]()
         self._seen_entries = Counter[str]()
-        self._frame_entries = lru_cache(_CACHED_FRAMES)(self._read_frame)
+        self._cache: dict[int, tuple[list[bytes], int]] = {}
+        """Each frame's entries and their size, the last used last."""
 
     def close(self) -> None:
         os.close(self._base)
@@ -155,6 +158,16 @@ class _Entries:
         self._control.check()
         entries = self.each(tokens[start * TOKEN_BYTES : end * TOKEN_BYTES])
         return table_rows(entries) if has_rowids else ((0, entry) for entry in entries)
+
+    def _frame_entries(self, number: int) -> list[bytes]:
+        cached = self._cache.pop(number, None)
+        if cached is None:
+            while sum(size_bytes for _, size_bytes in self._cache.values()) > _CACHE_BYTES:
+                del self._cache[next(iter(self._cache))]
+            entries = self._read_frame(number)
+            cached = entries, sum(map(sys.getsizeof, entries))
+        self._cache[number] = cached
+        return cached[0]
 
     def _read_frame(self, number: int) -> list[bytes]:
         end, length, digest = self._frames[number]

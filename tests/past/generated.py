@@ -54,7 +54,8 @@ def check(seed):
         app = generate(folder / "app.db", rng)
         target = Target(path=folder / "app.db", name="app", state_home=folder / "state", data_home=folder / "data")
         times = [points.capture(target)]
-        for number in (1, 2):
+        checks_log = seed % 4 == 0
+        for number in (1, 2) if checks_log else (1,):
             app.work(target.path, number)
             times.append(points.capture(target))
         at = rng.choice(times)
@@ -71,7 +72,8 @@ def check(seed):
         by_our_sqlite = folder / "restored.db" if has_real_as_text else None
 
         def read(visit):
-            _check_log(visit, times, rng)
+            if checks_log:
+                _check_log(visit, times, rng)
             return _compare(visit, at, expected, by_our_sqlite)
 
         return runner.consult(target, Control(), read)

@@ -31,10 +31,7 @@ def test_routine_is_folded_the_unusual_is_marked_and_every_time_pastes_back(note
     assert [change["unusual"] for change in changes if change["unusual"]] == [["mass edit: 54 of 54 rows of notes"]]
 
     shown = notes.run("log").out
-    assert (
-        "4 routine changes; notes: 4 added, 4 changed" in shown
-        and "routine changes" not in notes.run("log", "--all").out
-    )
+    assert "notes: 4 added, 4 changed (4 changes)" in shown and "changes)" not in notes.run("log", "--all").out
     blank = "SELECT count(*) FROM notes WHERE body = ''"
     for times in (re.findall(TIME, re.search(r"(?m)^!.*", shown)[0]), [changes[4]["before"], changes[4]["at"]]):
         assert [notes.rows(at, blank) for at in times] == [[(0,)], [(54,)]]
