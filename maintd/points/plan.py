@@ -1,16 +1,19 @@
 """Which b-trees of a database a point keeps: all but those that a restore is sure to build again as they are."""
 
+from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 
 from maintd.apps.layout import Layout
 from maintd.errors import DeferredError
 from maintd.model import Definition
 from maintd.points.facts import MASTER, Header
 from maintd.points.view import View, damaged
-from maintd.sqlite import raw
-from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.sqlite import faults, raw
+from maintd.sqlite.connection import Connection, open_memory, quote, rows, value
+from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.pages.btree import u32
-from maintd.sqlite.schema import OURS, MasterRow
+from maintd.sqlite.schema import OURS, MasterRow, Schema
 
 _ROWID_COLUMN = -1
 
@@ -27,7 +30,7 @@ class Plan:
 
 def make_plan(reader: Connection, master: list[MasterRow], layout: Layout, last: Plan | None) -> Plan:
     """`last` is returned if it still holds."""
-    left_out = [index for index in layout.indexes if index.derived and not index.left_alone]
+    left_out = [index for index in layout.indexes if _can_be_filled(index, layout.schema)]
     names = [index.name for index in left_out]
     if last and (last.master, last.schema, last.left_out) == (master, layout.schema.definitions, names):
         return last
@@ -49,6 +52,21 @@ def make_plan(reader: Connection, master: list[MasterRow], layout: Layout, last:
         elif row.root_page and not _is_ordinary(reader, definition):
             plan.roots[name], plan.has_rowids[name] = row.root_page, False
     return plan
+
+
+def _can_be_filled(index: SearchIndex, schema: Schema) -> bool:
+    """A restore must read the table behind it, without the application's collations and functions."""
+    if not index.derived or index.left_alone:
+        return False
+    table = schema.get(index.source.table or "") if index.source else None
+    return table is None or not _names_an_extension(table.sql)
+
+
+@lru_cache(maxsize=64)
+def _names_an_extension(table_sql: str) -> bool:
+    with closing(open_memory()) as memory, faults.Catching(faults.Fault.UNSUPPORTED, faults.Fault.STATEMENT) as refused:
+        memory.execute(table_sql)
+    return refused.fault is faults.Fault.UNSUPPORTED
 
 
 def _is_ordinary(reader: Connection, index: Definition) -> bool:

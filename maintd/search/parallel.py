@@ -14,7 +14,7 @@ from pathlib import Path
 
 from maintd.base import files, workfiles
 from maintd.control import Control
-from maintd.sqlite import segments
+from maintd.sqlite import segments, standins
 from maintd.sqlite.connection import Connection, among, attached, listed, open_scratch, quote, transaction, value
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import OURS, name_list
@@ -64,6 +64,7 @@ def fill(
         half.unlink(missing_ok=True)
         files.create(half).close()
         with closing(open_scratch(path)) as db:
+            standins.lend_collations(db)
             db.set_progress_handler(lambda: control.stop.is_set() or abandoned.is_set(), 10_000)
             db.execute("ATTACH ? AS half", (half.absolute().as_uri(),))
             db.execute("PRAGMA half.journal_mode=OFF; PRAGMA half.synchronous=OFF").fetchall()
