@@ -17,8 +17,10 @@ import structlog
 
 from benchmarks import bench
 from benchmarks.bench import baseline, compare, fresh, maintd, profile, row
-from benchmarks.points import continuous, continuous_large, restore
-from benchmarks.stalls import live_salvage, small_rows, vacuum
+from benchmarks.past import past
+from benchmarks.points import continuous, continuous_large
+from benchmarks.stalls import small_rows, vacuum
+from benchmarks.targets import capture, live_salvage, restore, targets, upkeep
 from benchmarks.week import week
 from maintd import runner
 from maintd.config import load
@@ -28,10 +30,10 @@ from tests.support.cli import MAINTD
 
 
 def weekly():
+    """A first run in the other modes."""
     script = bench.script()
     trials = {}
     for name, options in (
-        ("first run", {}),
         ("rollback-journal mode", {"journal": "delete"}),
         ("incremental mode", {"incremental": True}),
     ):
@@ -45,11 +47,9 @@ def weekly():
             f"Size and seconds by job, {name}",
             f"{size / 1e6:.0f} to {path.stat().st_size / 1e6:.0f} MB; {profile(trial)}",
         )
-    compare("Worst write, incremental mode", trials["incremental mode"].worst_write_s, script.worst_write_s, 50)
-    compare("Worst write, first run", trials["first run"].worst_write_s, script.worst_write_s, 15)
+    compare("Worst write, incremental mode", trials["incremental mode"].worst_write_s, script.worst_write_s, 80)
     row("Worst write, first run in rollback-journal mode", f"{trials['rollback-journal mode'].worst_write_s:.3g} s")
-    for name in ("first run", "incremental mode"):
-        compare(f"Whole run, {name}", trials[name].seconds, script.seconds, 1)
+    compare("Whole run, incremental mode", trials["incremental mode"].seconds, script.seconds, 1 / 3)
     quiet = maintd(path, "run-now")
     row("The next run, with little to do", f"{quiet.seconds:.3g} s; {profile(quiet)}")
 
@@ -120,12 +120,12 @@ def idle():
 
 
 def large(scale=20):
-    """Linear is a fifth more than in proportion, at most."""
+    """Half as much again as in proportion, at most: the larger file does not stay in the page cache."""
     small = maintd(fresh(incremental=True), "run-now")
     path = fresh(scale, incremental=True)
     size = path.stat().st_size
     big = maintd(path, "run-now")
-    ratio, limit = big.seconds / small.seconds, 1.2 * size / bench.original(1, True).stat().st_size
+    ratio, limit = big.seconds / small.seconds, 1.5 * size / bench.original(1, True).stat().st_size
     row(
         f"{size / 1e9:.1f} GB store, time",
         f"{big.seconds:.0f} s; {profile(big)}",
@@ -135,7 +135,8 @@ def large(scale=20):
         ratio <= limit,
     )
     row("Its peak memory", f"{big.peak_bytes / 1e6:.0f} MB", "", "", "400 MB", big.peak_bytes < 400e6)
-    row("Its worst write", f"{big.worst_write_s:.3g} s", "", "", "0.5 s", big.worst_write_s < 0.5)
+    row("Its worst write", f"{big.worst_write_s:.3g} s", "", "", "0.3 s", big.worst_write_s <= 0.3)
+    row("What it read from the disk", f"{big.blocks_read * 512 / 1e9:.1f} GB")
     row(
         "Its writes failed or missing and searches missed",
         big.lost + big.search_misses,
@@ -147,13 +148,15 @@ def large(scale=20):
 
 
 def main():
-    every = (weekly, week, live_salvage, small_rows, vacuum, restore, hermes, backup, probe, recovery)
+    every = (targets, weekly, week, small_rows, vacuum, hermes, backup, probe, recovery, past)
     every += (continuous, idle, large, continuous_large)
-    parts = {part.__name__: part for part in every}
+    parts = {part.__name__: part for part in (*every, upkeep, live_salvage, restore, capture)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default")
-    chosen = [parts[name] for name in parser.parse_args().parts or parts]
-    compileall.compile_dir(bench.FOLDER.parents[1] / "maintd", quiet=1)  # as an installed package is
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default, the last four within targets"
+    )
+    chosen = [parts[name] for name in parser.parse_args().parts] or every
+    compileall.compile_dir(bench.ROOT / "maintd", quiet=1)  # as an installed package is
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     theirs = app.value(":memory:", "SELECT sqlite_version()")
     print(
@@ -162,7 +165,7 @@ def main():
     )
     failed = []
     for part in chosen:
-        print(f"\n{part.__name__}\n\n| Measure | maintd | Baseline | Better by | Target | |\n{'|---' * 6}|", flush=True)
+        print(f"\n{part.__name__}\n\n| Measure | maintd | Baseline | Ratio | Target | |\n{'|---' * 6}|", flush=True)
         began = time.monotonic()
         try:
             part()

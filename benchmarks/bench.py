@@ -32,6 +32,8 @@ class Trial:
     search_misses: int = 0
     peak_bytes: int = 0
     jobs: dict | None = None
+    steps: list | None = None
+    blocks_read: int = 0
 
 
 def original(scale, incremental):
@@ -75,7 +77,7 @@ def empty_home():
     home = FOLDER / "home"
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
-    for name in ("HOME", "HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+    for name in ("HOME", "HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
         os.environ[name] = str(home)
     return home
 
@@ -124,10 +126,13 @@ def maintd(path, *args, live=True):
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0, output
         jobs = {job["job"]: job for job in json.loads(output)["runs"][0]["jobs"]}
-        return Trial(time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs)
+        return Trial(
+            time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs, blocks_read=usage.ru_inblock
+        )
 
     trial = measure(path, work, live)
-    _show_steps(args, [*steps, *json.loads(noted.read_text())], trial)
+    trial.steps = [*steps, *json.loads(noted.read_text())]
+    _show_steps(args, trial.steps, trial)
     return trial
 
 

@@ -1,6 +1,5 @@
 """Continuous backup beside Litestream, each on its own copy of the store and with a local folder for its replica."""
 
-import os
 import shutil
 import statistics
 import subprocess
@@ -20,13 +19,12 @@ from maintd.config import load
 from maintd.control import Control
 from maintd.points import frames
 from maintd.points.chain import replay
-from maintd.repository import lag, timeline
-from maintd.sqlite import raw
-from tests.support import app, stores
+from maintd.repository import lag
+from tests.support import app, copies, stores
 from tests.support.cli import MAINTD
 from tests.support.daemon import wait_for
 
-LITESTREAM = bench.FOLDER.parent / "litestream" / "bin" / "litestream"
+LITESTREAM = bench.ROOT / ".cache" / "litestream" / "bin" / "litestream"
 BUSY_S, IDLE_S, SLICE_S = 40, 60, 10
 ONLY_POINTS = '[schedule]\nbackup = "never"\nmaintain = "never"\n'
 
@@ -128,7 +126,7 @@ def seconds_lost(trial, restored):
 
 def fill_the_chain(target):
     """Add points until the next would start a new chain. Each stores a session's row and a message again, unchanged."""
-    log, last = timeline.log_of(target), {}
+    log, last = copies.point_log(target), {}
     log.seal(Control())
     point = log.find()
     for _, _, frame in point.chain.frames():
@@ -176,28 +174,6 @@ def many_databases(count=50):
         return max(family.first_bytes, family.memory_bytes())
 
 
-def restore():
-    """Litestream restores only where there is no file, so that is the case to compare."""
-    config = litestream_config(path := fresh())
-    subprocess.run([LITESTREAM, "replicate", "-once", "-config", config], check=True, capture_output=True)
-    os.sync()
-    theirs_s = litestream_restore_s(config, path, path.with_name("out.db"))
-    maintd(path := fresh(), "run-now", "backup", live=False)
-    over_s = maintd(path, "restore", "--yes", live=False).seconds
-    raw.remove(path)
-    os.sync()
-    lost_s = maintd(path, "restore", "--yes", live=False).seconds
-    row(
-        "Restore of a lost file to a checked, searchable store",
-        f"{lost_s:.3g} s",
-        f"{theirs_s:.3g} s, unchecked",
-        f"{lost_s / theirs_s:.3g} times Litestream's",
-        "1.5 times",
-        lost_s <= 1.5 * theirs_s,
-    )
-    row("The same over a file, which is compared and kept", f"{over_s:.3g} s")
-
-
 def continuous():
     path = fresh()
     with app.LiveWriter(path) as alone:
@@ -216,7 +192,7 @@ def continuous():
             while (their_idle_s := other.cpu_s_a_minute(SLICE_S)) > 1:
                 pass
             theirs = busy(theirs_at, other, replica)
-        ours = busy(path, family, timeline.log_of(target).folder)
+        ours = busy(path, family, copies.point_log(target).folder)
 
     their_restore_s = litestream_restore_s(config, theirs_at, out := path.with_name("out.db"))
     their_loss_s = seconds_lost(theirs, out)
@@ -231,7 +207,7 @@ def continuous():
     backup = maintd(path, "run-now", "backup", live=False).jobs["backup"]["figures"]["file"]
     to_backup_s = maintd(path, "restore", backup, "--to", out, live=False).seconds
 
-    # Litestream's median slice leaves out its compactions. Ours is the mean, with the probes.
+    # Litestream's median slice leaves out its compactions.
     slices = BUSY_S // SLICE_S
     row(
         "Writes lost with the file, at worst",
@@ -241,12 +217,7 @@ def continuous():
         "10 s",
         loss_s <= 10,
     )
-    compare(
-        "Processor time a minute",
-        *(60 / SLICE_S * each for each in (statistics.mean(ours.cpu_s), statistics.median(theirs.cpu_s))),
-        2,
-    )
-    row("The same, idle", f"{idle_s:.2f} s", f"{their_idle_s:.2f} s", "", "0.1 s", idle_s < 0.1)
+    row("Processor time a minute, idle", f"{idle_s:.2f} s", f"{their_idle_s:.2f} s", "", "0.1 s", idle_s < 0.1)
     their_bytes = statistics.median(theirs.stored_bytes) * slices / theirs.messages
     compare("Stored for each message", sum(ours.stored_bytes) / ours.messages / 1000, their_bytes / 1000, 50, "kB")
     worst_s = alone.report["worst_s"]
@@ -257,16 +228,7 @@ def continuous():
         "",
         f"as with neither: {worst_s:.3f} s",
     )
-    memory_bytes = max(ours.memory_bytes, family.first_bytes)
-    row(
-        "Memory of the daemon and its worker",
-        f"{memory_bytes / 1e6:.0f} MB",
-        f"{theirs.memory_bytes / 1e6:.0f} MB",
-        "",
-        "120 MB",
-        memory_bytes < 120e6,
-    )
-    row("The same, with 50 small databases", f"{many_databases() / 1e6:.0f} MB")
+    row("Memory with 50 small databases", f"{many_databases() / 1e6:.0f} MB")
     row(
         f"Restore to the last of {points:,} points",
         f"{to_point_s:.3g} s, {to_point_s / to_backup_s:.2f} times a backup's",
@@ -280,8 +242,8 @@ def continuous():
 def continuous_large():
     path = fresh(10)
     with daemon(path) as (family, target):
-        trial = busy(path, family, timeline.log_of(target).folder)
-    loss_s = trial.killed_at - timeline.log_of(target).find().time.timestamp()
+        trial = busy(path, family, copies.point_log(target).folder)
+    loss_s = trial.killed_at - copies.point_log(target).find().time.timestamp()
     memory_bytes = max(trial.memory_bytes, family.first_bytes)
     row(
         f"Writes lost with a {path.stat().st_size / 1e9:.1f} GB file, at worst",

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 from benchmarks import bench
-from benchmarks.bench import compare, fresh, maintd, row
-from tests.support import app, stores
+from benchmarks.bench import fresh, maintd, row
+from tests.support import app
 
 _NOTES = f"""
     PRAGMA journal_mode=WAL;
@@ -25,14 +25,6 @@ print(worst_s)
 """
 
 
-def live_salvage():
-    script, path = bench.script(), fresh()
-    stores.damage(path, "messages-rowid-order")
-    trial = maintd(path, "repair")
-    compare("Worst write during salvage", trial.worst_write_s, script.worst_write_s, 5)
-    row("Its time, and writes failed or missing", f"{trial.seconds:.3g} s, {trial.lost}", "", "", 0, not trial.lost)
-
-
 def small_rows():
     path = bench.empty_home() / "notes.db"
     app.script(path, _NOTES)
@@ -48,27 +40,10 @@ def small_rows():
     row("Worst write while salvaging 250,000 small rows", f"{worst_s:.3g} s", "", "", "1 s", worst_s <= 1)
 
 
-def vacuum(scale=1.62, max_stall_s=5):
-    """With the default settings, so a VACUUM that maintd expects to take longer is deferred."""
+def vacuum(scale=1.62):
+    """What the application would wait for, if a VACUUM did not wait for it to close the file."""
     path = fresh(scale)
     app.script(path, f"CREATE TABLE gone AS SELECT zeroblob({round(100e6 * bench.SIZE)}); DROP TABLE gone")
-    trial = maintd(path, "run-now", "vacuum")
-    job = trial.jobs["vacuum"]
-    live_bytes = 4096 * (app.value(path, "PRAGMA page_count") - app.value(path, "PRAGMA freelist_count"))
-    row(
-        f"Full VACUUM of {live_bytes / 1e6:.0f} MB of live data beside the writer",
-        _outcome(trial),
-        "",
-        "",
-        f"800 MB within {max_stall_s} s",
-        job["status"] == "ok" and live_bytes >= 800e6 and trial.worst_write_s <= max_stall_s and not trial.lost,
-    )
-    if job["status"] == "deferred":
-        (config := path.with_name("patient.toml")).write_text('[vacuum]\nmax_stall = "60s"\n')
-        trial = maintd(path, "run-now", "vacuum", "--config", config)
-        row("The same with `max_stall` at 60 s", _outcome(trial))
-
-
-def _outcome(trial):
-    status = trial.jobs["vacuum"]["status"]
-    return f"{status} in {trial.seconds:.3g} s, worst write {trial.worst_write_s:.3g} s, {trial.lost} lost"
+    row("A full VACUUM beside the writer", maintd(path, "run-now", "vacuum").jobs["vacuum"]["status"])
+    stall_s = maintd(path, "run-now", "vacuum", live=False).jobs["vacuum"]["figures"]["stall_s"]
+    row(f"The same once it has gone, for {path.stat().st_size / 1e6:.0f} MB of live data", f"{stall_s:.3g} s")

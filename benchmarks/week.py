@@ -37,7 +37,7 @@ def week():
     bad = ours.lost + ours.search_misses
     row("Its writes failed or missing and searches missed", bad, same.lost, "", 0, bad == 0)
     maintd(path, "run-now", "fts", live=False)
-    row("Its indexes, and the same rebuilt", f"{size / 1e6:.1f} MB", f"{_index_bytes(path) / 1e6:.1f} MB")
+    row("Its indexes, and the same all merged", f"{size / 1e6:.1f} MB", f"{_index_bytes(path) / 1e6:.1f} MB")
 
 
 def _schema_version(path):
