@@ -12,7 +12,6 @@ from freezegun import freeze_time
 
 from maintd.base.clock import now
 from maintd.config.settings import BackupSettings
-from maintd.control import Control
 from maintd.daemon import overview, worker
 from maintd.daemon.presence import Presence
 from maintd.errors import DeferredError
@@ -46,7 +45,7 @@ def sending(notes, tmp_path, monkeypatch):
 
 
 def remote_chains(target):
-    return [chain.serial for chain in offsite_points.chains(target, Control())]
+    return [chain.serial for chain in copies.repository(target).copies("points", offsite=True) if chain.offsite]
 
 
 def test_the_daemon_keeps_up_through_a_killed_worker_and_a_new_machine_has_its_points(sending, configure, tmp_path):
@@ -101,7 +100,7 @@ def test_the_daemon_follows_a_restore_and_makes_up_for_points_that_are_removed(n
         restore(notes, at=moment)
         script(notes.path, ADD)
         caught_up(notes)
-        recorder = Recorder(notes, Control())
+        recorder = Recorder(copies.repository(notes))
         wait_for(lambda: recorder.capture() and not recorder.due())
         copies.point_log(notes).chains()[0].path.rename(notes.path.with_name("away"))
         assert recorder.due()

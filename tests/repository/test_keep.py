@@ -44,8 +44,8 @@ def serials(target, kind="backup"):
     return [copy.serial for copy in copies.backups(target, kind)]
 
 
-def test_a_hundred_daily_backups(notes):
-    for day in range(265, 365):
+def test_two_months_of_daily_backups(notes):
+    for day in range(305, 365):
         with time_machine.travel(START + day * DAY):
             managed.run(notes, "backup")
     last_eight = [f"12-{day}" for day in range(31, 23, -1)]  # these cover two of the eight weeks

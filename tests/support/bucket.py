@@ -54,7 +54,7 @@ class S3(BaseHTTPRequestHandler):
         if part := re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             first, last = int(part[1]), int(part[2] or len(data) - 1)
             return self.answer(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}", **facts)
-        self.answer(200, b"" if self.command == "PUT" else data, **facts)
+        return self.answer(200, b"" if self.command == "PUT" else data, **facts)
 
     do_HEAD = do_PUT = do_DELETE = do_GET
 

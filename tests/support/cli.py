@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tests.support import starter
+
 MAINTD = [sys.executable, "-m", "maintd"]
 CRASH_SIGNS = ("Traceback", '"job.crashed"', '"thread.crashed"', "met an unexpected")
 
@@ -33,10 +35,16 @@ class Outcome:
 
 def maintd(*args, expect=0):
     """`expect=None` accepts any exit code. A crash is never accepted, though it exits 1 like any failure."""
-    done = subprocess.run([*MAINTD, *map(str, args)], stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert not any(sign in done.stdout + done.stderr for sign in CRASH_SIGNS), done.stdout + done.stderr
-    assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
-    return Outcome(done.returncode, done.stdout, done.stderr)
+    words = list(map(str, args))
+    done = Outcome(*(starter.run(words) or _started_afresh(words)))
+    assert not any(sign in done.out + done.err for sign in CRASH_SIGNS), done.out + done.err
+    assert expect in (None, done.code), f"exit {done.code}\n{done.out}\n{done.err}"
+    return done
+
+
+def _started_afresh(words):
+    done = subprocess.run([*MAINTD, *words], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
 
 
 def in_terminal(*args, typed="", expect=0):

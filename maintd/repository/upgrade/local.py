@@ -160,11 +160,14 @@ def _find_containers(old: _Old, kind: Kind) -> None:
             with suppress(MaintdError, OSError):
                 found[file] = container.read_manifest(file)
     claimed = claims(old.target, filter(None, found.values())) if found else {}
+    namesakes = {claimed[maker(one)] for one in found.values() if one and one.database == old.target.name}
+    is_alone = not old.is_shared or (namesakes and Claim.ANOTHERS not in namesakes)
     for file, manifest in found.items():
         if manifest:
             claim = claimed[maker(manifest)]
         else:
-            claim = Claim.INHERITED if file.name.rsplit("-", 2)[0] == old.target.name else Claim.ANOTHERS
+            is_named_so = file.name.rsplit("-", 2)[0] == old.target.name
+            claim = Claim.INHERITED if is_named_so and is_alone else Claim.ANOTHERS
         if claim is not Claim.ANOTHERS:
             key = str(file.relative_to(old.folder))
             old.copies[key] = file
