@@ -148,6 +148,17 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def replace_content(path: Path, data: bytes) -> None:
+    """Of a user's own file: through a link if it is one, and with its owner and mode."""
+    real = Path(os.path.realpath(path))
+    with publishing(real, like=real) as partial:
+        partial.write_bytes(data)
+        if real.exists():
+            partial.chmod(real.stat().st_mode & 0o777)
+            with suppress(PermissionError):
+                os.chown(partial, -1, real.stat().st_gid)
+
+
 def link_new(partial: Path, path: Path) -> None:
     """Give a finished file its name. A link cannot replace a file that just appeared; without links, we look first."""
     with _if_supported():

@@ -63,6 +63,8 @@ class Manifest(Struct, kw_only=True):
     settings_file: str | None = None
     last_point: tuple[int, int] | None = None
     """The serial of the newest chain as it began, and the number of its last point. Orders it among the points."""
+    stayed: dict[str, int] | None = None
+    """As in the notes, which do not go off-site. Of an archive, its sessions that were not to be pruned."""
 
 
 class _Versioned(Struct):

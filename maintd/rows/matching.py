@@ -18,6 +18,7 @@ _CONTEXT_CHARACTERS = 40
 _EXCERPT_PARTS = 3
 _OCCURRENCES = 16
 """Of one term in one text. More say nothing new about how well it fits."""
+_REMEMBERED = 200_000
 _NEAR, _FAR = 60, 400
 """Characters of other text among the terms."""
 
@@ -26,6 +27,7 @@ _UNSPACED = "\u3005\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 _PHRASE_OR_WORD = re.compile(r'(?<!\w)["“„«]([^"“”»]+)["”“»](?!\w)|[「『“]([^」』”]+)[」』”]|([^\s「『“]+)')
 _ONE_SCRIPT = re.compile(f"[{_UNSPACED}]+|[^{_UNSPACED}、。]+")
 _IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+_ASCII = bytes(range(128))
 _LETTERS = re.compile(r"[^\W_]+")
 _ESCAPE = re.compile(r'\\+(?:u([0-9a-fA-F]{4})|([nrt])|(["/]))')
 
@@ -84,6 +86,7 @@ class Term:
         if self.is_several_words:
             self.letters = list("".join(self.letters))
         self._as_integer = _stored_integer(self.text)
+        self.is_number = self._as_integer is not None
 
     def may_be_in(self, text: str, data: bytes) -> bool:
         for letters in self.letters:
@@ -144,15 +147,24 @@ class Query:
         if not self.terms:
             raise UsageError("There is no text to search for.", "Give a word, a title or an id.")
         self._as_typed = re.compile(r"\W{0,4}".join(term.pattern.pattern for term in terms))
-        self._rarest_first = sorted(self.terms, key=lambda term: -len(term.text))
+        key = max(
+            (letters for term in self.terms if not term.is_number for letters in term.letters), key=len, default=""
+        )
+        self._key, self._key_letters = key.encode(), set(key)
+        """The longest run of letters, which is likely to be the rarest."""
+        self._fits: dict[int, Fit | None] = {}
 
     def may_match(self, data: bytes) -> bool:
         """A quick test of UTF-8 among other bytes, such as a whole record. It passes all that `fit` would."""
-        text = rough(data.decode(errors="ignore"))
-        for term in self._rarest_first:  # noqa: SIM110  (this runs for every row, and a generator doubles its cost)
-            if not term.may_be_in(text, data):
+        if self._key not in data.lower() and b"\\u" not in data:
+            # Most rows end here. Only what is not ASCII can still turn into the key, and that is seldom much.
+            if data.isascii():
                 return False
-        return True
+            beyond_ascii = rough(data.translate(None, _ASCII).decode(errors="ignore"))
+            if self._key_letters.isdisjoint(beyond_ascii):
+                return False
+        text = rough(data.decode(errors="ignore"))
+        return all(term.may_be_in(text, data) for term in self.terms)
 
     def condensed(self, large: bytes | memoryview, encoding: str) -> str:
         """The few parts of a large value that bear on the query."""
@@ -179,20 +191,28 @@ class Query:
 
     def fit(self, values: Iterable[object], context: int = _CONTEXT_CHARACTERS) -> Fit | None:
         """Of the columns of a row, or the messages of a conversation. A number matches only as a whole."""
+        readings = tuple((place, text) for place, value in enumerate(values) for text in self._readings(value))
+        digest = hash((readings, context))  # most rows are the same in every copy
+        if digest not in self._fits:
+            if len(self._fits) >= _REMEMBERED:
+                self._fits.clear()
+            self._fits[digest] = self._fit(readings, context)
+        return self._fits[digest]
+
+    def _fit(self, readings: Iterable[tuple[int, str]], context: int) -> Fit | None:
         seen: set[int] = set()
         best: tuple[tuple[int, int, int], int, str, str, list[_Span]] | None = None
-        for place, value in enumerate(values):
-            for text in self._readings(value):
-                folded = fold(text)
-                spans = {number: found for number, term in enumerate(self.terms) if (found := term.spans(folded))}
-                if not spans:
-                    continue
-                seen.update(spans)
-                whole_words = sum(any(span.is_whole_word for span in found) for found in spans.values())
-                closeness, shown = self._closest(folded, list(spans.values()))
-                rank = (len(spans), whole_words, closeness)
-                if best is None or rank > best[0]:
-                    best = (rank, place, text, folded, shown)
+        for place, text in readings:
+            folded = fold(text)
+            spans = {number: found for number, term in enumerate(self.terms) if (found := term.spans(folded))}
+            if not spans:
+                continue
+            seen.update(spans)
+            whole_words = sum(any(span.is_whole_word for span in found) for found in spans.values())
+            closeness, shown = self._closest(folded, list(spans.values()))
+            rank = (len(spans), whole_words, closeness)
+            if best is None or rank > best[0]:
+                best = (rank, place, text, folded, shown)
         if best is None or len(seen) < len(self.terms):
             return None
         (count, whole_words, closeness), place, text, folded, shown = best
