@@ -173,6 +173,7 @@ def _apply(config: Config, reader: keys.Reader, document: dict[str, Any]) -> Non
     config.entries = list(by_file.values())
     for entry in config.entries:
         _require_one_way_to_stop(reader, entry)
+        _refuse_misplaced_ages(reader, config, top, entry)
     given: set[str] = set()
     for name in (entry["name"] for entry in config.entries if "name" in entry):
         if name.casefold() in given:
@@ -187,6 +188,21 @@ def _require_one_way_to_stop(reader: keys.Reader, entry: Entry) -> None:
         raise reader.refusal(where, "has only one of `stop_command` and `start_command`. Give both.")
     if "stop_command" in entry and "service" in entry:
         raise reader.refusal(where, "has both `service` and `stop_command`. Keep one way to stop the application.")
+
+
+def _refuse_misplaced_ages(reader: keys.Reader, config: Config, top: Entry, entry: Entry) -> None:
+    """TOML gives a line at the end of the file to the last [[database]], and Hermes would be pruned as before."""
+    others = [other["path"] for other in config.entries if other is not entry]
+    others += filter(_exists, discovery.hermes_stores(())) if config.discover else ()
+    if entry["path"].name == discovery.STORE or all(other.name != discovery.STORE for other in others):
+        return
+    for key, attribute in (("older_than", "older_than_s"), ("sources", "sources")):
+        if attribute in entry.get("prune", {}) and attribute not in top.get("prune", {}):
+            raise reader.refusal(
+                f"`prune.{key}`",
+                f"stands under the [[database]] for {entry['path']}, so it does not apply to Hermes. "
+                "Move it to the top of the file. If it is meant for that database alone, set it at the top as well.",
+            )
 
 
 def _with_sections(reader: keys.Reader, table: Entry, where: str) -> Entry:

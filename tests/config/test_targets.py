@@ -122,3 +122,14 @@ def test_a_database_is_chosen_by_its_name_unless_a_file_has_it(home, tmp_path, m
 def test_a_profile_has_its_name_before_its_folder_exists(home):
     (target,) = load(None, [home / ".hermes" / "profiles" / "office" / "state.db"]).targets
     assert (target.name, target.ad_hoc) == ("hermes-office", False)
+
+
+def test_an_age_at_the_end_of_the_file_is_not_taken_for_another_applications(home, configure):
+    text = "[[database]]\npath = '~/wiki.db'\n\nprune.older_than = 'never'\n"
+    configure(text)
+    assert load().targets[0].prune.older_than_s is None
+    touch(home / ".hermes/state.db")
+    with pytest.raises(UsageError, match="does not apply to Hermes"):
+        load()
+    configure("prune.older_than = '90d'\n" + text)
+    assert [target.prune.older_than_s for target in load().targets] == [90 * DAY, None]
