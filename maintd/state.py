@@ -114,3 +114,7 @@ def load(target: Target) -> Record:
 
 def save(target: Target, record: Record) -> None:
     files.publish(files.make_folder(target.state_dir) / "record.json", msgspec.json.encode(record))
+
+
+def forget(target: Target) -> None:
+    (target.state_dir / "record.json").unlink(missing_ok=True)

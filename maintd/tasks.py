@@ -46,6 +46,7 @@ _OTHERS = {
         Task("restore", needs_file=False, replaces=True),
         Task("restore-to", locks=False, needs_file=False),
         Task("undo", replaces=True),
+        Task("accept", needs_file=False),
     )
 }
 WEEKLY = tuple(name for name, task in JOBS.items() if task.weekly)

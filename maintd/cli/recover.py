@@ -172,7 +172,8 @@ def undo(invocation: Invocation, yes: bool, dry_run: bool, whole_store: bool = F
 def accept(invocation: Invocation, yes: bool, dry_run: bool) -> None:
     """Say that a loss of rows or history was intended.
 
-    After a reset of the database, backups resume. After a mass deletion, the backup from before it may rotate away.
+    The copies from before a reset or a mass deletion may then rotate away. A store that has vanished is no longer
+    looked after, and its copies stay.
     """
     _attend(invocation, invocation.targets, "accept", partial(accepting.accept, yes=yes), dry_run=dry_run)
 

@@ -1,22 +1,23 @@
-"""Whether history went backwards. Falling counts are normal: pruning and deleting never lower a sequence."""
+"""Where history stands: the counters that `loss` compares, and the alarm when the database has gone backwards."""
 
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from maintd.apps.layout import Layout
 from maintd.errors import AttentionError, BadCopyError
+from maintd.health import loss
 from maintd.model import Counters, Finding, Harm
 from maintd.points.chain import describe
+from maintd.repository import pins
+from maintd.repository.folder import Folder
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.schema import Shape
 from maintd.visit import Visit
 
 NEXT_STEP = "Run `maintd restore` to get it back, or `maintd accept` if that was intended."
-_REBUILD_STEPS = 3
-"""Create, drop and rename each raise the schema's version. Putting an older copy in place does not, or by one."""
-_KEPT_SHARE = 0.5
-"""The application may also have deleted rows since our last look, but a migration does not take most of them."""
 
 
 def read_counters(connection: Connection, layout: Layout, path: Path) -> Counters:
@@ -28,6 +29,7 @@ def read_counters(connection: Connection, layout: Layout, path: Path) -> Counter
     counting = [table for table in tables if table in sequences]
     # Not through an index, whose damage is no reason to stop a backup.
     filled = [table for table in tables if value(connection, f"SELECT 1 FROM {quote(table)} NOT INDEXED LIMIT 1")]
+    pages = value(connection, "PRAGMA page_count")
     return Counters(
         sequences={table: sequences[table] for table in counting},
         tables=tables,
@@ -37,7 +39,8 @@ def read_counters(connection: Connection, layout: Layout, path: Path) -> Counter
         schema_version=value(connection, "PRAGMA schema_version"),
         highest={table: _highest(connection, table) for table in counting},
         filled=filled,
-        used_pages=value(connection, "PRAGMA page_count") - value(connection, "PRAGMA freelist_count"),
+        used_pages=pages - value(connection, "PRAGMA freelist_count"),
+        least_pages=0 if value(connection, "PRAGMA auto_vacuum") else pages,
     )
 
 
@@ -46,48 +49,55 @@ def _highest(connection: Connection, table: str) -> int:
     return (rowid and value(connection, f"SELECT max({quote(rowid)}) FROM {quote(table)} NOT INDEXED")) or 0
 
 
-def went_backwards(before: Counters, now: Counters, essential: tuple[str, ...] = ()) -> str | None:
-    """Other tables than the essential ones come and go with the application's migrations."""
-    migrated = before.schema_version > 0 and now.schema_version >= before.schema_version + _REBUILD_STEPS
-    for table, reached in before.sequences.items():
-        back_at = now.sequences.get(table, 0)
-        # Copying a table to a new one lowers its counter to the highest id left.
-        rebuilt = migrated and back_at >= before.highest.get(table, reached) * _KEPT_SHARE
-        if table in now.tables and back_at < reached and not rebuilt and (not essential or table in essential):
-            return f"{table} had reached id {reached:,} and is back at {back_at:,}"
-    if gone := [table for table in essential if table in before.tables and table not in now.tables]:
-        return f"the table {gone[0]} is gone"
-    is_another_file = before.inode != now.inode or now.schema_version < before.schema_version
-    renamed = now.has_rows and not is_another_file and now.used_pages >= before.used_pages * _KEPT_SHARE
-    if before.has_rows and not set(before.tables).intersection(now.tables) and not renamed:
-        return "none of its tables is left"
-    if before.has_rows and not now.has_rows and is_another_file:
-        return "it was replaced by an empty database"
-    emptied = set(before.filled).intersection(now.tables).difference(now.filled)
-    if is_another_file and emptied and now.used_pages < before.used_pages * _KEPT_SHARE:
-        return f"it was replaced by a new database, in which {min(emptied)} is empty"
-    if before.application_id and now.application_id and before.application_id != now.application_id:
-        return "it was replaced by another database"
+def count_rows(connection: Connection, table: str) -> int:
+    return int(value(connection, f"SELECT count(*) FROM {quote(table)} NOT INDEXED"))
+
+
+def last_counted(repository: Folder) -> loss.Rows | None:
+    """The rows that the database should have, by its newest point or backup."""
+    noted, backup = repository.notes(), repository.newest_backup()
+    with suppress(OSError, BadCopyError):
+        point = repository.points.newest()
+        if point and not (backup and backup.taken_at > point.time) and (facts := describe(point)).era == noted.era:
+            return facts.rows
+    if backup and backup.manifest and backup.serial >= (noted.compared_from or 0):
+        return Counter(backup.manifest.rows) - Counter(noted.of(backup.key).gone)
     return None
 
 
-def judge(visit: Visit, marks: Counters, essential: tuple[str, ...]) -> list[Finding]:
+def judge(visit: Visit, marks: Counters, essential: tuple[str, ...], source: Visit | None = None) -> list[Finding]:
+    """Raises the alarm, if it is due. `source` is a copy that is read in the database's place."""
     record = visit.record
+
+    def count(table: str) -> int:
+        with (source or visit).db.read() as reader:
+            return count_rows(reader, table)
+
     if record.marks and not record.history_missing:
-        record.history_missing = went_backwards(record.marks, marks, essential)
-    if record.history_missing:
-        return [Finding(Harm.HISTORY, visit.target.path.name, record.history_missing, rows_affected=True)]
-    return []
+        rows_before = partial(last_counted, visit.repository)
+        record.history_missing = loss.went_backwards(record.marks, marks, essential, rows_before, count)
+    if not record.history_missing:
+        return []
+    if not (visit.dry_run or visit.private):
+        with suppress(OSError):  # where the notes cannot be written, no copy can be added or removed either
+            pins.keep_for_missing_history(visit.repository, record.history_missing)
+    return [Finding(Harm.HISTORY, visit.target.path.name, record.history_missing, rows_affected=True)]
+
+
+def alarm(reason: str) -> str:
+    """For the result of a copy that was taken in spite of it."""
+    return f"History went missing: {reason}. The copies from before are kept. {NEXT_STEP}"
 
 
 def require_history(visit: Visit) -> None:
     if missing := visit.record.history_missing:
-        raise AttentionError(f"History went missing: {missing}. Nothing was changed or rotated.", NEXT_STEP)
+        raise AttentionError(f"History went missing: {missing}. Nothing was changed.", NEXT_STEP)
 
 
 def remember(visit: Visit, layout: Layout, marks: Counters) -> None:
     """Take a database that has just passed a look as the standard for the next one."""
-    visit.record.marks, visit.record.schema, visit.record.wal = marks, layout.schema.definitions, visit.db.wal
+    if not visit.record.history_missing:
+        visit.record.marks, visit.record.schema, visit.record.wal = marks, layout.schema.definitions, visit.db.wal
 
 
 def start_afresh(visit: Visit) -> None:
@@ -107,6 +117,8 @@ def accept_loss(visit: Visit, *, of_everything: bool) -> None:
     visit.record.marks = Counters()
     if of_everything:
         visit.record.history_missing = None
+        with suppress(OSError), visit.repository.changing_notes() as noted:
+            noted.missing = None
 
 
 def forget_schema(visit: Visit) -> None:
@@ -133,5 +145,7 @@ def recall(visit: Visit) -> None:
         ):
             record.marks, record.schema, record.wal = facts.marks, facts.schema, facts.header.wal
     # A capture looks far more often than a probe, and keeps what it finds in the notes.
-    if (stopped := noted.captures_stopped) and stopped.about == "history":
+    if noted.missing:
+        record.history_missing = record.history_missing or noted.missing.reason
+    elif (stopped := noted.captures_stopped) and stopped.about == "history":
         record.history_missing = record.history_missing or stopped.reason

@@ -15,10 +15,9 @@ from maintd.base.clock import now
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit, UsageError
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
-from maintd.jobs import falls
+from maintd.jobs import vanished
 from maintd.model import Counters, Diagnosis, Figures, Finding, Health, JobResult, Status
-from maintd.repository import container, opening, pins, verify
-from maintd.repository.notes import RowLoss
+from maintd.repository import container, opening, pins
 from maintd.search import notes
 from maintd.sqlite import access, holders, nul, raw
 from maintd.sqlite.connection import open_frozen
@@ -67,7 +66,8 @@ def _plan(visit: Visit) -> JobResult:
     slim = not visit.target.backup.indexes and _can_copy_rows(visit, layout)
     names = [index.name for index in copying.left_out(layout)] if slim else []
     without = f", without {' and '.join(names)}" if names else ""
-    return JobResult(summary=f"Would back up to {visit.repository.place}{without}.", figures={"left_out": names})
+    summary = f"Would back up to {visit.repository.place}{without}."
+    return _with_alarm(visit, JobResult(summary=summary, figures={"left_out": names}))
 
 
 def _against_reading(visit: Visit) -> str | None:
@@ -129,7 +129,9 @@ def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
 def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Counters:
     _refuse_on(visit, pages.findings(source, layout))
     with source.db.read() as reader:
-        return _require_history(visit, layout, continuity.read_counters(reader, layout, visit.target.path))
+        marks = continuity.read_counters(reader, layout, visit.target.path)
+    _judge_history(visit, source, layout, marks)
+    return marks
 
 
 def _refuse_on(visit: Visit, findings: list[Finding]) -> None:
@@ -140,11 +142,11 @@ def _refuse_on(visit: Visit, findings: list[Finding]) -> None:
         raise AttentionError(f"{visit.target.path} is damaged ({hurt[0]}). {UNTOUCHED}", "Run `maintd repair`.")
 
 
-def _require_history(visit: Visit, layout: Layout, marks: Counters) -> Counters:
-    if lost := continuity.judge(visit, marks, layout.app.counted):
+def _judge_history(visit: Visit, source: Visit, layout: Layout, marks: Counters) -> None:
+    """Missing history pins the earlier copies. It stops no backup, which would leave the new writes without one."""
+    if lost := continuity.judge(visit, marks, layout.app.counted, source):
         incident.take_in(visit, Diagnosis.of(lost, quick=True))
-        raise AttentionError(f"History went missing ({lost[0]}). {UNTOUCHED}", continuity.NEXT_STEP)
-    return marks
+        visit.save()
 
 
 def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
@@ -168,12 +170,13 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
     rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
         marks = continuity.read_counters(copy, layout, target.path)
-    marks = replace(marks, schema_version=live.schema_version, used_pages=live.used_pages)
-    _require_history(visit, layout, marks)
+    marks = replace(marks, schema_version=live.schema_version, used_pages=live.used_pages, least_pages=live.least_pages)
+    _judge_history(visit, source, layout, marks)
+    marks = replace(marks, history_missing=visit.record.history_missing)
     _learn_nul_rule(visit, source, layout, plain)
 
-    # Before the new backup exists: after a kill, the next would be compared with that one and see nothing.
-    fallen = _pin(visit, layout, plain, rows, began)
+    fallen = vanished.find_and_pin(visit, layout, plain, rows, began)
+    _pin_for_incident(visit)
     path, manifest = repository.next_container(
         "backup",
         created_at=began,
@@ -213,21 +216,21 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
     if fallen:
         summary += f" Rows have vanished: {'; '.join(map(str, fallen))}. The backup before stays until `maintd accept`."
         figures["vanished"] = {fall.table: fall.before - fall.after for fall in fallen}
-    return JobResult(summary=summary, figures=figures | counted)
+    return _with_alarm(visit, JobResult(summary=summary, figures=figures | counted))
 
 
-def _pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[RowLoss]:
-    """Keep the last backup from before a mass deletion, and the last from before damage that still stands."""
-    repository = visit.repository
-    earlier = [backup for backup in repository.local("backup") if backup.good]
-    if fallen := falls.find(visit, layout, earlier, plain, rows):
-        for backup in earlier:  # a rotten one stays too, as its off-site twin may heal it
-            pins.keep_for_falls(repository, backup, fallen, at)
-            if not verify.is_rotten(repository, backup):
-                break
-    damage = visit.record.incident
-    pins.keep_for_incident(repository, next((b for b in earlier if damage and b.taken_at <= damage.opened_at), None))
-    return fallen
+def _pin_for_incident(visit: Visit) -> None:
+    """Keep the last backup from before damage that still stands."""
+    damage, backups = visit.record.incident, visit.repository.local("backup")
+    before = (backup for backup in backups if damage and backup.good and backup.taken_at <= damage.opened_at)
+    pins.keep_for_incident(visit.repository, next(before, None))
+
+
+def _with_alarm(visit: Visit, result: JobResult) -> JobResult:
+    if reason := visit.record.history_missing:
+        result.summary += f" {continuity.alarm(reason)}"
+        result.exit_code = Exit.ATTENTION
+    return result
 
 
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:

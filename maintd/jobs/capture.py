@@ -3,22 +3,24 @@
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Literal
+
+from msgspec.structs import replace
 
 from maintd import apps, state
 from maintd.apps.layout import Layout, less_unreproducible
 from maintd.base import units
 from maintd.base.clock import now
-from maintd.errors import AttentionError, MaintdError, NoSpaceError
-from maintd.health import continuity, preflight
+from maintd.errors import AttentionError, Exit, MaintdError, NoSpaceError, worst_exit
+from maintd.health import continuity, loss, preflight
 from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
 from maintd.model import Counters, JobResult, Status
-from maintd.points import Captured, Capturer, Facts, UnwrittenChangeError
-from maintd.repository import identity, lag
+from maintd.points import Captured, Capturer, UnwrittenChangeError
+from maintd.points.chain import describe
+from maintd.repository import identity, lag, pins
 from maintd.repository.notes import CapturesStopped, Notes
 from maintd.repository.repository import Repository
 from maintd.search import observed
-from maintd.sqlite.connection import Connection, quote, value
+from maintd.sqlite.connection import Connection
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.schema import Schema
 from maintd.state import Record
@@ -30,7 +32,7 @@ _NOT_STORED = "No point was stored."
 
 class _WentBackError(AttentionError):
     def __init__(self, reason: str) -> None:
-        super().__init__(*_went_back(reason))
+        super().__init__(f"History went missing: {reason}.", continuity.NEXT_STEP)
         self.reason = reason
 
 
@@ -69,8 +71,8 @@ class Recorder:
         try:
             return self._try()
         except _WentBackError as error:
-            self._stop("history", error.reason)
-            raise
+            pins.keep_for_missing_history(self._repository, error.reason, self._capturer.era)
+        return self._try()
 
     def tidy(self) -> int:
         """Remove the chains that are due to go, if enough has changed for any to be. Returns how many."""
@@ -94,32 +96,47 @@ class Recorder:
             self._is_prepared = True
         if (noted.era, repository.points.folder) != (self._capturer.era, self._capturer.log.folder):
             self._begin(noted.era)
+        # The chain from before the loss ends there, so that it can stay and its last point is the one to go back to.
+        last = self._capturer.last_facts() if record.history_missing else None
+        new_base = last is not None and not last.marks.history_missing
         try:
-            captured = self._capturer.capture(partial(self._judge, record), cuts_at_nul=record.cuts_at_nul)
+            judge = partial(self._judge, record)
+            captured = self._capturer.capture(judge, cuts_at_nul=record.cuts_at_nul, new_base=new_base)
         except UnwrittenChangeError as error:
-            self._stop("damage", error.cause)
+            self._stop(error.cause)
             raise
         self._untidy_bytes += captured.stored_bytes
         return captured
 
-    def _stop(self, about: Literal["history", "damage"], reason: str) -> None:
+    def _stop(self, reason: str) -> None:
         with suppress(OSError), self._repository.changing_notes() as noted:  # or else the next capture finds it again
-            noted.stopped = CapturesStopped(self._capturer.era, about, reason, now())
+            noted.stopped = CapturesStopped(self._capturer.era, "damage", reason, now())
 
     def _judge(self, record: Record, reader: Connection) -> Counters:
         layout = Layout(reader, [], unreproducible=record.unreproducible)
-        marks, essential = continuity.read_counters(reader, layout, self._target.path), layout.app.counted
-        last = self._capturer.last_facts()
-        if last and last.era == self._capturer.era:
-            essential = essential or apps.detect(Schema(last.schema)).counted
-            if reason := continuity.went_backwards(last.marks, marks, essential) or _replaced(reader, last, marks):
-                raise _WentBackError(reason)
-        elif record.marks and (reason := continuity.went_backwards(record.marks, marks, essential)):
-            # With no hold: the probe judges by the record too, and a restore may be just about to save it.
-            raise AttentionError(*_went_back(reason))
+        marks = continuity.read_counters(reader, layout, self._target.path)
+        if record.history_missing:
+            marks = replace(marks, history_missing=record.history_missing)
+        else:
+            self._require_history(record, reader, marks, layout.app.counted)
         layout.indexes = less_unreproducible(layout.indexes, self._unreproducible(reader, layout, marks.schema_version))
         self._capturer.layout = layout
         return marks
+
+    def _require_history(self, record: Record, reader: Connection, marks: Counters, essential: tuple[str, ...]) -> None:
+        """By the last point of this era or, without one, by the last probe."""
+        last, count = self._capturer.last_facts(), partial(continuity.count_rows, reader)
+        reason = None
+        if last and last.era == self._capturer.era:
+            essential = essential or apps.detect(Schema(last.schema)).counted
+            reason = loss.went_backwards(last.marks, marks, essential, lambda: last.rows, count)
+        elif record.marks:
+            rows_before = partial(continuity.last_counted, self._repository)
+            if reason := loss.went_backwards(record.marks, marks, essential, rows_before, count):
+                # The alarm is left to the probe, which has the run lock: a restore may be about to save the record.
+                raise AttentionError(f"History went missing: {reason}. {_NOT_STORED}", continuity.NEXT_STEP)
+        if reason:
+            raise _WentBackError(reason)
 
     def _unreproducible(self, reader: Connection, layout: Layout, schema_version: int) -> dict[str, str]:
         """The record knows these only after a check of pages, and a point must not leave them out before."""
@@ -133,18 +150,6 @@ class Recorder:
         return self._surveyed[1]
 
 
-def _replaced(reader: Connection, last: Facts, marks: Counters) -> str | None:
-    """For a database with no sequence to show it. Only VACUUM shortens a file, and that raises the schema's version."""
-    before = last.marks
-    shortened = not last.header.auto_vacuum and value(reader, "PRAGMA page_count") < before.used_pages
-    if marks.schema_version < before.schema_version or (marks.schema_version == before.schema_version and shortened):
-        had = sum(last.rows.get(table, 0) for table in before.tables)
-        has = sum(value(reader, f"SELECT count(*) FROM {quote(table)} NOT INDEXED") for table in marks.tables)
-        if has < had:
-            return f"it was replaced by a file with {units.count(has, 'row')} in place of {had:,}"
-    return None
-
-
 def _require_fit(repository: Repository, noted: Notes) -> Record:
     """All that can be told without opening the database. Returns its record."""
     visit = Visit(repository.target, repository.control, state.load(repository.target), dry_run=True)
@@ -152,16 +157,10 @@ def _require_fit(repository: Repository, noted: Notes) -> Record:
     refuse_on(preflight.look(visit))
     repository.require_disk()
     record, held = visit.record, noted.captures_stopped
-    if record.history_missing:
-        raise AttentionError(*_went_back(record.history_missing))
-    if held:
+    if held and held.about == "damage":
         raise AttentionError(f"{held.reason} {_NOT_STORED}", "Run `maintd restore --at latest`, or `maintd accept`.")
     refuse_on([finding for finding in record.incident.findings if finding.rows_affected] if record.incident else [])
     return record
-
-
-def _went_back(reason: str) -> tuple[str, str]:
-    return f"History went missing: {reason}. {_NOT_STORED}", continuity.NEXT_STEP
 
 
 def store(repository: Repository) -> Captured:
@@ -195,12 +194,15 @@ def run(visit: Visit) -> JobResult:
         result = JobResult(status=Status.SKIPPED, summary=summary, figures=figures)
     if repository.placed:
         result.summary += f" The copies lie beside the database, in {repository.folder}, because {repository.placed}."
+    if reason := describe(captured.point).marks.history_missing:
+        result.summary += f" {continuity.alarm(reason)}"
+        result.exit_code = Exit.ATTENTION
     if visit.target.backup.offsite:
         from maintd.jobs import offsite
 
         try:
             figures["sent_bytes"] = offsite.send(repository, ("points",), thorough=False).sent_bytes
         except MaintdError as error:
-            result.status, result.exit_code = Status.FAILED, error.exit_code
+            result.status, result.exit_code = Status.FAILED, worst_exit([result.exit_code, error.exit_code])
             result.summary += f" {error}"
     return result

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from maintd.base import clock, units
-from maintd.points.chain import SEALED, Chain, Point
+from maintd.points.chain import SEALED, Chain, Point, describe
 from maintd.repository.container import Manifest
 
 Kind = Literal["backup", "archive", "points", "raw", "file"]
@@ -83,6 +83,12 @@ class Copy:
     @property
     def good(self) -> bool:
         return self.problem is None
+
+    @property
+    def lacks_history(self) -> bool:
+        """Whether it was taken while history was missing. Only a manifest or a point can say so."""
+        marks = self.manifest.marks if self.manifest else describe(self.point).marks if self.point else None
+        return marks is not None and marks.history_missing is not None
 
     @property
     def key(self) -> str:

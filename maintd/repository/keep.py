@@ -91,8 +91,12 @@ def _size(copies: Collection[Copy]) -> int:
 def _pinned(copy: Copy, notes: Notes) -> str | None:
     """Why it stays, whatever the settings say."""
     note = notes.of(copy.key)
-    if note.falls:
+    if note.falls or note.before_falls:
         return "before deletion"
+    if missing := notes.missing:
+        is_earlier_backup = copy.kind == "backup" and copy.serial <= missing.last_backup
+        if is_earlier_backup or (copy.kind == "points" and copy.serial in missing.chains):
+            return "before history went missing"
     return "before damage" if note.incident else None
 
 

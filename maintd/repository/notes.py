@@ -39,6 +39,8 @@ class CopyNote(Struct, omit_defaults=True):
     """It is the last from before these, and stays until they are accepted."""
     seen_at: datetime | None = None
     """When they were first seen."""
+    before_falls: bool = False
+    """Of a chain: it holds rows that such a backup is too old for, and stays as long."""
     incident: bool = False
     """It is the last from before damage that still stands."""
     gone: dict[str, int] = {}
@@ -54,12 +56,23 @@ class CopyNote(Struct, omit_defaults=True):
 
 
 class CapturesStopped(Struct, frozen=True):
-    """A capture found history missing, or a page changed behind SQLite's back. It counts only in its era."""
+    """A page changed behind SQLite's back. It counts only in its era. Earlier releases also stopped for history."""
 
     era: int
     about: Literal["history", "damage"]
     reason: str
     since: datetime
+
+
+class MissingHistory(Struct, frozen=True):
+    """The database went backwards. Until a restore or `accept`, the copies from before stay and new ones are marked."""
+
+    reason: str
+    since: datetime
+    last_backup: int
+    """The serial up to which every backup stays."""
+    chains: list[int]
+    """The serials of those that stay."""
 
 
 class Rules(Struct, frozen=True):
@@ -94,6 +107,11 @@ class Notes(Struct, omit_defaults=True):
     era: int = 0
     """Changes with each restore, repair and accept."""
     stopped: CapturesStopped | None = None
+    missing: MissingHistory | None = None
+    accepted_at: datetime | None = None
+    """When missing history was last accepted. The marked copies up to then count like any other."""
+    compared_from: int | None = None
+    """The serial of the oldest backup whose rows should still be in the database, but for those that are `gone`."""
     forgotten: dict[str, list[str]] = {}
     """From each session that `forget` was asked for to those of its conversation."""
     clock: Reading | None = None

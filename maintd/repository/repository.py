@@ -44,6 +44,8 @@ class Repository(Folder):
         self.scratch = scratch or Scratch(target)
         self.unreadable: dict[str, str] = {}
         """By name, the copies that were passed over, and why."""
+        self.after_loss: Copy | None = None
+        """The newest copy that `at` put last, because history was missing when it was taken."""
         self._remote_copies: list[Copy] | None = None
 
     def close(self) -> None:
@@ -160,7 +162,27 @@ class Repository(Folder):
         """The states at or before a moment, or of all time, newest first, from backups and points alike.
 
         The remote is asked only for what this machine lacks. `also` are copies that the application made itself.
+        Without a moment, those that were taken while history was missing come last: the newest is not the best.
         """
+        put_last = []
+        for copy in self._in_order(moment, offsite, also):
+            if moment is None and self._lacks_history(copy):
+                put_last.append(copy)
+                self.after_loss = put_last[0]
+            else:
+                yield copy
+        self.after_loss = None
+        yield from put_last
+
+    def _lacks_history(self, copy: Copy) -> bool:
+        accepted_at = self.notes().accepted_at
+        if copy.kind == "file" or (accepted_at and copy.taken_at <= accepted_at):
+            return False
+        with suppress(BadCopyError):  # whoever opens it will say so
+            return (copy if copy.point else self._exactly(copy)).lacks_history
+        return False
+
+    def _in_order(self, moment: datetime | None, offsite: bool, also: Sequence[Path]) -> Iterator[Copy]:
         theirs = sorted(map(of_file, also), key=lambda copy: copy.taken_at, reverse=True)
         tried: set[str] = set()
         if not self.target.access.only_offsite:

@@ -1,6 +1,12 @@
 """Saying that a loss of history was intended."""
 
-from maintd.errors import Exit, MaintdError
+import os
+from pathlib import Path
+
+from maintd import config, state
+from maintd.base.clock import now
+from maintd.config import known
+from maintd.errors import Exit, MaintdError, UsageError
 from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
@@ -10,12 +16,14 @@ from maintd.visit import Visit
 
 
 def accept(visit: Visit, *, yes: bool) -> JobResult:
+    if not os.path.lexists(visit.target.path):
+        return _accept_absence(visit, yes=yes)
     repository = visit.repository
     diagnosis = diagnose(visit, quick=True)
     noted, deletions = repository.observe(record=False), pins.deletions(repository)
     stopped, plans = noted.captures_stopped, []
     if diagnosis.health is Health.HISTORY_MISSING:
-        plans.append(f"{diagnosis.summary()}. Backups resume, and in time rotate away those that hold the old history.")
+        plans.append(f"{diagnosis.summary()}. In time the copies that hold the old history are rotated away.")
     elif not diagnosis.healthy:
         return JobResult(status=Status.FAILED, summary=verdict(diagnosis), exit_code=Exit.ATTENTION)
     elif stopped:
@@ -36,12 +44,12 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
     if visit.dry_run:
         return JobResult(summary=f"Would accept that {plan}")
     if stopped or not diagnosis.healthy:
-        pins.expect(repository, None)
+        pins.compare_from_next(repository)
         continuity.start_afresh(visit)
-        if repository.notes().captures_stopped:
-            raise MaintdError(
-                f"Captures stay on hold: {repository.folder} cannot be written to.", "Run `maintd doctor`."
-            )
+        with repository.changing_notes() as noted:
+            if noted.captures_stopped or noted.missing:
+                raise MaintdError(f"The alarm stays: {repository.folder} cannot be written to.", "Run `maintd doctor`.")
+            noted.accepted_at = now()
         diagnose(visit, quick=True)
         visit.save()  # the end of a visit would only log that it could not
     pins.release(repository)
@@ -49,4 +57,24 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
         noted.lost = False
         if new_settings:
             noted.usual = repository.usual()
+    return JobResult(summary=f"Accepted that {plan}")
+
+
+def _accept_absence(visit: Visit, *, yes: bool) -> JobResult:
+    """A store that was discovered, and has gone with or without its folder, is reported until now."""
+    target = visit.target
+    listed = (Path(os.path.realpath(entry["path"])) for entry in config.load(target.config_file).entries)
+    if target.path in listed:
+        raise UsageError(
+            f"{target.path} does not exist, and the configuration names it.",
+            "`maintd restore` brings it back, and `maintd remove` stops managing it.",
+        )
+    if not (known.read(target.state_dir).path or visit.record.marks):
+        raise UsageError(f"{target.path} does not exist.", "Check the path.")
+    plan = f"{target.path} is gone. maintd stops looking after it, and its copies stay in {visit.repository.place}."
+    confirm(visit, f"This accepts that {plan}", yes)
+    if visit.dry_run:
+        return JobResult(summary=f"Would accept that {plan}")
+    state.forget(target)
+    known.forget(target.state_dir)
     return JobResult(summary=f"Accepted that {plan}")

@@ -1,10 +1,18 @@
 """A migration is not missing history, and a file that only looks like the old one is."""
 
+import re
+import shlex
 import shutil
+import uuid
+from functools import partial
 
 import pytest
 
-from tests.support import app, managed, wounds
+from maintd.base.clock import now
+from maintd.config.settings import BackupSettings
+from maintd.restore.accepting import accept
+from maintd.restore.store import restore
+from tests.support import app, managed, remotes, wounds
 from tests.support.cli import maintd
 from tests.support.wounds import notes
 
@@ -78,3 +86,84 @@ def test_a_store_that_hermes_moved_aside_is_named_and_salvaged(store, make_targe
     maintd("restore", aside, "--db", store, "--yes")
     assert app.value(store, "SELECT count(*) FROM messages WHERE content = 'since the backup'") == 1
     assert app.value(store, "SELECT count(*) FROM messages") == 1201
+
+
+QUEUE = f"DROP TABLE IF EXISTS work; CREATE TABLE work (id {COUNTED});"
+
+
+def replace_file(path, script):
+    app.script(path.with_name("new.db"), script)
+    path.with_name("new.db").replace(path)
+
+
+def test_a_table_that_was_empty_may_be_made_again(path, make_target):
+    app.script(path, f"{notes()} {QUEUE} INSERT INTO work VALUES (3); DELETE FROM work;")
+    managed.run(make_target(path), "backup")
+    app.script(path, QUEUE)
+    assert managed.check(make_target(path), quick=True).healthy
+
+
+@pytest.mark.parametrize("key", [COUNTED, "INTEGER PRIMARY KEY"])
+@pytest.mark.parametrize(("copied", "health"), [(590, "healthy"), (470, "history_missing"), (1, "history_missing")])
+def test_a_file_that_is_built_anew_must_have_every_row(path, make_target, key, copied, health):
+    app.script(path, notes(key=key) + "DELETE FROM notes WHERE id > 590")
+    managed.run(make_target(path), "backup")
+    empty = notes(1, key=key) + "DELETE FROM notes;"
+    replace_file(path, f"{empty} ATTACH '{path}' AS old; INSERT INTO notes SELECT * FROM old.notes LIMIT {copied}")
+    assert managed.check(make_target(path), quick=True).health == health
+
+
+@pytest.mark.parametrize("copying", ["backup", "capture"])
+@pytest.mark.parametrize("accepted", [False, True])
+def test_copying_goes_on_and_a_restore_returns_to_before_the_loss(path, make_target, tmp_path, copying, accepted):
+    target = make_target(path, backup=BackupSettings(keep_last=1, keep_weekly=0, keep_points_s=0.001))
+
+    def copy(expect):
+        if copying == "capture":
+            managed.attend(target, None, command="capture", expect=expect)
+        else:
+            managed.run(target, "backup", expect=expect)
+
+    def rows_in(wanted):
+        file = tmp_path / f"{uuid.uuid4()}.db"
+        managed.attend(target, lambda visit: restore(visit, wanted, file, yes=True), command="restore-to")
+        return app.value(file, "SELECT count(*) FROM notes")
+
+    app.script(path, notes())
+    copy(0)
+    replace_file(path, notes(1))
+    for _ in range(3):
+        app.sql(path, "INSERT INTO notes (tag, body) VALUES (hex(randomblob(8)), 'since')")
+        copy(3)
+        shutil.rmtree(target.state_home)
+    assert rows_in(now().isoformat()) == 4
+    if accepted:
+        managed.attend(target, partial(accept, yes=True), command="accept")
+    assert rows_in(None) == (4 if accepted else 600)
+
+
+def test_a_new_machine_is_not_given_the_emptied_database(path, home, tmp_path, configure, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    (tmp_path / "far").mkdir()
+    settings = f"backup.offsite = '{tmp_path / 'far'}'\ndatabase = [{{ path = '{path}' }}]"
+    configure(settings)
+    app.script(path, notes())
+    maintd("run-now", "capture", "backup")
+    replace_file(path, notes(1))
+    maintd("run-now", "capture", "backup", expect=3)
+    shutil.rmtree(home)
+    path.unlink()
+    configure(settings)
+    maintd("restore")
+    assert app.value(path, "SELECT count(*) FROM notes") == 600
+
+
+def test_a_profile_that_vanished_is_reported_until_that_is_accepted(home, make_store):
+    for folder in (".", "profiles/office"):
+        store = make_store(path=home / ".hermes" / folder / "state.db", sessions=12, messages=60)
+    maintd("run-now", "backup")
+    shutil.rmtree(store.parent)
+    shown = maintd("status", expect=3).out
+    maintd(*shlex.split(re.search("`maintd (accept.*?)`", shown)[1]), "--yes")
+    assert "office" not in maintd("status").out
+    maintd("restore", "--db", store)

@@ -15,11 +15,12 @@ from maintd.base.clock import now
 from maintd.config.settings import AlertSettings, BackupSettings, ExpireRule, PruneSettings, Schedule
 from maintd.errors import NoSpaceError
 from maintd.report import alerts, history
-from maintd.repository import catalog, pins, sources, timeline
+from maintd.repository import pins
+from maintd.repository.repository import Repository
 from maintd.restore.accepting import accept
 from maintd.restore.store import restore
 from maintd.state import Incident
-from tests.support import app, managed, remotes
+from tests.support import app, copies, managed, remotes
 from tests.support.cli import maintd
 from tests.support.points import capture
 
@@ -63,7 +64,7 @@ def test_the_backup_before_stays_here_and_off_site_until_accept(notes, tmp_path,
     remotes.put_on_path(monkeypatch)
     remote = remotes.Served(str(tmp_path / "far"), tmp_path / "far")
     notes = replace(notes, backup=replace(ONE, offsite=remote.address, max_size_bytes=1))
-    before = catalog.newest_good(notes).path
+    before = copies.newest(notes).path
     assert vanished(notes, "DELETE FROM notes WHERE id > 999") == {"notes": 1001}
     shutil.rmtree(notes.state_home)
     assert not vanished(notes)
@@ -88,10 +89,46 @@ def test_each_deletion_is_told_once(notes, monkeypatch):
     assert [alert.title.partition(": ")[2] for alert in history.db_status(notes).outbox] == ["rows have vanished"] * 2
 
 
-def test_half_a_table_a_small_table_and_a_queue_are_no_news(notes):
+def test_half_a_table_and_a_queue_are_no_news(notes):
     assert not vanished(notes, "DELETE FROM notes WHERE id > 1000; DELETE FROM jobQueue")
-    assert not vanished(notes, "DELETE FROM notes WHERE id > 999")
-    assert not vanished(notes, "DELETE FROM notes")
+
+
+@pytest.mark.parametrize(
+    ("table", "before", "after", "news"),
+    [
+        ("temp_readings", 200, 0, True),
+        ("queue_history", 200, 99, True),
+        ("passwords", 20, 2, True),
+        ("passwords", 20, 3, False),
+        ("locks", 9, 0, False),
+        ("cache_entries", 200, 0, False),
+    ],
+)
+def test_small_tables_and_misleading_names(notes, table, before, after, news):
+    vanished(notes, f"CREATE TABLE {table} (id INTEGER PRIMARY KEY, at); {fill(table, before)}")
+    assert bool(vanished(notes, f"DELETE FROM {table} WHERE id > {after}")) is news
+
+
+def test_a_loss_over_several_nights_pins_the_fullest_backup_and_the_points_once(notes):
+    notes, fullest = replace(notes, backup=BackupSettings()), copies.newest(notes).name
+    capture(notes)
+    found = [vanished(notes, f"DELETE FROM notes WHERE id > {left}") for left in (1300, 800, 500)]
+    assert found == [None, {"notes": 1200}, None]
+    repository = copies.repository(notes)
+    reasons = repository.reasons(repository.local(), repository.observe())
+    pinned = {copy.name for copy, why in reasons.items() if why == "before deletion"}
+    assert pinned == {fullest, copies.backups(notes, "points")[0].name}
+    managed.attend(notes, partial(accept, yes=True))
+    assert not vanished(notes)
+
+
+def test_pruning_over_several_weeks_is_no_news(notes):
+    rules = (ExpireRule("notes", "at", "s", managed.DAY),)
+    notes = replace(notes, backup=BackupSettings(), expire=rules, prune=PruneSettings(archive=False))
+    for left in (1300, 800, 500):
+        app.script(notes.path, f"UPDATE notes SET at = strftime('%s', 'now') - (id > {left}) * 200000")
+        assert managed.run(notes, "prune")["prune"].figures["deleted"]
+        assert not vanished(notes)
 
 
 def test_a_table_that_has_emptied_and_refilled_before_is_no_news(notes):
@@ -137,7 +174,7 @@ def test_backups_go_on_when_there_is_no_room_to_ask_the_one_before(hermes, empty
         raise NoSpaceError("Not enough disk space.")
 
     target = lose_a_long_session(hermes, empty, make_target, "true", 100)
-    monkeypatch.setattr(sources, "open_copy", no_room)
+    monkeypatch.setattr(Repository, "open", no_room)
     assert "vanished" in managed.run(target, "backup")["backup"].figures
 
 
@@ -149,16 +186,16 @@ def test_a_dropped_table_is_news_and_a_renamed_one_is_not(notes):
 
 
 def test_a_rotten_backup_is_not_all_that_is_kept_from_before(notes):
-    good = catalog.newest_good(notes).path
+    good = copies.newest(notes).path
     vanished(replace(notes, backup=BackupSettings()))
-    with catalog.newest_good(notes).path.open("r+b") as file:
+    with copies.newest(notes).path.open("r+b") as file:
         file.write(b"rot")
     assert vanished(notes, "DELETE FROM notes")
     assert good.exists()
 
 
 def test_a_deletion_that_comes_again_after_a_restore_is_news(notes):
-    before = catalog.newest_good(notes).path
+    before = copies.newest(notes).path
     app.script(notes.path, "DELETE FROM notes")
     managed.attend(notes, lambda visit: restore(visit, None, None, yes=True))
     assert vanished(notes, "DELETE FROM notes") == {"notes": 2000}
@@ -175,14 +212,14 @@ def test_rows_that_we_put_back_do_not_make_it_a_table_that_empties_routinely(not
 
 
 def test_a_restore_to_a_point_after_the_deletion_does_not_account_for_it(notes):
-    before = catalog.newest_good(notes).path
+    before = copies.newest(notes).path
     capture(notes, "DELETE FROM notes")
     managed.attend(notes, lambda visit: restore(visit, None, None, yes=True, at="latest"))
     assert vanished(notes) == {"notes": 2000}
     assert before.exists()
 
 
-@pytest.mark.parametrize("unwritable", ["era", "record.json"])
+@pytest.mark.parametrize("unwritable", ["notes.json", "record.json"])
 def test_an_accept_that_cannot_be_stored_fails_and_releases_nothing(notes, monkeypatch, unwritable):
     def full(path, *rest, publish=files.publish, **options):
         if path.name.endswith(unwritable):
@@ -191,14 +228,14 @@ def test_an_accept_that_cannot_be_stored_fails_and_releases_nothing(notes, monke
 
     capture(notes)
     vanished(notes, "DELETE FROM work")
-    timeline.put_hold(notes, timeline.Hold(timeline.era(notes), "history", "it went back", now()))
+    pins.keep_for_missing_history(copies.repository(notes), "it went back")
     monkeypatch.setattr(files, "publish", full)
     managed.attend(notes, partial(accept, yes=True), expect=1)
-    assert pins.deletions(notes)
+    assert pins.deletions(copies.repository(notes))
 
 
 def test_a_restore_and_an_accepted_reset_are_no_news(notes):
-    first = catalog.newest_good(notes).path
+    first = copies.newest(notes).path
     assert not vanished(replace(notes, backup=BackupSettings()), fill("notes", 5000))
     managed.attend(notes, lambda visit: restore(visit, first, None, yes=True))
     assert not vanished(notes)
@@ -208,23 +245,12 @@ def test_a_restore_and_an_accepted_reset_are_no_news(notes):
 
 
 def test_the_backup_from_before_damage_stays_while_it_stands(notes):
-    before, record = catalog.newest_good(notes).path, state.load(notes)
+    before, record = copies.newest(notes).path, state.load(notes)
     record.incident = Incident(opened_at=now())
     state.save(notes, record)
     for _ in range(2):
         managed.run(notes, "backup")
-    assert before.exists() and pins.reason(notes, before.name) == "before damage"
+    assert before.exists() and copies.repository(notes).notes().of(before.name).incident
     assert "rows_vanished" not in kinds(notes)
     managed.run(notes, "backup", full_check=True)
     assert not before.exists()
-
-
-def test_stored_marks_still_read(notes):
-    backup = catalog.newest_good(notes)
-    pin = '{"falls":[{"table":"t","before":1000,"after":1}],"seen_at":"2026-12-27T12:00:00Z","incident":false}'
-    backup.path.with_name(f"{backup.path.name}.pin").write_text(pin)
-    backup.path.with_name(f"{backup.path.name}.gone").write_text('{"t":7}')
-    assert pins.deletions(notes)[backup.path.name].falls == [pins.RowLoss("t", 1000, 1)]
-    assert pins.expected(notes, backup) == {"t": 7}
-    backup.path.with_name(f"{backup.path.name}.pin").write_bytes(bytes(9))
-    assert pins.reason(notes, backup.path.name) == "before deletion"
