@@ -181,7 +181,8 @@ def _job(task: Task, visit: Visit) -> JobResult:
         findings = preflight.look(visit)
         from_raw_copies = task.name == "backup" and not visit.dry_run
         refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
-        continuity.require_history(visit)
+        if task.name != "backup":
+            continuity.require_history(visit)
     job: Job = resolve_name(task.entry)
     return job(visit)
 
@@ -189,7 +190,7 @@ def _job(task: Task, visit: Visit) -> JobResult:
 def _check(visit: Visit, quick: bool) -> JobResult:
     diagnosis = diagnose(visit, quick=quick)
     result = JobResult(summary=verdict(diagnosis), figures={"health": diagnosis.health, **diagnosis.figures})
-    result.figures["troubles"] = routine.troubles(visit.target, diagnosis) | {"start": app_service.still_stopped(visit)}
+    routine.report(result, visit.target, [*routine.of_every_probe(visit.target), routine.of_start(visit)], diagnosis)
     if not diagnosis.healthy:
         result.status, result.exit_code = Status.FAILED, Exit.ATTENTION
     elif diagnosis.unfinished:
@@ -213,8 +214,7 @@ def _running(target: Target, control: Control, command: str, dry_run: bool) -> I
         _log(run, "run.started", command=command, path=run.path, dry_run=dry_run)
         run.bytes_before = _size(target)
         yield run
-        if run.diagnosis:
-            run.diagnosis.notes = [hints.aimed(note, target) for note in run.diagnosis.notes]
+        run.diagnosis = hints.aimed(run.diagnosis, target)
         run.bytes_after, run.duration_s = _size(target), round(time.monotonic() - began, 3)
         sizes = {"bytes_before": run.bytes_before, "bytes_after": run.bytes_after}
         _log(run, "run.finished", command=command, exit_code=run.exit_code, duration_s=run.duration_s, **sizes)
@@ -241,9 +241,8 @@ def _visit(run: Run, target: Target, control: Control, wait_s: float) -> Iterato
             app_service.resume(visit)
         yield visit
         if run.command not in ("probe", "check") and not run.dry_run and (said := app_service.still_stopped(visit)):
-            left = JobResult(
-                status=Status.FAILED, summary=said, figures={"troubles": {"start": said}}, exit_code=Exit.FAILED
-            )
+            left = JobResult(status=Status.FAILED, summary=said, exit_code=Exit.FAILED)
+            routine.report(left, target, [routine.of_start(visit)], None)
             _finish(run, target, "start", left, 0)
         # Whatever ended the work has to be on record, or status and the alerts would not know of it.
         if run.exit_code is Exit.ATTENTION and visit.record.diagnosis is earlier and not run.dry_run:
@@ -264,9 +263,7 @@ def _attempt(run: Run, target: Target, name: str, work: Callable[[], JobResult])
 
 def _finish(run: Run, target: Target, name: str, result: JobResult, duration_s: float) -> JobResult:
     result.job, result.duration_s = name, round(duration_s, 3)
-    result.summary = hints.aimed(result.summary, target)
-    for advice in result.figures.get("advice", ()):
-        advice["remedy"] = hints.aimed(advice["remedy"], target)
+    result = hints.aimed(result, target)
     run.jobs.append(result)
     fields = {"job": name, "status": result.status, "duration_s": result.duration_s, "summary": result.summary}
     _log(run, "job.finished", "error" if result.status is Status.FAILED else "info", **(result.figures | fields))

@@ -100,7 +100,7 @@ class App:
         """The age at which the application deletes history by itself, if it does."""
         return None
 
-    def advice(self, target: Target, schema: Schema) -> Iterator[tuple[str, str, str]]:
+    def advice(self, target: Target, schema: Schema, reader: Connection) -> Iterator[tuple[str, str, str]]:
         """For the doctor: each warning's name, finding and remedy."""
         return iter(())
 

@@ -10,6 +10,7 @@ from maintd import runner
 from maintd.base import units
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
+from maintd.daemon import overview, presence, protection
 from maintd.doctor.examine import examine
 from maintd.doctor.size import Size, measure
 from maintd.model import Run
@@ -31,7 +32,9 @@ def doctor(invocation: Invocation, fix: bool, dry_run: bool) -> None:
         control = invocation.control
         if fix:
             runs.append(runner.run(target, control, "repair", lambda v: ladder.climb(v, Options()), dry_run=dry_run))
-        runs.append(runner.run(target, control, "doctor", examine, dry_run=dry_run))
+        seen = overview.gather(target, presence.look(target.state_home))
+        work = partial(examine, protection=protection.advice(target, seen))
+        runs.append(runner.run(target, control, "doctor", work, dry_run=dry_run))
     invocation.finish(runs, _render_advice)
 
 
@@ -61,10 +64,9 @@ def size(invocation: Invocation, top: int, prunable: bool) -> None:
 
 def _render_size(console: Console, size: Size) -> None:
     console.print(Text.assemble((size.database, "bold"), f"  {size.path}"), soft_wrap=True)
-    console.print(
-        f"  File {units.size(size.file_bytes)}, WAL {units.size(size.wal_bytes)}, "
-        f"backups {units.size(size.backups_bytes)}, archives {units.size(size.archives_bytes)}"
-    )
+    names = {"backup": "backups", "archive": "archives", "raw": "raw copies"}
+    copies = [f"{names.get(kind, kind)} {units.size(count)}" for kind, count in size.copies_bytes.items()]
+    console.print(", ".join([f"  File {units.size(size.file_bytes)}", f"WAL {units.size(size.wal_bytes)}", *copies]))
     total = sum(part.size_bytes for part in size.parts) + size.free_bytes
     shown = [(p.name, p.kind, p.size_bytes) for p in size.parts if p.size_bytes >= SHOWN_SHARE * total]
     if rest := size.parts[len(shown) :]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import click
 from rich.console import Console
@@ -12,9 +13,14 @@ from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import cron
 from maintd.config.settings import Target
-from maintd.daemon import installation
+from maintd.daemon import installation, overview, presence, protection
+from maintd.daemon.overview import Overview
 from maintd.errors import Exit, UsageError
+from maintd.model import Problem
 from maintd.report import log
+from maintd.report.problems import sentence
+
+FIRST_BACKUP_S = 1800
 
 system_option = click.option("--system", is_flag=True, help="The system's unit, not this user's. Needs root.")
 
@@ -54,7 +60,8 @@ def _require_named_databases(invocation: Invocation) -> None:
 def install(invocation: Invocation, system: bool, account: str | None, dry_run: bool) -> None:
     """Install the systemd unit and start the daemon.
 
-    Says what the first weekly run will prune. With --dry-run, prints the unit instead.
+    Waits for each database's first backup, and says what the first weekly run will prune. Exits 1 if a database is
+    left unprotected, or the daemon would stop at logout. With --dry-run, prints the unit instead.
     """
     if account and not system:
         raise UsageError("--user applies only to a system unit.", "Add --system, or leave --user out.")
@@ -76,6 +83,8 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
     variables = installation.variables_for(config)
     manager.install(unit, variables)
     lingering = system or installation.linger()
+    seen = [_once_backed_up(invocation, target) for target in targets]
+    verdict = protection.verdict(seen)
 
     def render(console: Console) -> None:
         lines = [f"Installed {manager.unit_file}.", "The daemon is running and ready."]
@@ -83,8 +92,9 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
             lines.append(f"Copied {', '.join(variables)} from this shell to {manager.environment_file}.")
         for name in filter(variables.__contains__, installation.PASSING):
             lines.append(f"{name} may end with this login. For lasting access, give rclone a key of its own.")
-        for target in targets:
-            lines += ["", f"{target.name}  {target.path}", f"  {first_prune[target.name]}"]
+        for database in seen:
+            lines += ["", f"{database.database}  {database.path}", f"  {first_prune[database.database]}"]
+            lines += [f"  {sentence(problem)} Next: {problem.command}" for problem in _threats(database)]
         lines.append("")
         if targets:
             lines.append(
@@ -95,12 +105,31 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
         if not lingering:
             command = f"sudo loginctl enable-linger {installation.login()}"
             lines.append(f"Lingering could not be turned on, so the daemon stops when you log out. Run `{command}`.")
-        console.print(output.lines(*lines, "Next: `maintd status`."), soft_wrap=True)
+        console.print(output.lines(*lines, f"{verdict}. Next: `maintd status`."), soft_wrap=True)
 
     facts = {"ready": True, "lingering": lingering, "first_prune": first_prune, "variables": list(variables)}
-    code = Exit.OK if lingering else Exit.FAILED
-    invocation.emit(document | facts | {"exit_code": code}, render)
+    is_protected = all(database.watched and not _threats(database) for database in seen)
+    code = Exit.OK if lingering and is_protected else Exit.FAILED
+    invocation.emit(document | facts | {"verdict": verdict, "exit_code": code}, render)
     invocation.exit(code)
+
+
+def _once_backed_up(invocation: Invocation, target: Target) -> Overview:
+    """Wait for the daemon's first backup, or for a reason why there will be none."""
+    invocation.control.step(f"waiting for the first backup of {target.name}")
+    deadline = time.monotonic() + FIRST_BACKUP_S
+    while True:
+        seen = overview.gather(target, presence.look(target.state_home))
+        is_coming = seen.watched and [problem.kind for problem in _threats(seen)] == ["backup_overdue"]
+        is_scheduled = target.schedule.backup or target.schedule.maintain
+        if not (is_coming and is_scheduled) or "backup" in seen.deferred or time.monotonic() > deadline:
+            return seen
+        invocation.control.sleep(0.5)
+
+
+def _threats(seen: Overview) -> list[Problem]:
+    """Lingering has a line of its own."""
+    return [problem for problem in seen.problems if problem.kind not in overview.NO_THREAT and problem.job != "linger"]
 
 
 def _first_prune(invocation: Invocation, target: Target) -> str:

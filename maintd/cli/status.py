@@ -3,15 +3,14 @@
 import json
 
 import click
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.cli import output, picture
 from maintd.cli.common import Invocation, common_options
-from maintd.config import moments
-from maintd.daemon import overview, presence
+from maintd.daemon import overview, presence, protection
 from maintd.daemon.overview import Overview, Points
 from maintd.daemon.reach import Reach
 from maintd.errors import Exit, UsageError
@@ -37,10 +36,13 @@ def status(invocation: Invocation) -> None:
         if invocation.databases and not (target.path.exists() or seen.checked_at or seen.last_backup_at):
             raise UsageError(f"{target.path} does not exist.", "Check the path given with --db.")
     code = Exit.ATTENTION if any(database.problems for database in databases) else Exit.OK
+    verdict = protection.verdict(databases)
 
     def render(console: Console) -> None:
+        is_green = all(database.protected and database.watched for database in databases)
+        console.print(Text(f"{verdict}.", "bold red" if code else "bold green" if is_green else "bold yellow"))
         if daemon.alive and daemon.started_at:
-            console.print(f"The daemon is running, as process {daemon.pid}, since {output.moment(daemon.started_at)}.")
+            console.print(f"The daemon is running, as process {daemon.pid}, since {units.when(daemon.started_at)}.")
         else:
             console.print(Text("The daemon is not running. `maintd install` starts it.", "yellow"))
         if len(databases) > FULL_VIEW_UP_TO:
@@ -50,7 +52,7 @@ def status(invocation: Invocation) -> None:
                 _render_database(console, database, daemon_alive=daemon.alive)
 
     about = {"alive": daemon.alive, "pid": daemon.pid if daemon.alive else None, "started_at": daemon.started_at}
-    invocation.emit({"daemon": about, "databases": databases, "exit_code": code}, render)
+    invocation.emit({"verdict": verdict, "daemon": about, "databases": databases, "exit_code": code}, render)
     invocation.exit(code)
 
 
@@ -68,14 +70,15 @@ def _health(database: Overview) -> Text:
 
 
 def _render_brief(console: Console, databases: list[Overview]) -> None:
-    rows = output.table("database", "health", "size", "backup", "points", "next run", "deferred")
+    rows = output.table("database", "health", "size", "backup", "points", "off-site", "next run", "deferred")
     for database in databases:
         backup = output.distance(database.last_backup_at) if database.last_backup_at else "none"
         upcoming = next(map(output.distance, database.next_runs.values()), "")
         size = units.size(database.size_bytes)
         local = (database.points and database.points.local) or Lag()
         points = output.distance(local.current_at) if local.current_at else "none"
-        rows.add_row(database.database, _health(database), size, backup, points, upcoming, " ".join(database.deferred))
+        copies = (backup, points, Text("yes") if database.offsite else Text("no", "yellow"))
+        rows.add_row(database.database, _health(database), size, *copies, upcoming, " ".join(database.deferred))
     console.line()
     console.print(rows)
 
@@ -97,12 +100,13 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
         if points.offsite:
             rows.add_row("off-site", _lag(points.offsite))
     if database.reach and database.reach.backups:
-        at = database.reach.verified_at
-        rows.add_row("verified", f"every copy, {output.distance(at)}" if at else "each copy when it was made")
+        rows.add_row("verified", _verified(database.reach))
+    if protection.lie_beside(database):
+        rows.add_row("copies", Text(f"beside the database, in {database.copies_in}", "yellow"))
     if run := database.last_run:
         rows.add_row("last run", Text.assemble(f"{output.moment(run.started_at)}: ", _result(run)))
     if database.next_runs:
-        rows.add_row("next", "\n".join(f"{output.moment(at)}: {name}" for name, at in database.next_runs.items()))
+        rows.add_row("next", output.lines(*(f"{output.moment(at)}: {job}" for job, at in database.next_runs.items())))
     elif daemon_alive and not database.watched:
         rows.add_row("next", "nothing: the daemon does not manage this database")
     for label, line in picture.lines(database.reach or Reach(), now(), ascii_only=console.options.ascii_only):
@@ -110,26 +114,35 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
     for job, reason in database.deferred.items():
         rows.add_row(Text("deferred", "yellow"), f"{job}: {reason}")
     for problem in database.problems:
-        rows.add_row(Text("attention", "bold red"), f"{sentence(problem)}\nNext: {problem.command}")
+        rows.add_row(Text("attention", "bold red"), output.lines(sentence(problem), f"Next: {problem.command}"))
     console.line()
     console.print(Text.assemble((database.database, "bold"), f"  {database.path}"), soft_wrap=True)
     console.print(rows)
 
 
-def _points(points: Points) -> Text:
+def _verified(reach: Reach) -> str:
+    here = f"all on this machine {output.distance(reach.verified_at)}" if reach.verified_at else "each when it was made"
+    if not reach.offsite_backups:
+        return here
+    at = reach.verified_offsite_at
+    return f"{here}; off-site {output.distance(at) if at else 'when sent'}"
+
+
+def _points(points: Points) -> RenderableType:
     if points.local is None:
         return Text("none yet" if points.interval_s else 'none: schedule.capture is "never"')
     if points.first_at is None:
         return Text.assemble("none", (f": {points.local.trouble}" if points.local.trouble else "", "yellow"))
-    kept = f"from {moments.written(points.first_at)}, {units.size(points.size_bytes)}; "
-    return Text.assemble(kept, _lag(points.local))
+    return _lag(points.local, f"from {units.when(points.first_at)}, {units.size(points.size_bytes)}; ")
 
 
-def _lag(lag: Lag) -> Text:
-    text = Text(f"up to {output.distance(lag.current_at)}" if lag.current_at else "no points yet")
+def _lag(lag: Lag, opening: str = "") -> RenderableType:
+    lines = [Text(opening + (f"up to {output.distance(lag.current_at)}" if lag.current_at else "no points yet"))]
     if lag.interval_s:
-        text.append(f"\nCaptured only every {lag.interval_s:.0f} s: more often would cost too much.", "yellow")
-    return text.append(f"\n{lag.trouble}", "yellow") if lag.trouble else text
+        lines.append(Text(f"Captured only every {lag.interval_s:.0f} s: more often would cost too much.", "yellow"))
+    if lag.trouble:
+        lines.append(Text(lag.trouble, "yellow"))
+    return output.lines(*lines)
 
 
 def _result(run: Run) -> Text:

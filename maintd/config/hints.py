@@ -2,10 +2,14 @@
 
 import re
 import shlex
+from typing import Any, TypeVar, cast
+
+from msgspec import Struct, structs
 
 from maintd.config.settings import Target
 from maintd.errors import MaintdError
 
+_T = TypeVar("_T")
 _HINT = re.compile(r"`maintd ([^`]+)`")
 _ABOUT_NO_DATABASE = ("alerts", "config", "daemon", "install", "uninstall")
 
@@ -15,13 +19,24 @@ def command(target: Target, words: str) -> str:
     return _with_options(target, words, name_database=True)
 
 
-def aimed(text: str, target: Target) -> str:
-    """Give each `maintd ...` in a message the options that it needs."""
+def aimed(value: _T, target: Target) -> _T:
+    """Give each `maintd ...` the options that it needs, in a message or anywhere in a result.
 
-    def aim(hint: re.Match[str]) -> str:
-        return f"`{_with_options(target, hint[1], name_database=target.needs_naming)}`"
+    The runner does this to all that it makes public. It is not for a result that holds a user's text.
+    """
+    return cast(_T, _aimed(value, target))
 
-    return _HINT.sub(aim, text)
+
+def _aimed(value: Any, target: Target) -> Any:
+    if type(value) is str:
+        return _HINT.sub(lambda hint: f"`{_with_options(target, hint[1], name_database=target.needs_naming)}`", value)
+    if type(value) is list:
+        return [_aimed(item, target) for item in value]
+    if type(value) is dict:
+        return {key: _aimed(item, target) for key, item in value.items()}
+    if isinstance(value, Struct):
+        return structs.replace(value, **_aimed(structs.asdict(value), target))
+    return value
 
 
 def aim_error(error: MaintdError, target: Target) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
+from operator import methodcaller
 from pathlib import Path
 
 import structlog
@@ -20,7 +21,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from maintd import __version__
 from maintd.base import units
 from maintd.base.clock import now
-from maintd.config import Config, load, source
+from maintd.config import Config, hints, load, source
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import presence, renewal, signals
@@ -29,12 +30,14 @@ from maintd.daemon.notify import Notifier
 from maintd.daemon.trigger import CronTrigger
 from maintd.daemon.watcher import Watcher
 from maintd.errors import MaintdError, UsageError
+from maintd.model import Problem
 from maintd.report import history
 from maintd.report.status import DatabaseStatus
 
 RUNS_AT_ONCE = 2
 """Every profile has the same slot, and the applications need the disk too. Probes and repairs do not count."""
 TICK_S = 2.0
+_SETTINGS = "settings"
 CLOCK_JUMP_S = 5.0
 TRIAL_GAP_S = 60.0
 STOP_S = signals.GRACE_S + 0.3
@@ -113,6 +116,7 @@ class Daemon:
             )
         self.scheduler.start()
         self._manage(self.config.targets)
+        self._tell_of_rejection()
         self._plan_watchdog()
         self._notifier.send("READY=1")
 
@@ -173,14 +177,25 @@ class Daemon:
         except (MaintdError, OSError) as error:
             self._rejection = str(error)
             self._manage(self.config.targets)
+            self._tell_of_rejection()
             log.error("config.rejected", message=f"{error} The old settings stay in force, and the weekly run waits.")
             self._notifier.send("STATUS=The configuration file is bad; the old settings stay in force")
         else:
             self.config, self._rejection = config, ""
             self._manage(config.targets)
+            self._tell_of_rejection()
             log.info("config.reloaded", config=config.file)
             self._report_status()
         self._notifier.send("READY=1")
+
+    def _tell_of_rejection(self) -> None:
+        """Raise that problem for status and the alerts, or clear it."""
+        for target in self.config.targets:
+            detail = f"{self._rejection} It goes on copying by the old settings, and the weekly run waits."
+            again = hints.command(target, "config check")
+            problem = Problem("settings_rejected", "the daemon refuses the configuration", detail, again, _SETTINGS)
+            raised = [problem] if self._rejection else []
+            history.update(target, methodcaller("take_problems", raised, [_SETTINGS]))
 
     def _manage(self, targets: list[Target]) -> None:
         """Make the watchers match the targets. A run under way ends with the settings that it began with."""
@@ -262,4 +277,7 @@ class Daemon:
         for child in [child for watcher in watchers for child in watcher.children]:
             child.process.kill()
         self._capturing.stop(deadline)
+        if self._rejection:
+            self._rejection = ""
+            self._tell_of_rejection()
         log.info("daemon.stopped")

@@ -1,6 +1,7 @@
 """All that `status` says about one database, gathered without opening it."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -11,19 +12,20 @@ from maintd.base import units
 from maintd.base.clock import now
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.daemon import reach, schedule
+from maintd.daemon import installation, reach, schedule
 from maintd.daemon.presence import Presence
 from maintd.daemon.reach import Reach
 from maintd.errors import MaintdError
-from maintd.model import Health, Run, Status
+from maintd.model import Health, Problem, Run, Status
 from maintd.report import history, problems, publisher
-from maintd.report.problems import Problem
 from maintd.report.status import DatabaseStatus
 from maintd.repository.folder import Folder
 from maintd.repository.lag import Lag
 
 SETTLING = timedelta(hours=1)
-"""How long a daemon may take over its first backup, or go without a verdict, before that is a problem."""
+"""How long a daemon may go without a verdict before that is a problem."""
+NO_THREAT = ("low_disk", "job_deferred", "notes_lost", "settings_rejected", "alerts_undelivered")
+"""Problems in spite of which the database is sound and is being copied."""
 
 
 class Points(Struct, kw_only=True):
@@ -53,6 +55,12 @@ class Overview(Struct, kw_only=True):
     problems: list[Problem]
     points: Points | None = None
     reach: Reach | None = None
+    protected: bool = False
+    """It has a good copy, and no problem that threatens it or its copying."""
+    offsite: bool = False
+    """The remote has a backup of it, and nothing is known to be wrong there."""
+    alerts: bool = False
+    copies_in: str | None = None
 
 
 def gather(target: Target, daemon: Presence) -> Overview:
@@ -64,8 +72,10 @@ def gather(target: Target, daemon: Presence) -> Overview:
         db_status.diagnosis = recorded
     watched = daemon.alive and target.key in daemon.databases
     found = [*_around(target, db_status, daemon, at), *problems.find(target, db_status, at)]
-    if watched and daemon.started_at and at - max(daemon.started_at, db_status.first_seen_at) < SETTLING:
-        found = [problem for problem in found if problem.kind != "backup_overdue" or db_status.measures.backup_at]
+    points, reached = _points(target, db_status), reach.gather(target, db_status)
+    has_copy = bool(db_status.measures.backup_at or points.first_at)
+    if not has_copy and all(problem.kind != "backup_overdue" for problem in found):  # no schedule asks for one
+        found.append(Problem("backup_overdue", "there is no backup", "", problems.command(target, "run-now backup")))
 
     next_runs = schedule.next_slots(target.schedule, db_status, at) if watched else {}
     if watched and (retries := schedule.pending_retries(db_status)):
@@ -91,9 +101,24 @@ def gather(target: Target, daemon: Presence) -> Overview:
             if outcome.status is Status.DEFERRED and job in problems.ROUTINE and job != "probe"
         },
         problems=found,
-        points=_points(target, db_status),
-        reach=reach.gather(target, db_status),
+        points=points,
+        reach=reached,
+        protected=has_copy and all(problem.kind in NO_THREAT for problem in found),
+        offsite=bool(reached.offsite_backups) and not any(map(_is_about_the_remote, found)),
+        alerts=bool(target.alerts.urls),
+        copies_in=_place(target),
     )
+
+
+def _is_about_the_remote(problem: Problem) -> bool:
+    return problem.job in ("offsite", "verify_offsite")
+
+
+def _place(target: Target) -> str | None:
+    with suppress(OSError, MaintdError):
+        if (repository := Folder(target, Control())).exists:
+            return str(repository.folder)
+    return None
 
 
 def _points(target: Target, db_status: DatabaseStatus) -> Points:
@@ -119,7 +144,9 @@ def _around(target: Target, db_status: DatabaseStatus, daemon: Presence, at: dat
     """What no run can report, because the trouble is that nothing runs or that nobody is told."""
     found = []
     if not os.access(target.path, os.F_OK):
-        found.append(Problem("missing", "the database is not there", "", problems.command(target, "restore")))
+        detail = f"If that was intended, run `{problems.command(target, 'accept')}`."
+        found.append(Problem("missing", "the database is not there", detail, problems.command(target, "restore")))
+    found += _of_the_daemon(target, daemon)
     if target.key in daemon.databases and daemon.started_at:
         last = max(
             daemon.started_at, db_status.diagnosis.checked_at if db_status.diagnosis else db_status.first_seen_at
@@ -133,3 +160,19 @@ def _around(target: Target, db_status: DatabaseStatus, daemon: Presence, at: dat
         title = f"{units.count(len(waiting), 'alert')} could not be delivered"
         found.append(Problem("alerts_undelivered", title, "", "maintd alerts test"))
     return found
+
+
+def _of_the_daemon(target: Target, daemon: Presence) -> Iterator[Problem]:
+    """With neither a daemon nor its unit, cron may do the work, and only an overdue backup shows that it does not."""
+    if target.ad_hoc and target.key not in daemon.databases:
+        return
+    again = problems.command(target, "install")
+    has_unit = installation.Manager(system=False).unit_file.exists()
+    if daemon.alive and daemon.started_at and target.key not in daemon.databases:
+        detail = "It was started with other options or another configuration file, or has not read this one yet."
+        yield Problem("unwatched", "the daemon does not manage this database", detail, again)
+    elif has_unit and not (daemon.alive or daemon.died):
+        yield Problem("unwatched", "the daemon is installed, and is not running", "", again)
+    elif has_unit and daemon.alive and not installation.lingers():
+        linger = f"sudo loginctl enable-linger {installation.login()}"
+        yield Problem("unwatched", "the daemon will stop when you log out", "", linger, "linger")

@@ -9,11 +9,9 @@ from msgspec import Struct
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import MaintdError
+from maintd.health import loss
 from maintd.report.status import DatabaseStatus
 from maintd.repository.repository import Repository
-
-_SUDDEN_SHARE = 0.5
-_FEW_ROWS = 100
 
 
 class _Drop(Struct, frozen=True):
@@ -37,7 +35,9 @@ class Reach(Struct, kw_only=True):
     """Where over half of the rows went between two backups, whoever deleted them."""
     sizes: list[tuple[datetime, int]] = []
     verified_at: datetime | None = None
-    """When every copy was last read and found good. Each is also verified as it is made."""
+    """When every copy on this machine was last read and found good. Each is also verified as it is made."""
+    verified_offsite_at: datetime | None = None
+    """When the remote's were. Each is also read back as it is sent."""
 
 
 def gather(target: Target, db_status: DatabaseStatus) -> Reach:
@@ -56,7 +56,7 @@ def gather(target: Target, db_status: DatabaseStatus) -> Reach:
             if "offsite" in lags and (sent := lags["offsite"].current_at) and sent >= first:
                 reach.offsite_points = [(first, sent)]
     if target.backup.offsite:
-        reach.offsite_backups = []
+        reach.offsite_backups, reach.verified_offsite_at = [], db_status.verified_offsite_at
         with suppress(OSError, MaintdError):
             reach.offsite_backups = sorted(copy.taken_at for copy in repository.known("backup") if copy.offsite)
     return reach
@@ -70,5 +70,5 @@ def _add_backups(repository: Repository, reach: Reach) -> None:
             reach.backups.append(manifest.created_at)
             reach.rows.append((manifest.created_at, sum(manifest.rows.get(table, 0) for table in tables)))
     for (_, before), (at, after) in pairwise(reach.rows):
-        if before >= _FEW_ROWS and after < before * _SUDDEN_SHARE:
+        if loss.has_fallen(before, after):
             reach.drops.append(_Drop(at, before, after))

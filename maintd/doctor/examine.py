@@ -1,6 +1,6 @@
 """The doctor's round: the machine, the probe, the application's settings and the past, each with a remedy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -25,10 +25,11 @@ REPEAT_WINDOW = timedelta(days=90)
 DEBRIS = ("corrupt*", "orphaned-*")
 
 
-def examine(visit: Visit) -> JobResult:
+def examine(visit: Visit, protection: Sequence[Advice] = ()) -> JobResult:
+    """`protection` is what status knows already: of the copies, the daemon, the remote and the alerts."""
     target, path = visit.target, visit.target.path
     header = raw.Header.of(path)
-    advice = [
+    found = [
         *system.of_holders(path),
         *system.of_wal(path, _pinning(visit)),
         *system.of_ownership(path),
@@ -41,13 +42,16 @@ def examine(visit: Visit) -> JobResult:
         *_debris(visit),
         *_incidents(visit),
     ]
+    advice = [*protection, *found]
     problems, warnings = (sum(item.level == level for item in advice) for level in ("problem", "warning"))
-    return JobResult(
+    result = JobResult(
         status=Status.FAILED if problems else Status.OK,
         exit_code=Exit.ATTENTION if problems else Exit.OK,
         summary=f"{units.count(problems, 'problem')} and {units.count(warnings, 'warning')}.",
-        figures={"advice": msgspec.to_builtins(advice), "troubles": routine.by_check(advice, visit.record.diagnosis)},
+        figures={"advice": msgspec.to_builtins(advice)},
     )
+    routine.report(result, target, found, visit.record.diagnosis)
+    return result
 
 
 def _pinning(visit: Visit) -> list[holders.Holder]:
@@ -96,9 +100,11 @@ def _of_schema(visit: Visit) -> Iterator[Advice]:
         if not layout.app.stock:  # only its rows show what an unknown application overrides
             with suppress(DeferredError):
                 layout = pages.surveyed(visit)
+        with visit.db.read() as reader:
+            of_the_app = list(layout.app.advice(visit.target, layout.stored, reader))
     except SqliteError:  # the probe has said so
         return
-    for check, finding, remedy in layout.app.advice(visit.target, layout.stored):
+    for check, finding, remedy in of_the_app:
         yield Advice(check, "warning", finding, remedy)
     if reason := reserved.against_writing(visit.target.path):
         yield Advice("left_out", "ok", f"maintd leaves out every write: {reason}.")

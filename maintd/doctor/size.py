@@ -38,6 +38,8 @@ class Size(Struct, kw_only=True):
     """Pages inside the file that hold nothing."""
     backups_bytes: int
     archives_bytes: int
+    copies_bytes: dict[str, int]
+    """By kind."""
     parts: list[Part]
     sources: list[Source]
     largest_sessions: list[Entry]
@@ -61,14 +63,18 @@ def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
         source.sessions += 1
         source.messages += entry.rows
         source.size_bytes += entry.size_bytes or 0
+    copies_bytes: Counter[str] = Counter(backup=0, archive=0)
+    for copy in visit.repository.local():
+        copies_bytes[copy.kind] += copy.size_bytes
     size = Size(
         database=target.name,
         path=str(target.path),
         file_bytes=files.size_of(target.path),
         wal_bytes=files.size_of(raw.sidecar(target.path, "-wal")),
         free_bytes=free_bytes,
-        backups_bytes=sum(copy.size_bytes for copy in visit.repository.local("backup")),
-        archives_bytes=sum(copy.size_bytes for copy in visit.repository.local("archive")),
+        backups_bytes=copies_bytes["backup"],
+        archives_bytes=copies_bytes["archive"],
+        copies_bytes=dict(copies_bytes),
         parts=parts,
         sources=sorted(sources.values(), key=lambda source: -source.size_bytes),
         largest_sessions=sessions[:top],

@@ -1,13 +1,20 @@
 """`backups verify` and the daemon's monthly one: prove the copies good, heal what can be, and rehearse a restore."""
 
 from maintd.base import units
+from maintd.config import hints
 from maintd.errors import Exit, MaintdError
-from maintd.model import JobResult, Status
+from maintd.model import JobResult, Problem, Status
 from maintd.repository.verify import Report, Verification, label
 from maintd.restore import origins
 from maintd.sqlite import raw
 from maintd.sqlite.faults import SqliteError, explain
 from maintd.visit import Visit
+
+_PARTS = {
+    "verify": ("the copies could not be verified", "backups verify"),
+    "verify_offsite": ("the off-site copies failed verification", "backups verify --offsite --heal"),
+    "verify_drill": ("a trial restore failed", "backups verify --drill"),
+}
 
 
 def everything(visit: Visit) -> JobResult:
@@ -15,15 +22,16 @@ def everything(visit: Visit) -> JobResult:
 
 
 def run(visit: Visit, *, offsite: bool, heal: bool, drill: bool) -> JobResult:
-    """What no note on a copy can tell `status` goes into the figure `troubles`, until that part is done again."""
+    """What no note on a copy can tell `status` is raised as a problem, until that part is done again."""
     repository, verification = visit.repository, Verification(visit.repository)
     has_remote, report = bool(visit.target.backup.offsite), verification.report
     try:
         verification.here()
     except (MaintdError, OSError, SqliteError) as error:
         failure = _unless_busy(visit, error)
-        figures = {"troubles": {"verify": str(failure)}}
-        return JobResult(status=Status.FAILED, summary=str(failure), exit_code=failure.exit_code, figures=figures)
+        failed = JobResult(status=Status.FAILED, summary=str(failure), exit_code=failure.exit_code)
+        _report(failed, visit, {"verify": str(failure)})
+        return failed
     cut_short = None
     try:
         if has_remote and heal:
@@ -44,9 +52,18 @@ def run(visit: Visit, *, offsite: bool, heal: bool, drill: bool) -> JobResult:
         troubles["verify_drill"] = _drill(visit, result)
     if any(troubles.values()) or cut_short:
         result.status, result.exit_code = Status.FAILED, Exit.FAILED
-    result.figures["troubles"] = troubles
+    _report(result, visit, troubles)
     result.finished = cut_short is None
     return result
+
+
+def _report(result: JobResult, visit: Visit, troubles: dict[str, str]) -> None:
+    """By each part that was done, what is wrong with it, if anything."""
+    for part, trouble in troubles.items():
+        title, again = _PARTS[part]
+        result.cleared.append(part)
+        if trouble:
+            result.raised.append(Problem("bad_copy", title, trouble, hints.command(visit.target, again), part))
 
 
 def _unless_busy(visit: Visit, error: MaintdError | OSError | SqliteError) -> MaintdError:

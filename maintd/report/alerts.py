@@ -12,10 +12,9 @@ from maintd.base import units
 from maintd.base.clock import now
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
-from maintd.model import Run, Status
+from maintd.model import Problem, Run, Status
 from maintd.report import delivery, history, problems
 from maintd.report.log import printable
-from maintd.report.problems import Problem
 from maintd.report.status import Alert, DatabaseStatus, Notice
 
 REMINDER = timedelta(days=1)
@@ -28,7 +27,7 @@ SLOWEST_RETRY = timedelta(hours=1)
 TRIES_IN_ORDER = 3
 OUTBOX_SIZE = 20
 OUTBOX_AGE = timedelta(days=7)
-MILD = ("job_deferred", "low_disk")
+MILD = ("job_deferred", "low_disk", "notes_lost")
 _ONCE = ("rows_vanished",)
 """The backup is safe, so there is no hurry, and the deletion may well have been meant."""
 

@@ -4,15 +4,13 @@ import shlex
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from msgspec import Struct
-
 from maintd import tasks
 from maintd.base import units
 from maintd.config import cron
 from maintd.config.hints import command as command
 from maintd.config.settings import Target
 from maintd.errors import Exit
-from maintd.model import Health, Status
+from maintd.model import Health, Problem, Status
 from maintd.report.status import DatabaseStatus, Measures
 
 KINDS = (
@@ -28,6 +26,9 @@ KINDS = (
     "surroundings",
     "points_behind",
     "rows_vanished",
+    "files_unsaved",
+    "notes_lost",
+    "settings_rejected",
 )
 ROUTINE = ("probe", "check", "run", *tasks.JOBS)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
@@ -39,28 +40,10 @@ _LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=1
 SPARE_BYTES = 256_000_000
 UNERASED = "forget:"
 """With a session's id, the name of the trouble that `forget` leaves until a run of it has reached everything."""
-_UNPROVEN = {
-    "verify": ("the copies could not be verified", "backups verify"),
-    "verify_offsite": ("the off-site copies failed verification", "backups verify --offsite --heal"),
-    "verify_drill": ("a trial restore failed", "backups verify --drill"),
-}
-
-
-class Problem(Struct, frozen=True):
-    kind: str
-    title: str
-    detail: str
-    command: str
-    """What to run next."""
-    job: str = ""
-
-    @property
-    def key(self) -> str:
-        return f"{self.kind}:{self.job}" if self.job else self.kind
 
 
 def sentence(problem: Problem) -> str:
-    return f"{problem.title.capitalize()}. {problem.detail}".strip()
+    return f"{problem.title[:1].upper()}{problem.title[1:]}. {problem.detail}".strip()
 
 
 def find(target: Target, db_status: DatabaseStatus, at: datetime) -> list[Problem]:
@@ -88,10 +71,17 @@ def _health(target: Target, db_status: DatabaseStatus) -> Iterator[Problem]:
                 yield Problem("repair_failed", "repair failed", repair.summary, command(target, "repair"))
             yield Problem("damage", "the database is damaged", found, command(target, "repair"))
         case Health.HISTORY_MISSING:
-            detail = f"{found} Backups are on hold. If the reset was intended, run `{command(target, 'accept')}`."
-            yield Problem("history_missing", "history is missing", detail, command(target, "restore"))
+            yield _history_missing(target, found)
         case Health.UNSAFE_HOLDER:
             yield Problem("unsafe_holder", "a process holds the database unsafely", found, command(target, "doctor"))
+
+
+def _history_missing(target: Target, found: str) -> Problem:
+    detail = (
+        f"{found} The copies from before are kept, and new ones are still taken. A restore returns to the last state "
+        f"before the loss. If the loss was intended, run `{command(target, 'accept')}` instead."
+    )
+    return Problem("history_missing", "history is missing", detail, command(target, "restore"))
 
 
 def _deletions(target: Target, measures: Measures) -> Iterator[Problem]:
@@ -107,13 +97,14 @@ def _deletions(target: Target, measures: Measures) -> Iterator[Problem]:
 
 def _points(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[Problem]:
     hold, said = db_status.measures.hold, db_status.unhealthy or db_status.probe_fails
-    if hold and not db_status.unhealthy:
-        way_out = f"Captures are on hold. To go on from the database as it is, run `{command(target, 'accept')}`."
-        detail, again = f"{hold.reason.rstrip('.')}. {way_out}", command(target, "restore --at latest")
-        if hold.about == "history":
-            yield Problem("history_missing", "history is missing", detail, again)
-        else:
-            yield Problem("damage", "the database is damaged", detail, again)
+    missing = db_status.measures.history_missing or (hold and hold.about == "history" and hold.reason)
+    if missing and not db_status.unhealthy:
+        yield _history_missing(target, f"{missing[:1].upper()}{missing[1:]}.")
+    elif hold and not db_status.unhealthy:
+        way_out = f"No new points are stored. To go on from the database as it is, run `{command(target, 'accept')}`."
+        yield Problem(
+            "damage", "the database is damaged", f"{hold.reason.rstrip('.')}. {way_out}", command(target, "restore")
+        )
     for place, seen in db_status.measures.points.items() if target.schedule.capture_s else ():
         never_could = seen.kind == "refused" and seen.current_at is None
         if not (seen.trouble and seen.since) or never_could or (place == "local" and (hold or said)):
@@ -168,17 +159,25 @@ def _found_by_others(target: Target, db_status: DatabaseStatus) -> Iterator[Prob
         detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup or point; replace or delete a bad archive."
         again = command(target, "backups verify --heal" if target.backup.offsite else "backups verify")
         yield Problem("bad_copy", "a stored copy is bad", detail, again)
-    for check, text in db_status.troubles.items():
-        if check in _UNPROVEN:
-            title, words = _UNPROVEN[check]
-            if target.backup.offsite or check != "verify_offsite":
-                yield Problem("bad_copy", title, text, command(target, words), check)
-            continue
-        if check.startswith(UNERASED):
-            again = command(target, shlex.join(["forget", "--session", check.removeprefix(UNERASED)]))
-            yield Problem("job_failed", "a conversation is not wholly erased", text, again, check)
-            continue
-        title = f"the doctor's {check.replace('_', ' ')} check has found a problem"
-        if check == "start":
-            title = "the application is still stopped"
-        yield Problem("surroundings", title, text, command(target, "doctor"), check)
+    if db_status.measures.notes_lost:
+        detail = "No old copy is removed meanwhile, since any of them may have been kept for a reason."
+        yield Problem("notes_lost", "the notes on the copies cannot be read", detail, command(target, "accept"))
+    earlier = (_as_released(target, check, text) for check, text in db_status.troubles.items())
+    for problem in (*db_status.raised.values(), *earlier):
+        if target.backup.offsite or problem.job != "verify_offsite":
+            yield problem
+
+
+def _as_released(target: Target, check: str, text: str) -> Problem:
+    """One that an earlier release stored."""
+    if check.startswith(UNERASED):
+        return unerased(target, check.removeprefix(UNERASED), text)
+    if check.startswith("verify"):
+        again = command(target, "backups verify --offsite --drill")
+        return Problem("bad_copy", "a verification failed", text, again, check)
+    return Problem("surroundings", "the doctor has found a problem", text, command(target, "doctor"), check)
+
+
+def unerased(target: Target, session: str, detail: str) -> Problem:
+    again = command(target, shlex.join(["forget", "--session", session]))
+    return Problem("job_failed", "a conversation is not wholly erased", detail, again, UNERASED + session)

@@ -40,6 +40,8 @@ def measure(target: Target) -> Measures:
         noted = repository.notes()
         measures.bad_copies = _bad_copies(repository, noted, measures.backup_at)
         measures.deletions, measures.hold = pins.deletions(repository), noted.captures_stopped
+        measures.history_missing = noted.missing.reason if noted.missing else None
+        measures.notes_lost = noted.lost
     places: list[lag.Place] = ["local", "offsite"] if target.backup.offsite else ["local"]
     measures.points = {place: seen for place in places if (seen := lag.read(target, place))}
     return measures

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct, field
 
 from maintd.errors import Exit
-from maintd.model import Diagnosis, JobResult, Run, Status
+from maintd.model import Diagnosis, JobResult, Problem, Run, Status
 from maintd.repository.lag import Lag, Place
 from maintd.repository.notes import CapturesStopped, CopyNote
 
@@ -60,6 +60,9 @@ class Measures(Struct):
     """Archives that failed verification, and such backups and points until a good one has been taken since."""
     points: dict[Place, Lag] = {}
     hold: CapturesStopped | None = None
+    history_missing: str | None = None
+    """A capture can find that before any probe does."""
+    notes_lost: bool = False
     deletions: dict[str, CopyNote] = {}
     """The backups that are kept from before a mass deletion, by name."""
 
@@ -83,8 +86,11 @@ class DatabaseStatus(Struct, kw_only=True):
     slots: dict[str, datetime] = {}
     """When the daemon last served each line of the schedule."""
     retries: dict[str, Retry] = {}
+    raised: dict[str, Problem] = {}
+    """What tasks have found, by the check that clears it."""
     troubles: dict[str, str] = {}
-    """What the doctor's checks found, each until it is made again."""
+    """The same as earlier releases stored it, with only the text."""
+    verified_offsite_at: datetime | None = None
 
     @property
     def unhealthy(self) -> bool:
@@ -101,8 +107,9 @@ class DatabaseStatus(Struct, kw_only=True):
         self._forget_what_is_over(run)
         for result in run.jobs:
             self._note(result, run.started_at)
-            troubles = self.troubles | result.figures.get("troubles", {})
-            self.troubles = {check: text for check, text in troubles.items() if text}
+            self.take_problems(result.raised, result.cleared)
+            if "verify_offsite" in result.cleared and "verify_offsite" not in self.raised:
+                self.verified_offsite_at = run.started_at
         # A probe cannot see all that a full check found, so its word does not end an incident.
         diagnosis = run.diagnosis
         if diagnosis and not (diagnosis.quick and diagnosis.healthy and incident_open and self.unhealthy):
@@ -110,6 +117,12 @@ class DatabaseStatus(Struct, kw_only=True):
                 self.health_since = run.started_at
             self.diagnosis = diagnosis
         return self._state() != before
+
+    def take_problems(self, raised: list[Problem], cleared: list[str]) -> None:
+        for check in cleared:
+            self.raised.pop(check, None)
+            self.troubles.pop(check, None)
+        self.raised |= {problem.job: problem for problem in raised}
 
     def _forget_what_is_over(self, run: Run) -> None:
         """Drop failures that this run disproves, although it has no result by the same name."""

@@ -1,10 +1,13 @@
 from datetime import timedelta
 
+import pytest
 from freezegun import freeze_time
 from time_machine import travel
 
 from maintd import config, report
 from maintd.base.clock import now
+from maintd.daemon import installation, overview, protection
+from maintd.daemon.presence import Presence
 from maintd.model import Status
 from tests.support import app, managed, runs, stores, wounds
 from tests.support.cli import maintd
@@ -41,16 +44,24 @@ def test_status_shows_the_trend_and_what_is_deferred(home, configure):
     with freeze_time(now() - timedelta(days=7)):
         report.publish(target, runs.run(runs.job("vacuum", Status.DEFERRED, summary="Would stall [too] long.")))
     target.path.write_bytes(b"x" * 3000)
-    shown = maintd("status").out
-    assert "3.0 kB, up 2.0 kB since 7 days ago" in shown and "vacuum: Would stall [too] long." in shown
+    shown = maintd("status", expect=3).out
+    assert (
+        "There is no backup" in shown
+        and "3.0 kB, up 2.0 kB since 7 days ago" in shown
+        and "vacuum: Would stall [too] long." in shown
+    )
 
 
 def test_many_databases_get_a_line_each(home, configure):
     entries = "".join(f"[[database]]\npath = '~/{number}.db'\n" for number in range(12))
     configure("schedule = { backup = 'never', maintain = 'never' }\n" + entries)
     for number in range(12):
-        (home / f"{number}.db").touch()
-    assert 12 < len(maintd("status").out.splitlines()) <= 24
+        app.script(home / f"{number}.db", "CREATE TABLE t (x)")
+    for target in config.load().targets:
+        managed.run(target, "backup")
+    lines = maintd("status").out.splitlines()
+    assert 12 < len(lines) <= 24 and "off-site" in lines[3]
+    assert lines[0] == "0 of 12 protected, 12 backed up but not watched, 0 of 12 off-site, no alerts set."
     assert "does not exist" in maintd("status", "--db", home / "typo.db", expect=2).err
 
 
@@ -79,10 +90,39 @@ def test_the_picture_shows_the_copies_and_marks_a_sudden_drop(tmp_path, configur
         with travel(now() - timedelta(days=days)):
             app.sql(path, "DELETE FROM notes WHERE id > ?", kept)
             managed.run(target, "backup")
-    lines = maintd("status").out.splitlines()
+    lines = maintd("status", expect=3).out.splitlines()
     drawn = {words[0]: words[1] for words in map(str.split, lines) if len(words) > 1}
     assert [at for at, mark in enumerate(drawn["here"]) if mark == "o"] in ([0, 19, 39], [0, 20, 39])
     assert drawn["rows"] == "█" * 39 + "!" and drawn["elsewhere"] == "nothing:"
     assert all(len(line) <= 80 for line in lines if str(tmp_path) not in line)
-    reach = status(0)[0]["reach"]
+    reach = status(3)[0]["reach"]
     assert [(drop["before"], drop["after"]) for drop in reach["drops"]] == [(400, 30)] and len(reach["backups"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("has_unit", "lingers", "daemon", "said"),
+    [
+        (False, False, "none", None),
+        (True, True, "watching", None),
+        (False, False, "elsewhere", "does not manage"),
+        (True, True, "none", "is not running"),
+        (True, False, "watching", "log out"),
+    ],
+)
+def test_a_database_that_nobody_watches(home, configure, monkeypatch, has_unit, lingers, daemon, said):
+    configure("database = [{ path = '~/a.db' }]")
+    app.script(home / "a.db", "CREATE TABLE t (x)")
+    (target,) = config.load().targets
+    managed.run(target, "backup")
+    monkeypatch.setattr(installation, "lingers", lambda: lingers)
+    if has_unit:
+        unit_file = installation.Manager(system=False).unit_file
+        unit_file.parent.mkdir(parents=True)
+        unit_file.touch()
+    keys = [target.key] if daemon == "watching" else []
+    seen = overview.gather(target, Presence() if daemon == "none" else Presence(True, 1, now(), keys))
+    assert [said in problem.title for problem in seen.problems] == ([True] if said else [])
+    assert protection.verdict([seen]).startswith("1 of 1 protected") is (daemon == "watching" and not said)
+    assert [item.check for item in protection.advice(target, seen) if item.level == "problem"] == ["daemon"] * bool(
+        said
+    )

@@ -141,6 +141,9 @@ def test_reloading_and_a_bad_file(store, make_store, home, configure):
         configure("backup.dri = '~/nowhere'")
         daemon.process.send_signal(signal.SIGHUP)
         assert "`dir`" in daemon.wait_for("config.rejected")["message"]
+        assert (
+            "refuses the configuration" in history.db_statuses(home / ".local/state/maintd")[0].raised["settings"].title
+        )
         make_store(path=home / "new/state.db")
         (home / ".hermes/profiles").mkdir()
         (home / "new").rename(home / ".hermes/profiles/new")

@@ -115,7 +115,9 @@ def test_old_copies(store, advice):
     assert "2.0 MB" in advice("old_copies")[0][1]
 
 
-def test_a_store_that_reads_but_cannot_be_written_is_found_and_fixed(store, advice):
+def test_a_store_with_no_copy_fails_and_one_that_cannot_be_written_is_fixed(store, advice):
+    assert "There is no backup" in maintd("doctor", expect=3).out
+    maintd("run-now", "backup")
     for _ in range(2):
         assert not advice("incidents")
         with App(store) as app:

@@ -13,7 +13,6 @@ from time_machine import travel
 
 from maintd import cli, config, runner
 from maintd.control import Control
-from maintd.repository import proof
 from tests.support import tools
 from tests.support.app import App
 from tests.support.wounds import numbers
@@ -27,6 +26,7 @@ def draw():
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder).resolve()
         places = {name: str(home) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME")}
+        places["XDG_DATA_HOME"] = str(home / ".local" / "share")
         places["HERMES_HOME"] = str(home / ".hermes")
         search = f"{tools.require('rclone').parent}{os.pathsep}{os.environ['PATH']}"
         with mock.patch.dict(os.environ, places, PATH=search), capture_logs():
@@ -54,5 +54,5 @@ def _live_through(home):
                 runs = [runner.run(target, Control(), "capture")] if days <= 7 else []
                 runs.append(runner.run_jobs(target, Control(), ["backup"], full_check=True))
                 if not days:
-                    runs.append(runner.run(target, Control(), "verify", proof.of_everything))
+                    runs.append(runner.run(target, Control(), "verify"))
                 assert not any(run.exit_code for run in runs), runs

@@ -7,6 +7,7 @@ from maintd.apps.hermes.home import home_of
 from maintd.apps.hermes.rules import LEDGER
 from maintd.base import units
 from maintd.config.settings import Target
+from maintd.sqlite.connection import Connection, value
 from maintd.sqlite.schema import Schema
 
 COST = (
@@ -26,13 +27,14 @@ RELEASES = {
 _BETWEEN_RUNS_S = 7 * units.DAY
 
 
-def on_retention(target: Target, schema: Schema) -> Iterator[tuple[str, str]]:
+def on_retention(target: Target, schema: Schema, reader: Connection) -> Iterator[tuple[str, str]]:
     """Each finding with its remedy."""
     theirs, file = settings.own_retention_s(target.path, schema), home_of(target.path) / "config.yaml"
     windows = (target.prune.older_than_s, *target.prune.sources.values())
     has_ledger = any(table in schema for table in LEDGER)
     if theirs is None:
-        if has_ledger and any(ours is not None for ours in windows):
+        has_runs = any(value(reader, f"SELECT 1 FROM {table} LIMIT 1") for table in LEDGER if table in schema)
+        if has_runs and any(ours is not None for ours in windows):
             yield (
                 "Only Hermes can delete a session that its gateway or a worker has run, and its auto_prune is off, "
                 "so those stay for ever.",

@@ -139,9 +139,9 @@ class HermesApp(App):
     def own_retention_s(self, path: Path, schema: Schema) -> float | None:
         return settings.own_retention_s(path, schema)
 
-    def advice(self, target: Target, schema: Schema) -> Iterator[tuple[str, str, str]]:
-        yield from super().advice(target, schema)
-        for finding, remedy in advice.on_retention(target, schema):
+    def advice(self, target: Target, schema: Schema, reader: Connection) -> Iterator[tuple[str, str, str]]:
+        yield from super().advice(target, schema, reader)
+        for finding, remedy in advice.on_retention(target, schema, reader):
             yield "retention", finding, remedy
 
     def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
