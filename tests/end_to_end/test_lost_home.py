@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from maintd.config import load
 from tests.support import managed, remotes, stores, tools
 from tests.support.app import App
 from tests.support.cli import in_terminal
@@ -66,7 +67,8 @@ def test_two_profiles_come_back(home, configure, tmp_path, monkeypatch):
         home.mkdir()
         shown = type_in(line_of_readme("maintd restore --all"), "y\n")
 
-    assert all(words in shown for words in ("Go ahead? [y/N]", "hermes-office", "memories", "backup.encrypt_to"))
+    assert all(words in shown for words in ("Go ahead? [y/N]", "hermes-office", "settings are in"))
+    assert load().backup.encrypt_to == (public_key,)
     assert {store: stores.contents(store) for store in before} == before
     assert sessions_that_mention(main, "backup") == ["late"]
     found = type_in("maintd find boiler")

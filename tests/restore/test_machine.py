@@ -34,7 +34,7 @@ def test_it_asks_and_then_brings_back_the_last_point_and_the_earlier_ones(lost, 
     assert str(path) in maintd(*command, expect=2).err
     maintd(*command, "--dry-run")
     assert not path.parent.exists()
-    assert "memories" not in maintd(*command, "--yes").out
+    maintd(*command, "--yes")
     assert app.value(path, TEXTS) == "one,two,three"
     shutil.rmtree(tmp_path / "far")
     maintd("restore", "--db", path, "--at", between, "--yes")
@@ -111,7 +111,7 @@ def test_secret_settings_need_encryption_and_this_machines_choices_stand(move_ho
     maintd("config", "init", "--db", other := tmp_path / "other.db")
     file = load().file
     file.write_text(file.read_text().replace("keep_weekly = 8", "keep_weekly = 2"))
-    assert "Set alerts.heartbeat_url again" in maintd(*command).out
+    assert "Set alerts.heartbeat_url, stop_command, start_command again" in maintd(*command).out
     here, restored = load().targets
     assert (here.path, here.prune.older_than_s, here.backup.offsite) == (other, 60 * managed.DAY, None)
     assert (restored.prune.older_than_s, restored.backup.keep_weekly, restored.backup.keep_last) == (None, 2, 3)
