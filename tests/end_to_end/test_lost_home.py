@@ -67,11 +67,11 @@ def test_two_profiles_come_back(home, configure, tmp_path, monkeypatch):
         home.mkdir()
         shown = type_in(line_of_readme("maintd restore --all"), "y\n")
 
-    assert all(words in shown for words in ("Go ahead? [y/N]", "hermes-office", "settings are in"))
-    assert load().backup.encrypt_to == (public_key,)
-    assert {store: stores.contents(store) for store in before} == before
-    assert sessions_that_mention(main, "backup") == ["late"]
-    found = type_in("maintd find boiler")
-    type_in(re.search(r"maintd restore --session \S+ --db [^\s`]+", found)[0])
-    assert sessions_that_mention(office, "boiler") == ["old-invoice"]
-    type_in("maintd run-now backup")  # which would refuse a store whose history seemed to have gone backwards
+        assert all(words in shown for words in ("Go ahead? [y/N]", "hermes-office", "settings are in"))
+        assert load().backup.encrypt_to == (public_key,)
+        assert {store: stores.contents(store) for store in before} == before
+        assert sessions_that_mention(main, "backup") == ["late"]
+        found = type_in("maintd find boiler")
+        type_in(re.search(r"maintd restore --session \S+ --db [^\s`]+", found)[0])
+        assert sessions_that_mention(office, "boiler") == ["old-invoice"]
+        type_in("maintd run-now backup")  # which would refuse a store whose history seemed to have gone backwards
