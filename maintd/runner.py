@@ -109,6 +109,7 @@ def _carry_out(run: Run, target: Target, control: Control, steps: list[Step], wa
                 _visit(run, target, control, wait_s) if locks else beside(target, control, dry_run=run.dry_run) as visit
             ):
                 visit.jobs = tuple(task.name for task, _ in together)
+                visit.run = run
                 visit.repository.settle(upgrading=not run.dry_run)
                 for task, work in together:
                     if _may_go_on(run, task, control) or not locks:

@@ -1,6 +1,7 @@
 """`status` and `history`."""
 
 import json
+from pathlib import Path
 
 import click
 from rich.console import Console, RenderableType
@@ -24,12 +25,20 @@ FULL_VIEW_UP_TO = 3
 
 
 @click.command()
+@click.option("--from", "remote", metavar="REMOTE", help="Show every machine and database that sends there instead.")
+@click.option("--identity", type=click.Path(path_type=Path), metavar="FILE", help="The recovery sheet, for --from.")
 @common_options
-def status(invocation: Invocation) -> None:
+def status(invocation: Invocation, remote: str | None, identity: Path | None) -> None:
     """Show how each database stands, without opening it.
 
     Exits 3 when something needs attention, so it serves as a monitoring check.
     """
+    if remote is not None:
+        from maintd.cli import fleet
+
+        fleet.status(invocation, remote, identity)
+    if identity:
+        raise UsageError("--identity opens what is on a remote.", "Add --from REMOTE.")
     daemon = presence.look(invocation.config.state_home)
     databases = [overview.gather(target, daemon) for target in invocation.targets]
     for target, seen in zip(invocation.targets, databases, strict=True):

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from itertools import pairwise
 
@@ -92,7 +93,8 @@ def _is_for_others(problem_key: str) -> bool:
 
 
 def _gist(target: Target, problem_keys: list[str]) -> bytes:
-    settings = carried.pack(target, with_secrets=True)
+    # The daemon's last send for a database that has been removed must not take that news back.
+    settings = carried.pack(replace(target, managed=True), with_secrets=True)
     facts = (sorted(filter(_is_for_others, problem_keys)), settings, ascii(target.backup.offsite))
     return hashlib.sha256(ascii(facts).encode()).hexdigest().encode()
 
