@@ -39,7 +39,7 @@ class _Needs:
 _WORK = {
     "checkpoint": _Needs(sound_pages=False, own_wal=True),
     "prune": _Needs(permit=Operation.CHANGE_ROWS, backup=True, lock="prune"),
-    "add rows": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
+    "add rows": _Needs(permit=Operation.PUT_BACK, lock="prune"),
     # The one deletion that is meant to leave no copy.
     "forget": _Needs(permit=Operation.CHANGE_ROWS, lock="prune"),
     "rebuild": _Needs(mends_search=True, lock="rebuild"),

@@ -73,6 +73,8 @@ class Record(Struct):
     """A unit that we stopped and have yet to start again."""
     restored_sessions: dict[str, float] = {}
     """When each was brought back, which counts as activity."""
+    counting_rows: dict[str, float] = {}
+    """Digests of rows that came back with counts which include rows that have not, and when each was last seen."""
     doomed_files: dict[str, DoomedFile] = {}
     """By name, from before a prune's first deletion until it has tidied up."""
     archived_sessions: dict[str, ArchivedSession] = {}

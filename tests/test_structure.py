@@ -16,7 +16,7 @@ OWNERS = {
     "health/preflight.py": {"application_sqlite", "unlocked_writers"},
     "app_service.py": {"stopped_service"},
     "jobs/clock.py": {"clock", "clock_jumped"},
-    "restore/adding.py": {"restored_sessions"},
+    "restore/put_back.py": {"restored_sessions", "counting_rows"},
     "apps/hermes/pruning.py": {"doomed_files"},
     "apps/hermes/preserving.py": {"archived_sessions"},
 }

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from maintd.apps.layout import Layout
 from maintd.errors import DeferredError
+from maintd.rows.triggers import EVENTS, Effects
 from maintd.sqlite.connection import Connection, open_memory, quote, rows, tables_written_by
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault, catching_damage
 from maintd.sqlite.fts import SearchIndex
@@ -19,6 +20,7 @@ class Operation(StrEnum):
     COPY_ROWS = "backing up row by row"
     VACUUM = "a full VACUUM"
     CHANGE_ROWS = "adding or deleting rows"
+    PUT_BACK = "putting rows back"
     REBUILD = "rebuilding from the source"
 
 
@@ -27,6 +29,7 @@ class Permits:
 
     def __init__(self, layout: Layout, breaches: Collection[str] = ()) -> None:
         """`breaches` are the tables with rows that break a constraint."""
+        self._layout = layout
         self._verdicts: dict[tuple[Operation, str], str | None] = {}
         self._shadows = {shadow for index in layout.indexes for shadow in index.shadows}
         tables = [table.name for table in layout.stored.tables]
@@ -50,6 +53,8 @@ class Permits:
             self._verdicts[Operation.REBUILD, index.name] = _against_rebuilding(index)
 
     def refusal(self, operation: Operation, name: str = WHOLE) -> str | None:
+        if operation is Operation.PUT_BACK and name in self._layout.stored:
+            return against_putting_back(self._layout, name)
         return self._verdicts.get((operation, name), f"maintd does not know {name}")
 
     def require(self, operation: Operation, names: Iterable[str] = (WHOLE,)) -> None:
@@ -99,6 +104,19 @@ def _against_changes(model: Connection, table: str, troubles: dict[str, str]) ->
     if known := [troubles[name.lower()] for name in sorted(reached) if name.lower() in troubles]:
         return known[0]
     return f"its triggers or keys need what maintd lacks ({failure})" if failure else None
+
+
+def against_putting_back(layout: Layout, table: str, witnessed: Collection[str] = ()) -> str | None:
+    """Only what SQLite would get wrong in silence. A function or collation that it lacks fails the statement.
+
+    `witnessed` are the tables and search indexes for which a copy supplies what we cannot work out.
+    """
+    troubles = {name: f"in {name}, {why}" for name, why in layout.unreproducible.items() if name not in witnessed}
+    troubles |= {i.name: f"they feed {i.name}, and {i.left_alone}" for i in layout.indexes if not i.can_tokenize}
+    effects = Effects(layout.stored)
+    reached = [table, *(name for event in EVENTS.values() for name in effects.of(table, event).events)]
+    reached += [index.name for index in layout.indexes if table in index.shadows]
+    return next((troubles[name] for name in reached if name in troubles), None)
 
 
 def _against_rebuilding(index: SearchIndex) -> str | None:

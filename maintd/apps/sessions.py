@@ -12,6 +12,7 @@ from maintd.rows.erasure import Erasure
 from maintd.rows.retention import EditContext
 from maintd.sqlite.connection import Connection, quote
 from maintd.sqlite.database import Database
+from maintd.sqlite.relations import Selection
 
 
 @dataclass
@@ -20,6 +21,10 @@ class Outcome:
     messages: int = 0
     files: int = 0
     notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What could not come back."""
+    added: list[tuple[Selection, str]] = field(default_factory=list)
+    """The rows that did, children first, each selection with its parameter."""
     unmarked: bool = False
     """The application had marked it as deleted, and would refuse to continue it."""
     too_large_to_add_live: bool = False
@@ -74,6 +79,15 @@ class Conversation(Protocol):
 class Sessions(Protocol):
     listing_tables: tuple[str, ...]
     """All that `titles` and `newest_rows` read."""
+
+    table: str
+    """That of the sessions themselves."""
+    title_column: str
+    id_columns: tuple[tuple[str, str], ...]
+    """The tables that hold a conversation, each with its column for the session id."""
+
+    def is_bookkeeping(self, table: str, column: str) -> bool:
+        """Whether the application keeps this column of a session's rows up to date as the session goes on."""
 
     def titles(self, copy: Connection, scan: Scan = quote) -> dict[str, str]: ...
 

@@ -5,19 +5,40 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from maintd import copying
 from maintd.apps import editing
 from maintd.apps.layout import Layout
 from maintd.model import Run
+from maintd.past.migrations import Comparison
+from maintd.past.scope import Scope
 from maintd.report import history
 from maintd.repository import catalog, sources
+from maintd.rows.wanted import Table
 from maintd.sqlite import raw
-from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.connection import attached, column, open_frozen, quote
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
+_ARCHIVE = "archive"
 
-def archives_since(visit: Visit, moment: datetime) -> Iterator[Path]:
+
+def keys_since(scope: Scope, tables: list[Table]) -> Iterator[tuple[str, list[Any], datetime]]:
+    """For each archive and table: its name, the keys of its rows there, and when the archive was made."""
+    work = scope.wanted.connection
+    for archive, moment in _archives_since(scope.visit, scope.states.all[0].time):
+        with attached(work, archive, _ARCHIVE):
+            held = Schema.read(work, _ARCHIVE)
+            for table in (table for table in tables if table.name in held):
+                with scope.changed.reading():
+                    mapping = Comparison(work, _ARCHIVE, table.name, table, *scope.changed.live(table)).mapping()
+                if mapping:
+                    source = f"SELECT {mapping.columns} FROM {_ARCHIVE}.{quote(table.name)} AS old"
+                    yield table.name, column(work, f"SELECT {table.key('v')} FROM ({source}) AS v"), moment
+
+
+def _archives_since(visit: Visit, moment: datetime) -> Iterator[tuple[Path, datetime]]:
     """Each unpacked in turn. For a prune whose archive was not kept, the archive that it would have made."""
     plain, unarchived = visit.scratch("archive.db"), []
     archives = {str(archive.path): archive for archive in catalog.backups(visit.target, "archive") if archive.good}
@@ -30,10 +51,10 @@ def archives_since(visit: Visit, moment: datetime) -> Iterator[Path]:
             elif any(prune.figures.get("deleted", {}).values()):
                 unarchived.append(run)
     for name in wanted:
-        yield sources.open_copy(visit, archives[name], plain).plain
+        yield sources.open_copy(visit, archives[name], plain).plain, sources.taken_at(archives[name])
     for run in unarchived:
         if _plan_again(visit, run, max(moment, run.started_at), plain):
-            yield plain
+            yield plain, run.started_at + timedelta(seconds=run.duration_s)
 
 
 def _plan_again(visit: Visit, run: Run, moment: datetime, out: Path) -> bool:

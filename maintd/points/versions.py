@@ -6,6 +6,7 @@ first. So keys repeat and are out of order, and the indexes are empty. Read such
 
 import tempfile
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -48,6 +49,16 @@ class Versions:
         self.reused: dict[str, set[int]] = defaultdict(set)
         """Those that came back as another row."""
         self.damage: list[str] = []
+        self._highest_tokens: list[int] = []
+        """For each point of the chain. Tokens only grow, so this tells with which point a version came."""
+        self._runs: dict[str, list[tuple[bytearray, int]]] = defaultdict(list)
+        """By table, the file's versions in order, each run with the last point that has it."""
+
+    def lifetimes(self, table: str) -> Iterator[tuple[int, int]]:
+        """For each version in the file written last, in the order of `scan`: its first and last point, by number."""
+        for tokens, last in self._runs[table]:
+            for token in array("Q", tokens):
+                yield bisect_left(self._highest_tokens, token), last
 
     def written(self, first: Point, later: list[Chain]) -> Iterator[Facts]:
         """Write a file for each chain and schema, to the same path. Each comes with the facts of its first point."""
@@ -68,20 +79,25 @@ class Versions:
         trees: _Trees = defaultdict(bytearray)
         facts, versions = None, trees
         step = _Step()
+        highest, self._highest_tokens = -1, []
         for number, frame in self._frames(chain):
             body = frame.body()
             for edit in body.edits:
                 if edit.tree == MASTER or edit.tree in self._tables:
-                    step.apply(edit, spill.put(edit.entries), trees[edit.tree])
+                    tokens = spill.put(edit.entries)
+                    step.apply(edit, tokens, trees[edit.tree])
+                    highest = array("Q", tokens[-TOKEN_BYTES:])[0] if tokens else highest
             flat |= body.facts
             if not frame.time_us:
                 continue
             for name in trees.keys() - flat["trees"].keys():
                 step.dropped[name] += trees.pop(name)
             self._points += 1
+            self._highest_tokens.append(highest)
             for name in (step.dropped.keys() | step.put.keys()) - {MASTER}:
                 if facts:
                     versions[name] += step.dropped[name]
+                    self._runs[name].append((step.dropped[name], number - 1))
                 if number >= first and flat["trees"].get(name) and (facts.trees.get(name) if facts else not number):
                     self._note(name, step, spill)
             if facts and body.facts.keys() & {"schema", "header"}:
@@ -89,10 +105,12 @@ class Versions:
                 facts = None
             if facts is None and number >= first:
                 facts, versions = unflatten(flat), defaultdict(bytearray, {MASTER: trees[MASTER].copy()})
+                self._runs.clear()
             step = _Step()
         if facts:  # the rows of the last point may be gone by now too
             for name in trees.keys() - {MASTER}:
                 versions[name] += trees[name]
+                self._runs[name].append((trees[name], number))
             yield facts, versions
 
     def _frames(self, chain: Chain) -> Iterator[tuple[int, Frame]]:

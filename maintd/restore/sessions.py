@@ -1,5 +1,6 @@
 """Adding history to a live store: one session from a copy, or messages from transcript files."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from maintd.apps import editing
@@ -11,7 +12,7 @@ from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
 from maintd.past.gathering import Gathering
-from maintd.restore.adding import adding, refuse_if_too_large
+from maintd.restore.put_back import adding, put_session_back
 from maintd.restore.rows import restore_rows
 from maintd.rows.retention import EditContext
 from maintd.sqlite import holders
@@ -51,24 +52,20 @@ def restore_session(visit: Visit, session: str, backup: Path | str | None) -> Jo
         summary += f" That includes the other parts of its conversation, and delegated work: {', '.join(others)}."
     notes = dict.fromkeys(note for outcome in outcomes.values() for note in outcome.notes)
     figures = {"session": session, "from": found.used, "messages": messages, "transcript_files": files}
+    problems = [problem for outcome in outcomes.values() for problem in outcome.problems]
     return JobResult(
-        status=Status.OK if restored else Status.SKIPPED,
-        summary=" ".join([summary, *notes]) + visit.repository.caveat(),
+        status=Status.FAILED if problems else Status.OK if restored else Status.SKIPPED,
+        exit_code=Exit.FAILED if problems else Exit.OK,
+        summary=" ".join([summary, *problems, *notes]) + visit.repository.caveat(),
         figures=figures | {"sessions": restored},
     )
 
 
 def _reinstate(visit: Visit, session: str, gathered: Path) -> Outcome:
-    layout, sessions, context = _open(visit)
-    work = sessions.reinstatement(visit.db, context, gathered, session)
-    work.plan()
-    if visit.dry_run:
-        return work.outcome
-    refuse_if_too_large(visit, session, work.outcome)
-    with adding(visit, layout, layout.app.counted, [session]):
-        visit.control.step("restoring the session", work.outcome.messages)
-        work.carry_out()
-    return work.outcome
+    layout = _open(visit)[0]
+    with nullcontext() if visit.dry_run else adding(visit, layout, layout.app.counted, [session]):
+        visit.control.step("restoring the session")
+        return put_session_back(visit, layout, session, gathered)
 
 
 def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: bool = False) -> JobResult:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.pacer import ROW_OVERHEAD_BYTES
@@ -11,6 +11,7 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 
 Row = tuple[str, tuple[Any, ...]]
 """A table, and the row's key in it."""
+_Node = TypeVar("_Node", bound=tuple[str, Any])
 KEYS_AT_ONCE = 500
 FOLLOWING = ("CASCADE", "NO ACTION")
 SPARE, UNLINK = "spare", "unlink"
@@ -174,10 +175,10 @@ def _pairs(
         yield (reference.parent, row[: len(key)]), (reference.child, row[len(key) :])
 
 
-def post_order(starts: Iterable[Row], after: Callable[[Row], Iterable[Row]], seen: set[Row]) -> list[Row]:
+def post_order(starts: Iterable[_Node], after: Callable[[_Node], Iterable[_Node]], seen: set[_Node]) -> list[_Node]:
     """Without recursion: a chain of replies can be any length."""
     ordered = []
-    stack: list[tuple[Row | None, Iterator[Row]]] = [(None, iter(starts))]
+    stack: list[tuple[_Node | None, Iterator[_Node]]] = [(None, iter(starts))]
     while stack:
         row, pending = stack[-1]
         if unseen := next((other for other in pending if other not in seen), None):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate
 
 from maintd.base.units import DAY
 from maintd.config.settings import ExpireRule
@@ -124,12 +123,9 @@ def _other_zones(column: str) -> str:
 
 
 def _expression(connection: Connection, table: str, expression: str, key: str) -> str:
-    """One expression inside a SELECT can only read. So it must not close our bracket or start a statement."""
-    words = [token.word for token in sqltext.tokenize(expression)]
-    depths = list(accumulate((word == "(") - (word == ")") for word in words))
     problem = None
     sql = f"({expression}\n)"
-    if not words or ";" in words or min(depths) < 0 or depths[-1]:
+    if not sqltext.is_one_expression(expression):
         problem = "it is not one expression"
     else:
         with Catching(Fault.STATEMENT, Fault.UNSUPPORTED, Fault.OTHER) as refusal:

@@ -34,6 +34,25 @@ def all_or_nothing(writer: Connection) -> Iterator[Attempt]:
 
 
 @contextmanager
+def savepoint(writer: Connection) -> Iterator[Attempt]:
+    """Its writes are taken back if the block says so. After an error, that is for the transaction to do."""
+    attempt = Attempt()
+    writer.execute("SAVEPOINT attempt")
+    yield attempt
+    writer.execute("RELEASE attempt" if attempt.stands else "ROLLBACK TO attempt; RELEASE attempt")
+
+
+@contextmanager
+def without_keys(writer: Connection) -> Iterator[None]:
+    """For a caller that checks foreign keys itself, since many an application never turns them on."""
+    writer.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
+    try:
+        yield
+    finally:
+        writer.config(apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+
+
+@contextmanager
 def without_checks(writer: Connection) -> Iterator[None]:
     """For rows that return to a table which held them as they are, whatever its CHECK constraints say."""
     writer.execute("PRAGMA ignore_check_constraints=ON")
@@ -46,6 +65,12 @@ def without_checks(writer: Connection) -> Iterator[None]:
 def compile_with_keys(connection: Connection, statement: str) -> None:
     """Raise what SQLite has against a write, with the triggers and foreign keys that it would set off."""
     _compile(connection, statement, apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 1)
+
+
+def compile_without_checks(connection: Connection, statement: str) -> None:
+    """Raise what SQLite has against a write that ignores CHECK constraints and foreign keys."""
+    with without_checks(connection):
+        _compile(connection, statement, apsw.SQLITE_DBCONFIG_ENABLE_FKEY, 0)
 
 
 def compile_strictly(connection: Connection, query: str) -> None:

@@ -35,14 +35,14 @@ class Editor:
                 nul.after_insert(writer, spared, ids, self._cuts_at_nul)
         return len(added)
 
-    def update(self, writer: Connection, selection: Selection, changes: str, *args: Any) -> bool:
+    def update(self, writer: Connection, selection: Selection, changes: str, *args: Any, verb: str = "UPDATE") -> bool:
         """False, with nothing done, if a trigger might index one of the rows again by the wrong NUL rule."""
         for index, key in self._fed_by(selection.table):
             if any(sqltext.trigger_event(trigger.sql) == "UPDATE" for trigger in index.triggers):
                 ids = column(writer, f"SELECT {key} FROM {selection.source('main')}", *args)
                 if any(nul.rules_used(writer, index, ids).values()):
                     return False
-        writer.execute(f"UPDATE main.{quote(selection.table)} AS chosen SET {changes} WHERE {selection.where}", args)
+        writer.execute(f"{verb} main.{quote(selection.table)} AS chosen SET {changes} WHERE {selection.where}", args)
         return True
 
     def unindex(self, writer: Connection, index: SearchIndex, ids: list[int]) -> None:

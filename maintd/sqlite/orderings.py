@@ -30,11 +30,15 @@ class Ordering:
     lacks: str | None
     """A collation or function that it names, and that our SQLite does not have."""
 
-    def meets_differences(self, connection: Connection, *, in_text: bool = True) -> bool:
-        """Whether it covers values on which implementations disagree: real numbers, and text beyond ASCII."""
+    def differences(self, *, in_text: bool = True) -> list[str]:
+        """SQL tests for its values on which implementations disagree: real numbers, and text beyond ASCII."""
         tests = [f"typeof({name}) = 'real'" for name in map(quote, self.columns)]
         if in_text:
             tests += [f"typeof({name}) = 'text' AND {name} GLOB {_NOT_ASCII}" for name in map(quote, self.columns)]
+        return tests
+
+    def meets_differences(self, connection: Connection, *, in_text: bool = True) -> bool:
+        tests = self.differences(in_text=in_text)
         query = f"SELECT 1 FROM main.{quote(self.table)} NOT INDEXED WHERE {' OR '.join(tests) or 0} LIMIT 1"
         return bool(value(connection, query))
 

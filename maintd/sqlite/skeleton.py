@@ -43,7 +43,7 @@ def _definition(model: Connection, table: str, compared: set[str], foreign_keys:
         if name == shape.rowid:
             words.append("INTEGER")
         elif in_key or name.lower() in compared:
-            words.append(_affinity(declared))
+            words.append(affinity(declared))
             collation = model.column_metadata("main", table, name)[1].upper()
             if collation in ("NOCASE", "RTRIM"):
                 words.append(f"COLLATE {collation}")
@@ -61,6 +61,6 @@ def _definition(model: Connection, table: str, compared: set[str], foreign_keys:
     return f"CREATE TABLE main.{quote(table)} ({', '.join([*parts, *foreign_keys])}){options}"
 
 
-def _affinity(declared: str) -> str:
+def affinity(declared: str) -> str:
     """Never INTEGER, which would make a primary key the rowid."""
     return next((name for pattern, name in _AFFINITIES if re.search(pattern, declared.upper())), "NUMERIC")

@@ -66,24 +66,55 @@ def text_of(sql: str, tokens: tuple[Token, ...]) -> str:
     return sql[tokens[0].start : tokens[-1].end]
 
 
+def is_one_expression(text: str) -> bool:
+    """One expression inside a SELECT can only read. So it must not close our bracket or start a statement."""
+    tokens = tokenize(text)
+    is_balanced = sum((token.text == "(") - (token.text == ")") for token in tokens) == 0
+    return bool(tokens) and is_balanced and all(token.depth >= 0 and token.text != ";" for token in tokens)
+
+
 def mentions(sql: str, name: str) -> bool:
     return name.lower() in sql.lower() and any(token.name.lower() == name.lower() for token in tokenize(sql))
 
 
 @lru_cache(maxsize=256)
-def written_tables(sql: str) -> frozenset[str]:
-    """The lower-cased names of the tables that a trigger's body writes to."""
+def writes(sql: str) -> tuple[tuple[str, str, frozenset[str]], ...]:
+    """Each write in a trigger's body: INSERT, UPDATE or DELETE, the table, and the columns that it sets.
+
+    Names are in lower case. An upsert counts as both an INSERT and an UPDATE.
+    """
     tokens = tokenize(sql)
-    names = set()
+    found: list[tuple[str, str, frozenset[str]]] = []
+    table = ""
     for at in range(find(tokens, "BEGIN") or 0, len(tokens) - 3):
         word, after = tokens[at].word, tokens[at + 1].word
-        if word == "INTO" or (word == "UPDATE" and after not in ("OR", "SET")):
-            names.add(tokens[at + 1].name.lower())
+        if word == "INTO":
+            table = tokens[at + 1].name.lower()
+            found.append(("INSERT", table, frozenset()))
         elif (word, after) == ("DELETE", "FROM"):
-            names.add(tokens[at + 2].name.lower())
-        elif (word, after) == ("UPDATE", "OR"):
-            names.add(tokens[at + 3].name.lower())
+            found.append(("DELETE", tokens[at + 2].name.lower(), frozenset()))
+        elif word == "UPDATE":
+            table = table if after == "SET" else tokens[at + 3 if after == "OR" else at + 1].name.lower()
+            found.append(("UPDATE", table, _assigned(tokens, at)))
+    return tuple(found)
+
+
+def _assigned(tokens: tuple[Token, ...], start: int) -> frozenset[str]:
+    """The names to the left of each `=` in the SET clause that follows."""
+    names, on_the_left = set(), True
+    for token in tokens[(find(tokens, "SET", start) or len(tokens)) + 1 :]:
+        if not token.depth and token.word in ("WHERE", ";"):
+            break
+        if not token.depth and token.text in (",", "="):
+            on_the_left = token.text == ","
+        elif on_the_left and token.text not in "(,)":
+            names.add(token.name.lower())
     return frozenset(names)
+
+
+def written_tables(sql: str) -> frozenset[str]:
+    """The lower-cased names of the tables that a trigger's body writes to."""
+    return frozenset(table for _, table, _ in writes(sql))
 
 
 def trigger_event(sql: str) -> str | None:

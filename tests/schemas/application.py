@@ -52,6 +52,8 @@ class Application:
     checks: dict = field(default_factory=dict)
     """Statements that fail, or return a complaint, if a virtual table is inconsistent."""
     expiry: object = None
+    logs: list = field(default_factory=list)
+    """The tables in which triggers note what happens to another."""
 
     def connect(self, path):
         db = sqlite3.connect(path, isolation_level=None)
@@ -114,6 +116,12 @@ class Builder:
             f"UPDATE {table} SET {column} = 'Seal ' || {key} || ' of round ' || :n WHERE {key} % 23 = :n + 10",
             f"DELETE FROM {table} WHERE {key} % 19 = :n",
         )
+
+    def log(self, column):
+        table = self.name("log")
+        self.run(f"CREATE TABLE {table} ({column})")
+        self.app.logs.append(table.plain)
+        return table
 
     def query(self, label, sql):
         self.app.queries[f"{self.tag} {label}"] = sql

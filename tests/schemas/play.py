@@ -55,8 +55,10 @@ def _outcome(run):
     return LEFT_OUT if any(job.status is Status.DEFERRED for job in run.jobs) else DONE
 
 
-class _Play:
+class Play:
     """Each operation returns its outcome, or None where it does not apply, or raises WrongError."""
+
+    operations = OPERATIONS
 
     def __init__(self, seed, folder, keep):
         self.rng, self.folder, self.keep = random.Random(seed), folder, keep
@@ -175,7 +177,7 @@ class _Play:
 
     def play(self):
         result = self.result
-        for name in OPERATIONS:
+        for name in self.operations:
             try:
                 outcome = getattr(self, re.sub(r"\W+", "_", name))()
             except WrongError as wrong:
@@ -200,9 +202,9 @@ def _hurried():
         yield
 
 
-def play(seed, keep=None):
+def play(seed, keep=None, kind=Play):
     """`keep` is a new folder in which to leave the files."""
     with _hurried(), tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as scratch:
         folder = Path(keep or scratch).resolve()
         folder.mkdir(parents=True, exist_ok=not keep)
-        return _Play(seed, folder, keep=bool(keep)).play()
+        return kind(seed, folder, keep=bool(keep)).play()

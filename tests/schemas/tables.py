@@ -185,8 +185,7 @@ def real_as_text_index(b):
 
 
 def ordered_triggers(b):
-    table, log = _notes(b), b.name("log")
-    b.run(f"CREATE TABLE {log} (what TEXT)")
+    table, log = _notes(b), b.log("what TEXT")
     for letter in b.rng.sample("abcde", 5):
         event = b.pick("AFTER INSERT", "AFTER INSERT", "BEFORE INSERT", "AFTER DELETE")
         b.run(f"CREATE TRIGGER {b.name(letter)} {event} ON {table} BEGIN INSERT INTO {log} VALUES ('{letter};'); END")

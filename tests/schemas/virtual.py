@@ -75,9 +75,8 @@ def fts5_external(b):
     _fill(b, table)
     b.edits(table)
     if b.pick(True, False):  # it counts one more if it fires after the index's own trigger
-        log = b.name("log")
+        log = b.log("earlier")
         b.run(
-            f"CREATE TABLE {log} (earlier)",
             f"CREATE TRIGGER {b.name('counted')} AFTER INSERT ON {table} BEGIN "
             f"INSERT INTO {log} SELECT count(*) FROM {index} WHERE {index} MATCH 'walrus'; END",
         )

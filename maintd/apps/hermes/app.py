@@ -35,6 +35,7 @@ class _Sessions:
     title_column = "title"
     id_columns: tuple[tuple[str, str], ...] = (("sessions", "id"), ("messages", "session_id"))
     listing_tables: tuple[str, ...] = ("sessions", "messages")
+    is_bookkeeping = staticmethod(changes.is_bookkeeping)
     newest_rows = staticmethod(newest_rows)
     holds = staticmethod(archived.holds)
     holds_messages = staticmethod(archived.holds_messages)

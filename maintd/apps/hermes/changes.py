@@ -1,6 +1,7 @@
 """Sessions that were added, removed or shortened between two states of a store."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Container, Mapping
 
@@ -9,6 +10,8 @@ from maintd.apps.hermes.rows import SessionRows
 from maintd.apps.sessions import Session, SessionChanges
 from maintd.sqlite.connection import Connection, among, listed, rows
 from maintd.sqlite.schema import Schema, Shape, name_list
+
+_BOOKKEEPING = re.compile(r"_count$|_tokens$|cost|^billing_|^pricing_|^last_|^ended_at$|^end_reason$")
 
 
 def between(connection: Connection, before: str, after: str) -> SessionChanges:
@@ -32,6 +35,10 @@ def between(connection: Connection, before: str, after: str) -> SessionChanges:
         removed=listing(old, [id for id in old if id not in new], gone),
         shortened=listing(new, [id for id in new if id in old and id in gone], gone),
     )
+
+
+def is_bookkeeping(table: str, column: str) -> bool:
+    return bool(_BOOKKEEPING.search(column)) if table == "sessions" else table != "messages"
 
 
 def tables(connection: Connection) -> list[str]:

@@ -96,6 +96,11 @@ class SessionPutBack:
                 _renumber(copy, "messages", new_ids)
             with attached(writer, self._gathered, SOURCE):
                 self._db.drain(self._add_the_rest, expecting=self._context.schema)
+            family = SessionRows(writer, self._context.schema)
+        self.outcome.added = [(family.messages_by_id, listed(new_ids.get(id, id) for id in self._missing))]
+        if self.outcome.session_added:
+            others = [*reversed(family.cascading), family.sessions]
+            self.outcome.added += [(selection, listed([self._session])) for selection in others]
         self._write_files()
 
     def _common(self, writer: Connection, table: str) -> list[str]:
@@ -198,7 +203,7 @@ class SessionPutBack:
             with all_or_nothing(writer) as attempt:
                 self._copy(writer, table)
             if not attempt.stands:
-                self.outcome.notes.append(f"Its rows in {table} no longer fit the store, and were left out.")
+                self.outcome.problems.append(f"Its rows in {table} no longer fit the store, and were left out.")
             yield
 
     def _write_files(self) -> None:

@@ -1,0 +1,107 @@
+"""Delete, then `undelete`: the application sees exactly what it saw before, or the command exits 1 and harms nothing."""
+
+import shutil
+from functools import partial
+
+from structlog.testing import capture_logs
+
+from maintd import runner
+from maintd.base.clock import now
+from maintd.restore.undelete import undelete
+from tests.schemas import judge
+from tests.schemas.judge import WrongError
+from tests.schemas.observe import complaints
+from tests.schemas.play import DONE, LEFT_OUT, Play
+from tests.support.points import capture
+
+
+class Undeletion(Play):
+    """The mistake hits one of the schema's features."""
+
+    operations = ("undelete",)
+
+    def victims(self):
+        return [self.rng.choice(list(self.app.features))]
+
+    def later_work(self):
+        """Statements that the application runs between the mistake and the command."""
+        return []
+
+    def deletions(self, tag):
+        """As the application deletes: with its own statements, and with its foreign keys on."""
+        if self.app.features[tag] == "foreign_keys":
+            return self.app.expiry.statements()
+        return [sql for owner, sql in self.app.writes if owner == tag and ("DELETE FROM" in sql or "'delete'" in sql)]
+
+    def execute(self, path, statements, n):
+        """Returns whether any row changed."""
+        with self.app.connect(path) as db:
+            db.execute("BEGIN")
+            for statement in statements:
+                db.execute(statement, {"n": n})
+            db.execute("COMMIT")
+            return db.total_changes > 0
+
+    def copy(self, job):
+        if job == "capture":
+            with capture_logs():
+                capture(self.target)
+        elif self.maintd(runner.run_jobs, [job]).exit_code:
+            raise WrongError(f"no {job}", self.last.jobs[0].summary)
+
+    def undelete(self):
+        self.copy(self.rng.choice(("capture", "capture", "backup")))
+        since = now().isoformat()
+        model = shutil.copy(self.path, self.folder / "model.db")
+        statements = [statement for tag in self.victims() for statement in self.deletions(tag)]
+        if not any(self.execute(self.path, statements, n) for n in self.rng.sample(range(19), 19)):
+            return None
+        later = self.later_work()
+        if later or self.rng.random() < 0.5:
+            self.copy("capture")
+        for path in (self.path, model):
+            self.execute(path, later, 1)
+        expected, before = self.look(model), self.look()
+        work = partial(undelete, since=since, tables=(), session=None, yes=True)
+        run = self.maintd(runner.run, "undelete", work)
+        found = self.look()
+        if run.exit_code not in (0, 1):
+            raise WrongError(f"exit {run.exit_code}", run.jobs[0].summary)
+        if run.exit_code:
+            self.require_no_harm(expected, before, found)
+            return LEFT_OUT
+        self.require_back(expected, before, found)
+        return DONE
+
+    def require_back(self, expected, before, found):
+        """A log has noted the deletion, and keeps that."""
+        for part in expected:
+            if part.name in self.app.logs and part.kind.endswith("rows"):
+                if part.kind == "rows" and found[part][: len(before[part])] != before[part]:
+                    raise WrongError("changed a log")
+                found[part] = expected[part]
+        judge.require_same(self.app, expected, found)
+
+    def require_no_harm(self, expected, before, found):
+        if new := complaints(found) - complaints(expected) - complaints(before):
+            raise WrongError("left it inconsistent", sorted(new)[0])
+        for part, now in found.items():
+            if part.kind in ("rows", "answer") and part.name not in self.app.logs:
+                if not set(before[part]) <= set(now) <= {*before[part], *expected[part]}:
+                    raise WrongError(f"failed, and lost or invented {part.kind}", part.name)
+            elif part.kind in ("definition", "header", "later write") and now != before[part]:
+                raise WrongError(f"failed, and changed {part.kind}", part.name)
+
+
+class Everywhere(Undeletion):
+    """The mistake hits every feature at once."""
+
+    def victims(self):
+        return list(self.app.features)
+
+
+class Busy(Undeletion):
+    """The application goes on adding rows, which may take the keys of deleted ones or lie between them in an index."""
+
+    def later_work(self):
+        return [sql for _, sql in self.app.writes if sql.startswith("INSERT") and "'delete'" not in sql]
