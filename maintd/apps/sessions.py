@@ -77,9 +77,6 @@ class Conversation(Protocol):
 
 
 class Sessions(Protocol):
-    listing_tables: tuple[str, ...]
-    """All that `titles` and `newest_rows` read."""
-
     table: str
     """That of the sessions themselves."""
     title_column: str
@@ -90,9 +87,6 @@ class Sessions(Protocol):
         """Whether the application keeps this column of a session's rows up to date as the session goes on."""
 
     def titles(self, copy: Connection, scan: Scan = quote) -> dict[str, str]: ...
-
-    def newest_rows(self, copy: Connection, scan: Scan = quote) -> dict[str, tuple[str, int]]:
-        """The table and rowid of each session's newest message."""
 
     def conversation(self, session: str) -> Conversation: ...
 

@@ -36,7 +36,9 @@ def undelete(
     if since is None:
         if session is None or tables:
             raise UsageError("undelete needs --since TIME, or only --session ID.", "`maintd log` shows what went when.")
-        recover.restore_session(invocation, invocation.targets, session, dry_run=dry_run)
+        common = {"config_file": invocation.config_file, "databases": invocation.databases, "as_json": invocation.json}
+        click.get_current_context().invoke(recover.restore, session=session, yes=yes, dry_run=dry_run, **common)
+        return
     left_out: list[str] = []
     work = partial(undeleting.undelete, since=since, tables=tables, session=session, yes=yes, listener=left_out.extend)
     run = runner.run(invocation.one_target(), invocation.control, "undelete", work, dry_run=dry_run)

@@ -82,7 +82,7 @@ def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) ->
     with (
         visit.db.writer() as writer,
         attached(writer, backup, BACKUP),
-        closing(retention.delete(writer, bypass=False)) as steps,
+        closing(retention.delete(writer)) as steps,
     ):
 
         def with_progress(_: Connection) -> Iterator[None]:

@@ -209,7 +209,8 @@ class _Search:
             if change.action is not Action.ADD or change.table not in index.tables:
                 continue
             table = self._wanted.tables[change.table]
-            query = f"SELECT {entries.id_of(index.index, table, 'old', ROWID)}, {SEEN} FROM main.{table.in_file} AS old WHERE {ID} = ?"
+            id_sql = entries.id_of(index.index, table, "old", ROWID)
+            query = f"SELECT {id_sql}, {SEEN} FROM main.{table.in_file} AS old WHERE {ID} = ?"
             id, seen = rows(self._work, query, change.id)[0]
             had_one = id in missing and missing[id].seen >= seen
             unclaimed.discard(id)

@@ -2,13 +2,18 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from maintd.apps.sessions import Sessions
-from maintd.errors import NotHeldError, UsageError
-from maintd.past.last_seen import LastSeen, last_seen
+from maintd.errors import BadCopyError, NotHeldError, UsageError
+from maintd.points import Point
+from maintd.points.versions import Versions, scan
 from maintd.repository.copy import SUFFIX, Copy, Kind
 from maintd.repository.opening import OpenedCopy
+from maintd.sqlite.connection import open_frozen, quote
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 _KINDS: tuple[Kind, ...] = ("archive", "backup")
@@ -25,30 +30,59 @@ class Gathering:
         """Each session of the conversation in a file of its own, in the order in which to restore them."""
         self.used: list[str] = []
         self._has_messages = False
-        self._seen = LastSeen()
+        self._titles: dict[str, str] = {}
+        self._points: dict[str, Point] = {}
+        """For each session, the last point that has its newest message. It may be in no backup."""
 
     def find(self, text: str, live: dict[str, str]) -> str:
-        """Gathers the session with this id, title or start of either, and returns its id. `live` has the store's."""
+        """Gathers the session with this id, title or start of either, and returns its id. `live` has the store's.
+
+        No message repeats the text: a title is a user's words, and messages are logged.
+        """
         if not self._backup:
             self._read_points(live)
         for place in ("local",) if self._backup else ("local", "offsite"):
-            titles = self._seen.titles | self._gather(text, place)
+            titles = self._titles | self._gather(text, place)
             if text in self.files:
                 return text
-            if id := _meant(text, titles, live):
+            if id := meant(text, titles, live):
                 self._gather(id, place)
                 if id in self.files:
                     return id
         where = f"{self._backup} does not hold" if self._backup else "No point, archive or backup holds"
         raise NotHeldError(
-            f"{where} the session {text}.{self._repository.caveat()}", "`maintd find TEXT` looks for one by a word."
+            f"{where} such a session.{self._repository.caveat()}", "`maintd find TEXT` looks for one by a word."
         )
 
     def _read_points(self, live: dict[str, str]) -> None:
         """The newest point has nothing to add to a session that the store has, and would hide what a backup has."""
-        seen = self._seen = last_seen(self._visit, self._sessions)
-        seen.points = {id: point for id, point in seen.points.items() if id not in live or point != seen.newest}
-        self._repository.unreadable |= dict.fromkeys(seen.damaged, "It is damaged.")
+        self._visit.control.step("reading the points")
+        newest = None
+        for chain in reversed(list(self._repository.chains())):
+            points: list[Point] = []
+            try:
+                points += chain.points()
+            except BadCopyError as error:  # those before the damage count
+                self._repository.unreadable[chain.path.name] = error.cause
+            if points:
+                self._read_chain(points)
+                newest = points[-1]
+        self._points = {id: point for id, point in self._points.items() if id not in live or point != newest}
+
+    def _read_chain(self, points: list[Point]) -> None:
+        path, columns = self._visit.scratch("versions.db"), dict(self._sessions.id_columns)
+        versions = Versions(columns, path, self._visit.control)
+        newest: dict[str, tuple[int, int]] = {}
+        for _ in versions.written(points[0]):
+            with closing(open_frozen(path)) as file:
+                reading = partial(scan, file, "main", alias="version")
+                self._titles |= self._sessions.titles(file, reading)
+                for table in columns.keys() - {self._sessions.table} if self._titles else ():
+                    query = f"SELECT {quote(columns[table])}, rowid FROM {reading(table)}"
+                    found = file.execute(query) if table in Schema.read(file) else ()
+                    for (session, rowid), (_, last) in zip(found, versions.lifetimes(table), strict=False):
+                        newest[session] = max(newest.get(session, (rowid, last)), (rowid, last))
+        self._points |= {session: points[min(last, len(points) - 1)] for session, (_, last) in newest.items()}
 
     def _gather(self, session: str, place: str) -> dict[str, str]:
         """Returns the title of every session that it came across."""
@@ -76,14 +110,14 @@ class Gathering:
             return named_copy(self._visit, str(self._backup))
         repository = self._repository
         found = [repository.local(kind) if place == "local" else repository.only_offsite(kind) for kind in _KINDS]
-        if place == "local" and (point := self._seen.points.get(session)):
+        if place == "local" and (point := self._points.get(session)):
             chain = point.chain
             found.append([Copy("points", chain.path.name, chain.serial, point.time, path=chain.path, point=point)])
         merged = heapq.merge(*found, key=lambda copy: copy.taken_at, reverse=True)
         return repository.each(copy for copy in merged if copy.kind == "archive" or not self._has_messages)
 
 
-def _meant(text: str, titles: dict[str, str], live: dict[str, str]) -> str | None:
+def meant(text: str, titles: dict[str, str], live: dict[str, str]) -> str | None:
     """Of several that fit, the one that the store lacks."""
 
     def plain(words: str) -> str:

@@ -14,7 +14,6 @@ from maintd.model import Run
 from maintd.past.migrations import Comparison
 from maintd.past.scope import Scope
 from maintd.report import history
-from maintd.repository import catalog, sources
 from maintd.rows.wanted import Table
 from maintd.sqlite import raw
 from maintd.sqlite.connection import attached, column, open_frozen, quote
@@ -40,25 +39,28 @@ def keys_since(scope: Scope, tables: list[Table]) -> Iterator[tuple[str, list[An
 
 def _archives_since(visit: Visit, moment: datetime) -> Iterator[tuple[Path, datetime]]:
     """Each unpacked in turn. For a prune whose archive was not kept, the archive that it would have made."""
-    plain, unarchived = visit.scratch("archive.db"), []
-    archives = {str(archive.path): archive for archive in catalog.backups(visit.target, "archive") if archive.good}
-    wanted = {name for name, archive in archives.items() if sources.taken_at(archive) >= moment}
+    repository, plain, unarchived = visit.repository, visit.scratch("archive.db"), []
+    archives = {archive.name: archive for archive in repository.known("archive") if archive.good}
+    wanted = {name for name, archive in archives.items() if archive.taken_at >= moment}
     for run in history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE):
         prune = next((result for result in run.jobs if result.job == "prune"), None)
         if prune and run.started_at + timedelta(seconds=run.duration_s) >= moment:
-            if (name := prune.figures.get("archive")) in archives:
+            if (name := Path(prune.figures.get("archive") or "").name) in archives:
                 wanted.add(name)  # it is made before the first row goes
             elif any(prune.figures.get("deleted", {}).values()):
                 unarchived.append(run)
     for name in wanted:
-        yield sources.open_copy(visit, archives[name], plain).plain, sources.taken_at(archives[name])
+        yield repository.open(archives[name], plain).plain, archives[name].taken_at
     for run in unarchived:
         if _plan_again(visit, run, max(moment, run.started_at), plain):
             yield plain, run.started_at + timedelta(seconds=run.duration_s)
 
 
 def _plan_again(visit: Visit, run: Run, moment: datetime, out: Path) -> bool:
-    before = sources.open_copy(visit, sources.point_at(visit, moment), visit.scratch("unpruned.db")).plain
+    opened = visit.repository.first_good(visit.repository.at(moment), visit.scratch("unpruned.db"))
+    if opened is None:
+        return False
+    before = opened.plain
     raw.remove(out)
     with closing(open_frozen(before)) as model:
         layout = Layout(model, [])

@@ -1,19 +1,19 @@
 """The states of a database since a moment, as its points and backups show them, read in one order."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from itertools import accumulate, pairwise, repeat
 from pathlib import Path
-from typing import Any
 
 from maintd.base.clock import now
-from maintd.errors import BadCopyError, NotHeldError
+from maintd.config import moments
+from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.model import Status
 from maintd.points import Chain, Point
 from maintd.points.versions import Versions
 from maintd.report import history
-from maintd.repository import catalog, sources, timeline
+from maintd.repository.copy import Copy
 from maintd.sqlite import raw
 from maintd.visit import Visit
 
@@ -23,10 +23,13 @@ _STARTING_OVER = ("accept", "restore", "undo")
 
 @dataclass
 class State:
-    time: datetime
-    copy: Any
+    copy: Copy
     is_whole: bool = True
     """False if we keep only those of its rows that differ from the live ones, or could not read it."""
+
+    @property
+    def time(self) -> datetime:
+        return self.copy.taken_at
 
 
 @dataclass
@@ -81,29 +84,33 @@ class States:
         path = self._visit.scratch("versions.db")
         chains: dict[Chain, dict[int, int]] = {}
         for number, state in enumerate(self.all):
-            if isinstance(state.copy, Point):
-                chains.setdefault(state.copy.chain, {})[state.copy.number] = number
+            if point := state.copy.point:
+                chains.setdefault(point.chain, {})[point.number] = number
         self._visit.control.step("reading the copies")
         for number, state in enumerate(self.all):
-            if not isinstance(state.copy, Point):
+            if (point := state.copy.point) is None:
                 if plain := self.open(number, path):
                     yield Source(plain, number, state.is_whole)
-            elif numbers := chains.pop(state.copy.chain, None):
+            elif numbers := chains.pop(point.chain, None):
                 versions = Versions(tables, path, self._visit.control)
-                for _ in versions.written(state.copy, []):
+                for _ in versions.written(point):
                     yield Source(path, number, versions=versions, numbers=numbers)
         raw.remove(path)
 
     def open(self, number: int, plain: Path) -> Path | None:
         """As a plain database."""
         state = self.all[number]
-        if isinstance(state.copy, Path):
-            return state.copy
+        if state.copy.kind == "file":  # a work file of our own
+            return state.copy.file
         try:
-            return sources.open_copy(self._visit, state.copy, plain).plain
-        except BadCopyError as error:
+            return self._visit.repository.open(state.copy, plain).plain
+        except MaintdError as error:
+            if state.copy.path and not isinstance(error, BadCopyError):
+                raise
+            self._visit.control.check()
+            if state.is_whole:
+                self.unreadable.append(error.cause)
             state.is_whole = False
-            self.unreadable.append(error.cause)
             return None
 
 
@@ -112,24 +119,25 @@ def _later(before: datetime, moment: datetime) -> datetime:
     return max(moment, before + timedelta(microseconds=1))
 
 
-def since(visit: Visit, moment: datetime | None) -> States:
-    """None means the newest."""
-    moment = moment or now()
-    states: list[State] = []
-    damage = []
-    for chain in reversed(timeline.log_of(visit.target).chains()):
-        points: list[Point] = []
-        try:
-            points += chain.points()
-        except BadCopyError as error:
-            damage.append(error.cause)
-        states[:0] = [State(point.time, point) for point in points]
-        if points and points[0].time <= moment:
-            break
-    for backup in reversed(catalog.backups(visit.target)):
-        taken_at = sources.taken_at(backup)
-        if backup.good:
-            states.insert(_last_by(states, taken_at) + 1, State(taken_at, backup))
+def moment_of(visit: Visit, text: str) -> datetime:
+    """A time, or that of a named copy. One before all that is kept is fine here."""
+    try:
+        return moments.parse(text, now()) or now()
+    except UsageError:
+        for copy in visit.repository.choose(text):
+            return copy.taken_at
+        raise
+
+
+def since(visit: Visit, moment: datetime) -> States:
+    """From the copies here, and from those that are known to be only off-site."""
+    copies = visit.repository.known("backup", "points")
+    states, damage = _points(visit, [copy for copy in copies if copy.kind == "points"], moment)
+    for backup in reversed([copy for copy in copies if copy.kind == "backup"]):
+        if not backup.good and backup.offsite:
+            backup = replace(backup, path=None, problem=None)
+        if backup.good or backup.taken_at > moment:
+            states.insert(_place_of(backup, states), State(backup))
     del states[: max(_last_by(states, moment), 0)]
     if not states:
         raise NotHeldError(f"There is no copy of {visit.target.path}.", "`maintd backups list` shows what there is.")
@@ -139,6 +147,34 @@ def since(visit: Visit, moment: datetime | None) -> States:
     return found
 
 
+def _points(visit: Visit, chains: list[Copy], moment: datetime) -> tuple[list[State], list[str]]:
+    """Back to the chain that has the moment. Of a damaged one, those before the damage count."""
+    states: list[State] = []
+    damage = []
+    for copy in chains:
+        points: list[Point] = []
+        try:
+            here = copy if copy.path and (copy.good or not copy.offsite) else visit.repository.fetched(copy)
+            points += here.chain.points()
+        except MaintdError as error:
+            visit.control.check()
+            damage.append(error.cause)
+        states[:0] = [State(replace(here, point=point, taken_at=point.time)) for point in points]
+        if points and points[0].time <= moment:
+            break
+    return states, damage
+
+
+def _place_of(backup: Copy, states: list[State]) -> int:
+    """After the point that it noted as it began, where it did: either may have been dated by a wrong clock."""
+    noted = backup.manifest.last_point if backup.manifest else None
+    points = [(state.copy.serial, state.copy.point.number) if state.copy.point else None for state in states]
+    if noted is None or noted not in points:
+        return _last_by(states, backup.taken_at) + 1
+    place = points.index(noted) + 1
+    return next((later for later in range(place, len(points)) if points[later]), len(points))
+
+
 def _last_by(states: list[State], moment: datetime) -> int:
     """The number of the last at or before it, or -1."""
     return next((number for number in reversed(range(len(states))) if states[number].time <= moment), -1)
@@ -146,7 +182,7 @@ def _last_by(states: list[State], moment: datetime) -> int:
 
 def _mark_covered(states: list[State]) -> None:
     """A backup between two points of one chain can only add rows that came and went between them."""
-    points = [(number, state.copy.chain) for number, state in enumerate(states) if isinstance(state.copy, Point)]
+    points = [(number, state.copy.name) for number, state in enumerate(states) if state.copy.point]
     for (before, chain), (after, next_chain) in pairwise(points):
         for state in states[before + 1 : after] if chain == next_chain else ():
             state.is_whole = False

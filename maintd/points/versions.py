@@ -11,14 +11,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from xxhash import xxh3_64_intdigest
-
 from maintd.base import files
 from maintd.control import Control
 from maintd.errors import BadCopyError
 from maintd.points.chain import TOKEN_BYTES, Chain, Point, apply
 from maintd.points.facts import MASTER, Facts, Flat, unflatten
-from maintd.points.frames import ROWID, Edit, Frame
+from maintd.points.frames import Edit, Frame
 from maintd.points.materialise import Spill, write_trees
 from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, quote, rows
@@ -41,13 +39,6 @@ class Versions:
         self._tables = tables
         self._path = path
         self._control = control
-        self._points = 0
-        self.left_at: dict[str, dict[int, int]] = defaultdict(dict)
-        """By table, the rowids that have been seen to go, each with the number of the point at which it last did."""
-        self.away: dict[str, dict[int, int]] = defaultdict(dict)
-        """Those that have not been seen to come back, each with the hash of its row."""
-        self.reused: dict[str, set[int]] = defaultdict(set)
-        """Those that came back as another row."""
         self.damage: list[str] = []
         self._highest_tokens: list[int] = []
         """For each point of the chain. Tokens only grow, so this tells with which point a version came."""
@@ -60,7 +51,7 @@ class Versions:
             for token in array("Q", tokens):
                 yield bisect_left(self._highest_tokens, token), last
 
-    def written(self, first: Point, later: list[Chain]) -> Iterator[Facts]:
+    def written(self, first: Point, later: Collection[Chain] = ()) -> Iterator[Facts]:
         """Write a file for each chain and schema, to the same path. Each comes with the facts of its first point."""
         for chain in (first.chain, *later):
             with tempfile.TemporaryFile(dir=self._path.parent) as scratch:
@@ -72,41 +63,35 @@ class Versions:
                     yield facts
         raw.remove(self._path)
 
-    heaps = written
-
     def _fold(self, chain: Chain, first: int, spill: Spill) -> Iterator[tuple[Facts, _Trees]]:
         flat: Flat = {}
         trees: _Trees = defaultdict(bytearray)
         facts, versions = None, trees
-        step = _Step()
+        dropped: _Trees = defaultdict(bytearray)
         highest, self._highest_tokens = -1, []
         for number, frame in self._frames(chain):
             body = frame.body()
             for edit in body.edits:
                 if edit.tree == MASTER or edit.tree in self._tables:
                     tokens = spill.put(edit.entries)
-                    step.apply(edit, tokens, trees[edit.tree])
+                    _apply(edit, tokens, trees[edit.tree], dropped[edit.tree])
                     highest = array("Q", tokens[-TOKEN_BYTES:])[0] if tokens else highest
             flat |= body.facts
             if not frame.time_us:
                 continue
             for name in trees.keys() - flat["trees"].keys():
-                step.dropped[name] += trees.pop(name)
-            self._points += 1
+                dropped[name] += trees.pop(name)
             self._highest_tokens.append(highest)
-            for name in (step.dropped.keys() | step.put.keys()) - {MASTER}:
-                if facts:
-                    versions[name] += step.dropped[name]
-                    self._runs[name].append((step.dropped[name], number - 1))
-                if number >= first and flat["trees"].get(name) and (facts.trees.get(name) if facts else not number):
-                    self._note(name, step, spill)
+            for name in dropped.keys() - {MASTER} if facts else ():
+                versions[name] += dropped[name]
+                self._runs[name].append((dropped[name], number - 1))
             if facts and body.facts.keys() & {"schema", "header"}:
                 yield facts, versions
                 facts = None
             if facts is None and number >= first:
                 facts, versions = unflatten(flat), defaultdict(bytearray, {MASTER: trees[MASTER].copy()})
                 self._runs.clear()
-            step = _Step()
+            dropped = defaultdict(bytearray)
         if facts:  # the rows of the last point may be gone by now too
             for name in trees.keys() - {MASTER}:
                 versions[name] += trees[name]
@@ -127,36 +112,11 @@ class Versions:
             if number == last and frame.time_us:
                 return
 
-    def _note(self, table: str, step: "_Step", spill: Spill) -> None:
-        left_at, digests = self.left_at[table], self.away[table]
-        dropped = dict(_digests(step.dropped[table], spill))
-        for rowid, digest in _digests(step.put[table], spill) if dropped or digests else ():
-            if rowid in dropped:  # an update
-                del dropped[rowid]
-            elif digests.pop(rowid, digest) != digest:
-                self.reused[table].add(rowid)
-        for rowid, digest in dropped.items():
-            left_at[rowid], digests[rowid] = self._points, digest
-            self.reused[table].discard(rowid)
 
-
-class _Step:
-    """The tokens that one point drops and puts."""
-
-    def __init__(self) -> None:
-        self.dropped: _Trees = defaultdict(bytearray)
-        self.put: _Trees = defaultdict(bytearray)
-
-    def apply(self, edit: Edit, tokens: bytes, tree: bytearray) -> None:
-        shift = 0
-        for position, dropped, put in edit.splices:
-            start = (position - shift) * TOKEN_BYTES
-            self.dropped[edit.tree] += tree[start : start + dropped * TOKEN_BYTES]
-            shift += put - dropped
-        self.put[edit.tree] += tokens
-        apply(edit, tokens, tree)
-
-
-def _digests(tokens: bytearray, spill: Spill) -> Iterator[tuple[int, int]]:
-    for entry in map(spill.at, array("Q", tokens)):
-        yield ROWID.unpack_from(entry)[0], xxh3_64_intdigest(entry)
+def _apply(edit: Edit, tokens: bytes, tree: bytearray, dropped: bytearray) -> None:
+    shift = 0
+    for position, gone, put in edit.splices:
+        start = (position - shift) * TOKEN_BYTES
+        dropped += tree[start : start + gone * TOKEN_BYTES]
+        shift += put - gone
+    apply(edit, tokens, tree)

@@ -12,9 +12,8 @@ from pathlib import Path
 import msgspec
 
 from maintd.apps.layout import Layout
-from maintd.base import units
+from maintd.base import files, units
 from maintd.base.clock import now
-from maintd.config import moments
 from maintd.errors import MaintdError, UsageError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
@@ -35,6 +34,8 @@ from maintd.visit import Visit
 
 REVERT, TAKEN_BACK = "revert", "undo of revert"
 """The commands that the record may name."""
+_BY_TIME = "`maintd log` shows the times around it, for `maintd revert --since TIME --until TIME`."
+_FILE = "rows.db"
 _PLAN = f"{OURS}plan"
 
 
@@ -56,9 +57,9 @@ def revert(
     listener: Listener | None = None,
 ) -> JobResult:
     present = now()
-    start, end = moments.parse(since, present), None if until is None else moments.parse(until, present)
+    start, end = states.moment_of(visit, since), None if until is None else states.moment_of(visit, until)
     end = end if end and end < present else None
-    if end and end <= (start or present):
+    if end and end <= start:
         raise UsageError("--until is not later than --since.", "`maintd log` shows the times around each change.")
     found = states.since(visit, start)
     first = found.all[0].time
@@ -67,7 +68,7 @@ def revert(
     last = found.all[found.at(end)].time if end else None
     span = f"from {units.when(first)} to {units.when(last)}" if last else f"since {units.when(first)}"
     with collected(visit, found, Request(tables, edits=True, until=end, where=where)) as (layout, wanted):
-        if start and first > start:
+        if first > start:
             wanted.notes.append("No copy is older than that.")
         if end and found.at(end) == found.now - 1 and (end - found.all[-1].time).total_seconds() > 1:
             wanted.notes.append("The newest copy is older than --until, and later changes stay.")
@@ -101,9 +102,10 @@ class _Reverse:
 
     def __init__(self, visit: Visit, layout: Layout, forward: Wanted) -> None:
         self._visit = visit
+        self._stored: Path | None = None
         self._sessions = layout.app.sessions
         with visit.db.read() as reader:
-            self._file = new_file(visit, reader, "reverse.db")
+            self._file = new_file(visit, reader, _FILE)
         self._file.connection.execute(f"CREATE TABLE {_PLAN} (plan)")
         with attached(self._file.connection, forward.path, WANTED), transaction(self._file.connection):
             for group in reversed(forward.groups):
@@ -167,14 +169,25 @@ class _Reverse:
     def offer(self) -> None:
         plan = _Plan({name: table.columns for name, table in self._file.tables.items()}, self._file.groups)
         self._file.connection.execute(f"REPLACE INTO {_PLAN} (rowid, plan) VALUES (1, ?)", (msgspec.json.encode(plan),))
-        undo.offer(self._visit, REVERT, raw_copies.keep(self._visit, "reverted", self._file.path))
+        if self._stored:
+            files.copy(self._file.path, self._stored, like=self._visit.target.path)
+        else:
+            self._stored = raw_copies.keep_files(self._visit.repository, "reverted", [self._file.path]) / _FILE
+        undo.offer(self._visit, REVERT, self._stored)
 
 
-def take_back(visit: Visit, last: Undo, *, yes: bool, listener: Listener | None = None) -> JobResult:
+def take_back(visit: Visit, last: Undo, *, yes: bool, anyway: bool, listener: Listener | None = None) -> JobResult:
     """The `undo` of a revert."""
     when = units.when(last.at)
     if last.command == TAKEN_BACK:
         return JobResult(status=Status.SKIPPED, summary=f"The revert was already taken back at {when}.")
+    if not Path(last.raw_copy).exists():
+        raise MaintdError(f"The revert of {when} cannot be undone: {last.raw_copy} is gone.", _BY_TIME)
+    if last.overtaken and not anyway:
+        raise UsageError(
+            f"What was last done cannot be undone. Before it came the revert of {when}. Nothing was changed.",
+            "If you mean that: `maintd undo --whole-store`.",
+        )
     refuse_on(preflight.look(visit))
     layout = pages.surveyed(visit)
     path = Path(shutil.copyfile(last.raw_copy, visit.scratch("wanted.db")))
@@ -185,7 +198,7 @@ def take_back(visit: Visit, last: Undo, *, yes: bool, listener: Listener | None 
         if changed := [name for name, table in tables.items() if table.columns != plan.columns[name]]:
             raise MaintdError(
                 f"The revert of {when} cannot be undone: the columns of {changed[0]} have changed since.",
-                "`maintd log` shows the times around it, for `maintd revert --since TIME --until TIME`.",
+                _BY_TIME,
             )
         work = PutBack(visit, layout, Wanted(path, connection, tables, plan.groups))
         work.ask(f"This takes back the revert of {when}: {_described(work)}. Later changes stay.", yes)

@@ -1,25 +1,26 @@
 """Bringing back rows that an expire rule has moved to the archives."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from maintd.apps import editing
-from maintd.base import units
-from maintd.errors import BusyError, Exit, NotHeldError
+from maintd.errors import Exit, NotHeldError
+from maintd.health import pages
 from maintd.model import JobResult, Status
 from maintd.past.gathering import named_copy
+from maintd.past.unexpired import Families
 from maintd.repository.opening import OpenedCopy
-from maintd.restore.adding import adding
+from maintd.restore.put_back import PutBack, counted
 from maintd.rows.closure import EVERY_ROW, Row
 from maintd.rows.expired import Expired, Name
-from maintd.rows.unexpire import ARCHIVE, RowPutBack
-from maintd.sqlite import holders
-from maintd.sqlite.connection import attached
 from maintd.visit import Visit
 
 _PROBLEMS_SHOWN = 3
+_MERE_NUMBER = re.compile(r"[\d,*]+|[\da-fA-F-]{32,}")
 
 
 @dataclass
@@ -32,29 +33,34 @@ class _Tally:
 def restore_rows(visit: Visit, text: str, archive: Path | str | None) -> JobResult:
     """From every archive that holds them, newest first: an interrupted prune leaves a row in two."""
     repository, name, tally = visit.repository, Name.of(text, visit.target), _Tally()
-    _restore_from(
-        visit, named_copy(visit, str(archive)) if archive else repository.each(repository.local("archive")), name, tally
-    )
+    here = named_copy(visit, str(archive)) if archive else repository.each(repository.local("archive"))
+    _restore_from(visit, here, name, tally)
     if not (tally.archives or archive):
         _restore_from(visit, repository.each(repository.only_offsite("archive")), name, tally)
     if not tally.archives:
         raise NotHeldError(
-            f"{archive or 'No archive'} holds {'no' if archive else 'an'} expired row {text}.{repository.caveat()}",
-            "Name it by its primary key, or as TABLE:KEY. `maintd archive search TEXT` shows both.",
+            f"{archive or 'No archive'} holds {'no such' if archive else 'such an'} expired row.{repository.caveat()}",
+            "Name it by its primary key, or as TABLE:KEY. `maintd find TEXT` shows both.",
         )
-    counts = " and ".join(f"{units.count(count, 'row')} of {table}" for table, count in tally.rows.items())
-    sentences = [f"{'Would restore' if visit.dry_run else 'Restored'} {counts}."] if counts else []
+    sentences = [f"{'Would restore' if visit.dry_run else 'Restored'} {counted(tally.rows)}."] if tally.rows else []
     sentences += tally.problems[:_PROBLEMS_SHOWN]
     if more := len(tally.problems[_PROBLEMS_SHOWN:]):
         sentences.append(f"So do {more:,} more.")
     if tally.problems:
         sentences.append("`maintd archive export TABLE:KEY` prints such a row.")
+    asked = _for_logs(name.text)
     return JobResult(
-        status=Status.FAILED if tally.problems else Status.OK if counts else Status.SKIPPED,
+        status=Status.FAILED if tally.problems else Status.OK if tally.rows else Status.SKIPPED,
         exit_code=Exit.FAILED if tally.problems else Exit.OK,
-        summary=(" ".join(sentences) or f"{name.text} is in the database already.") + repository.caveat(),
-        figures={"session": name.text, "from": tally.archives, "rows": dict(tally.rows), "left": len(tally.problems)},
+        summary=(" ".join(sentences) or f"The database has {asked} already.") + repository.caveat(),
+        figures={"session": asked, "from": tally.archives, "rows": dict(tally.rows), "left": len(tally.problems)},
     )
+
+
+def _for_logs(name: str) -> str:
+    """A key may be a user's text."""
+    table, _, key = name.partition(":")
+    return name if _MERE_NUMBER.fullmatch(key.strip()) else f"a row of {table}"
 
 
 def _restore_from(visit: Visit, copies: Iterable[OpenedCopy], name: Name, tally: _Tally) -> None:
@@ -63,37 +69,29 @@ def _restore_from(visit: Visit, copies: Iterable[OpenedCopy], name: Name, tally:
         if not (roots := expired.named(name)):
             continue
         tally.archives.append(copy.name)
-        layout = visit.layout()
-        with visit.db.read() as reader:
-            work = RowPutBack(reader, editing.of(visit.target, visit.record, layout), expired)
-        expired.parents(roots[0])  # reads the archive's keys, which must not keep the application waiting
-        for root in roots:
-            visit.control.check()
-            with visit.db.read() as reader:
-                work.plan(reader, root)
-        missing = [row for group in work.groups for row in group]
-        if visit.dry_run:
-            tally.rows.update(table for table, _ in missing)
-        elif missing:
-            if work.too_large_to_add_live() and holders.find(visit.target.path):
-                raise BusyError(
-                    f"{name.text} must return in one transaction, which would keep the application waiting.",
-                    "Stop the application and try again.",
-                )
-            tables, kept = {table for table, _ in missing}, _to_keep(expired, name, roots, missing)
-            with (
-                adding(visit, layout, tables, kept),
-                visit.db.writer() as writer,
-                attached(writer, copy.plain, ARCHIVE),
-            ):
-                visit.control.step("restoring rows")
-                visit.db.drain(work.steps, expecting=layout.stored)
-            tally.rows += work.added
-        tally.problems += work.problems
+        layout = pages.surveyed(visit)
+        families = Families(visit, editing.of(visit.target, visit.record, layout), expired)
+        with closing(families.wanted.connection):
+            with families.reading(copy.plain):
+                for root in roots:
+                    visit.control.check()
+                    families.plan(root)
+            heads = {group[0].ref for group in families.wanted.groups}
+            work = PutBack(visit, layout, families.wanted)
+            work.write(_to_keep(expired, name, roots, families.missing))
+            tally.rows += work.tally.added
+            stay = [
+                (expired.name(root), why.format(_for_logs(expired.name(row)))) for root, why, row in families.refused
+            ]
+            for (why, table), ids in work.wanted.left_out.items():
+                stay += [
+                    (work.wanted.name((table, id)), f"of it and its rows, {why}") for id in ids if (table, id) in heads
+                ]
+            tally.problems += [f"The archive keeps {_for_logs(root)}: {why}." for root, why in stay]
         visit.reopen()  # fetching and unpacking can take long, and need no connection
 
 
-def _to_keep(expired: Expired, name: Name, roots: list[Row], missing: list[Row]) -> set[str]:
+def _to_keep(expired: Expired, name: Name, roots: list[Row], missing: set[Row]) -> set[str]:
     """The names under which the rules will know what came back."""
     ruled = [row for row in missing if row[0].lower() in name.likely or row[0] == roots[0][0]]
     if name.text.partition(":")[2].strip() == EVERY_ROW:

@@ -8,8 +8,6 @@ from maintd import copying
 from maintd.apps import editing
 from maintd.apps.layout import Layout
 from maintd.base import units
-from maintd.base.clock import now
-from maintd.config import moments
 from maintd.errors import UsageError
 from maintd.health import pages, preflight
 from maintd.health.diagnose import refuse_on
@@ -18,6 +16,7 @@ from maintd.past import deleted, states
 from maintd.past.gathering import meant
 from maintd.past.scope import Request
 from maintd.past.states import State, States
+from maintd.repository.copy import of_file
 from maintd.restore.put_back import PutBack
 from maintd.rows.wanted import Wanted
 from maintd.sqlite import raw
@@ -44,12 +43,12 @@ def where_to_look(found: States) -> str:
 def undelete(
     visit: Visit, since: str, tables: Sequence[str], session: str | None, *, yes: bool, listener: Listener | None = None
 ) -> JobResult:
-    moment = moments.parse(since, now())
+    moment = states.moment_of(visit, since)
     found = states.since(visit, moment)
     first = found.all[0].time
     ago = f"deleted since {units.when(first)}"
     with collected(visit, found, Request(tables, only_sessions=session is not None)) as (layout, wanted):
-        if moment and first > moment:
+        if first > moment:
             wanted.notes.append("No copy is older than that.")
         if session is not None:
             _keep_to(visit, layout, wanted, session.strip(), ago)
@@ -97,7 +96,7 @@ def add_new_rows(visit: Visit, older: Path, listener: Listener | None = None) ->
     request = Request(into_the_past=True)
     with (
         visit.to_copy(older) as copy,
-        collected(copy, States(copy, [State(now(), present)]), request) as (layout, wanted),
+        collected(copy, States(copy, [State(of_file(present))]), request) as (layout, wanted),
     ):
         work = PutBack(copy, layout, wanted)
         work.write()

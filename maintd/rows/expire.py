@@ -101,7 +101,7 @@ class ExpireRetention(Retention):
         for selection, args in self._tables.select(row for group in self._groups for row in group):
             connection.execute(selection.archive(connection, BACKUP), args)
 
-    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
+    def delete(self, writer: Connection) -> Generator[None]:
         batch: list[Row] = []
         room = self._step_bytes
         for group in self._groups:
@@ -213,9 +213,9 @@ class Both(Retention):
         for part in self._parts:
             part.archive(connection)
 
-    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
+    def delete(self, writer: Connection) -> Generator[None]:
         for part in self._parts:
-            yield from part.delete(writer, bypass=bypass)
+            yield from part.delete(writer)
 
     def keys(self, connection: Connection) -> list[Reference]:
         return self._parts[1].keys(connection)
@@ -232,8 +232,8 @@ class Both(Retention):
     def note_archive(self, name: str | None) -> None:
         self._parts[0].note_archive(name)
 
-    def can_bypass(self) -> bool:
-        return self._parts[0].can_bypass()
+    def gone(self) -> list[str]:
+        return self._parts[0].gone()
 
     def begin(self) -> None:
         self._parts[0].begin()

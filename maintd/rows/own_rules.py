@@ -112,7 +112,7 @@ class OwnRules:
     def __init__(
         self, copy: Connection, table: str, wanted: dict[int, tuple[Any, ...]], stored: dict[int, Any]
     ) -> None:
-        """`wanted` has each row's rowid, or else its key, by its id in the work file. `stored` has its generated values."""
+        """By id in the work file, `wanted` has each row's rowid or key, and `stored` its generated values."""
         self.table = table
         self._definitions = definitions(copy, table)
         self._generating = generating(copy, table)

@@ -24,7 +24,7 @@ from maintd.rows.wanted import (
     fingerprint,
     identical,
 )
-from maintd.sqlite import sqltext
+from maintd.sqlite import sqltext, standins
 from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.constraints import compile_without_checks, savepoint
 from maintd.sqlite.faults import Catching, Fault
@@ -135,6 +135,8 @@ class RowPutBack:
         return found
 
     def guarding(self, writer: Connection) -> AbstractContextManager[None]:
+        if self._wanted.rules:  # else SQLite would refuse to read an index whose collation it lacks
+            standins.lend_collations(writer)
         return guarded(writer, [self._tables[name] for name in self._kept], self._may_write, self._effects)
 
     def _may_write(self, table: str, event: str, key: Any, counts: str | None) -> bool:

@@ -74,7 +74,7 @@ class Retention(ABC):
         """Copy all that was planned from BACKUP into `main`, which has the same tables, empty."""
 
     @abstractmethod
-    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
+    def delete(self, writer: Connection) -> Generator[None]:
         """Delete in small steps, each checked again first. Any yield may be a commit, and the last one ever."""
 
     def release(self, reason: str) -> str:
@@ -96,9 +96,9 @@ class Retention(ABC):
     def note_archive(self, name: str | None) -> None:  # noqa: B027  (most archive only what they delete)
         """This pass's archive is safely stored, or it needed none."""
 
-    def can_bypass(self) -> bool:
-        """Whether rows may go without their search triggers firing, given that a rebuild follows."""
-        return False
+    def gone(self) -> list[str]:
+        """The ids of the sessions that this pass has deleted."""
+        return []
 
     def begin(self) -> None:  # noqa: B027  (most have nothing outside the database)
         """Note in the record what `finish` will have to do, so that the next run can make up for a kill."""

@@ -11,10 +11,9 @@ from maintd.config.settings import PruneSettings
 from maintd.control import Control
 from maintd.doctor.examine import examine
 from maintd.doctor.size import measure
-from maintd.repository import catalog
 from maintd.restore import sessions
 from maintd.runner import consult
-from tests.support import managed, stores
+from tests.support import copies, managed, stores
 from tests.support.managed import DAY, add_message, add_session, session_ids
 
 
@@ -58,9 +57,9 @@ def test_what_only_hermes_can_delete_is_archived_once_and_can_be_continued(herme
     assert [prune(target).status for _ in range(2)] == ["ok", "skipped"]
     add_message(hermes, "chat", "late", time.time() - 65 * DAY)
     prune(target)
-    assert len(catalog.backups(target, "archive")) == 2
+    assert len(copies.backups(target, "archive")) == 2
     delete_as_hermes(hermes, "chat")
-    for backup in catalog.backups(target):
+    for backup in copies.backups(target):
         backup.path.unlink()
     restore(target, "chat")
     assert texts(hermes, "chat") == ["hello", "late"]

@@ -10,9 +10,8 @@ from maintd.config.settings import PruneSettings
 from maintd.control import Control
 from maintd.past import diff
 from maintd.points import append
-from maintd.repository import timeline
 from maintd.restore.undelete import undelete as undeleting
-from tests.support import managed, stores
+from tests.support import copies, managed, stores
 from tests.support.app import App, LiveWriter, script, sql, value
 from tests.support.cli import maintd
 from tests.support.points import capture
@@ -59,7 +58,7 @@ def test_rows_come_back_as_they_last_were_even_if_they_came_after_the_time(notes
     capture(notes, "ALTER TABLE notes ADD COLUMN stars DEFAULT 3; UPDATE notes SET stars = 5 WHERE id = 1")
     monkeypatch.setattr(append, "_CHAIN_S", 0)
     capture(notes, "DELETE FROM notes WHERE id = 2")
-    assert len(timeline.log_of(notes).chains()) == 2
+    assert len(copies.point_log(notes).chains()) == 2
     script(notes.path, "DELETE FROM notes WHERE id = 4; INSERT INTO notes VALUES (901, 'later', 1)")
 
     assert "170 rows of notes, 2 rows of tags" in undelete(notes, since, yes=False, expect=2).summary
@@ -77,7 +76,7 @@ def test_points_that_cannot_be_read_fail_it_although_the_rest_comes_back(notes, 
     monkeypatch.setattr(append, "_CHAIN_S", 0)
     capture(notes, "INSERT INTO notes VALUES (900, 'only in the spoilt chain')")
     capture(notes, "DELETE FROM notes WHERE id IN (1, 900)")
-    for file in timeline.log_of(notes).chains()[1].sealed_files():
+    for file in copies.point_log(notes).chains()[1].sealed_files():
         file.write_bytes(bytes(100))
     result = undelete(notes, since, expect=1)
     assert result.figures["rows"] == {"notes": 1} and "could not be read" in result.summary
@@ -97,7 +96,7 @@ def test_parents_and_children_come_back_with_their_types_and_rowids(tmp_path, ma
     since = capture(target, f"PRAGMA encoding = '{encoding}'; {CHATS} UPDATE chats SET forked_from = 1 WHERE id = 2")
     truth = sql(target.path, LINES), sql(target.path, "SELECT * FROM chats")
     script(target.path, f"{KEYS_ON} DELETE FROM chats")
-    assert "parents are gone" in undelete(target, since, ["LINES"]).summary
+    assert "parents are gone" in undelete(target, since, ["LINES"], expect=1).summary
     undelete(target, since)
     assert (sql(target.path, LINES), sql(target.path, "SELECT * FROM chats")) == truth
     undelete(target, since, ["nothing"], expect=2)
@@ -110,7 +109,7 @@ def test_a_row_that_took_a_key_or_a_unique_value_is_kept_and_adopts_no_children(
     script(notes.path, "INSERT INTO chats (title) VALUES ('one')")
     if seen:
         capture(notes)
-    figures = undelete(notes, since).figures
+    figures = undelete(notes, since, expect=1).figures
     assert sql(notes.path, "SELECT id, title FROM chats ORDER BY id") == [(2, "two"), (3, "one")]
     assert sql(notes.path, "SELECT id FROM lines") == [("b",)]
     assert (figures["reused"], figures["refused"]) == ({"chats": 1, "lines": 2}, {"chats": 1, "lines": 1})
@@ -122,7 +121,7 @@ def test_a_table_with_no_key_goes_by_rowid_until_a_vacuum_moves_them(notes):
     undelete(notes, since)
     assert value(notes.path, "SELECT group_concat(line, '') FROM log") == "abbcd"
     script(notes.path, "DELETE FROM log WHERE rowid = 1; VACUUM")
-    assert "renumbered" in undelete(notes, since).summary
+    assert "renumbered" in undelete(notes, since, expect=1).summary
     assert value(notes.path, "SELECT group_concat(line, '') FROM log") == "bbcd"
 
 

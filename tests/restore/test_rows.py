@@ -8,9 +8,9 @@ import pytest
 
 from maintd.config.settings import ExpireRule
 from maintd.control import Control
-from maintd.repository import catalog, container
+from maintd.repository import container
 from maintd.restore import sessions
-from tests.support import managed, stores
+from tests.support import copies, managed, stores
 from tests.support.app import App
 from tests.support.cli import maintd
 from tests.support.managed import DAY
@@ -155,7 +155,7 @@ def test_an_archive_is_faithful_and_needs_nothing_of_the_applications(target, tm
     subprocess.run([sys.executable, "-c", OWN_SEMANTICS, target.path], check=True)
     result = managed.run(replace(target, expire=(RULE, replace(RULE, table="loud"))), "prune")["prune"]
     assert list(result.figures["left_out"]) == ["loud"]
-    container.unpack(catalog.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
+    container.unpack(copies.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
     with App(tmp_path / "archive.db") as archive:
         assert archive.sql("SELECT rowid, name, twice, typeof(mixed) FROM chat ORDER BY name") == [
             (7, "a", 2 * OLD, "text"),

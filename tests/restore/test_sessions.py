@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from maintd.repository import catalog
 from maintd.restore import sessions
-from tests.support import app, managed, points, stores
+from tests.support import app, copies, managed, points, stores
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
 from tests.support.managed import add_message, add_session, session_ids
@@ -92,7 +91,7 @@ def test_parts_in_several_archives_are_joined(hermes, target):
 def test_a_backup_serves_when_no_archive_does(hermes, target):
     add_session(hermes, "old", 1, texts=("one", "two"))
     managed.run(target, "backup")
-    backup, before = catalog.backups(target)[0].path, hermes.sql(MESSAGES)
+    backup, before = copies.backups(target)[0].path, hermes.sql(MESSAGES)
     for named in ([], [backup], [backup.name]):
         hermes.script("DELETE FROM messages; DELETE FROM sessions")
         maintd("restore", *named, "--session", "old")
@@ -177,7 +176,7 @@ def test_list_search_and_export(hermes, target):
     assert maintd("archive", "export", "old", "--json").json["rows"] == lines
     maintd("archive", "export", "recent", expect=2)
 
-    catalog.backups(target, "archive")[0].path.write_bytes(b"rotten")
+    copies.backups(target, "archive")[0].path.write_bytes(b"rotten")
     assert maintd("archive", "list", "--json", expect=1).json["unreadable"]
 
 

@@ -59,7 +59,9 @@ def _print_failures(results):
 
 def _print_reasons(results):
     reasons = Counter(
-        f"{name}: {re.sub(r'[0-9]+', 'N', reason.partition('Left out')[2] or reason)[:160]}" for r in results for name, reason in r.reasons.items()
+        f"{name}: {re.sub(r'[0-9]+', 'N', reason.partition('Left out')[2] or reason)[:160]}"
+        for r in results
+        for name, reason in r.reasons.items()
     )
     print("\nThe commonest reasons for leaving out or refusing:")
     for reason, count in reasons.most_common(COMMON_REASONS):

@@ -64,7 +64,7 @@ class Play:
         self.rng, self.folder, self.keep = random.Random(seed), folder, keep
         self.path = folder / "app.db"
         self.app = generate(self.path, self.rng)
-        self.target = Target(self.path, "app", folder / "state")
+        self.target = Target(self.path, "app", folder / "state", folder / "data")
         self.result = Result(seed, f"{', '.join(self.app.features.values())}; {', '.join(self.app.settings)}")
         self.original = self.look()
         self.preserve("original.db")
@@ -103,7 +103,7 @@ class Play:
 
     def backup(self):
         run = self.maintd(runner.run_jobs, ["backup"])
-        if not list(self.target.backup_dir.glob("*.zst")):
+        if not list((self.folder / "data").rglob("*.zst")):
             raise WrongError("no backup of a readable database", _summary(run))
         return DONE
 

@@ -1,9 +1,7 @@
-"""Delete, then `undelete`: the application sees exactly what it saw before, or the command exits 1 and harms nothing."""
+"""Delete, then `undelete`: the application sees what it saw before, or the command exits 1 and harms nothing."""
 
 import shutil
 from functools import partial
-
-from structlog.testing import capture_logs
 
 from maintd import runner
 from maintd.base.clock import now
@@ -12,7 +10,6 @@ from tests.schemas import judge
 from tests.schemas.judge import WrongError
 from tests.schemas.observe import complaints
 from tests.schemas.play import DONE, LEFT_OUT, Play
-from tests.support.points import capture
 
 
 class Undeletion(Play):
@@ -43,11 +40,9 @@ class Undeletion(Play):
             return db.total_changes > 0
 
     def copy(self, job):
-        if job == "capture":
-            with capture_logs():
-                capture(self.target)
-        elif self.maintd(runner.run_jobs, [job]).exit_code:
-            raise WrongError(f"no {job}", self.last.jobs[0].summary)
+        run = self.maintd(runner.run, job) if job == "capture" else self.maintd(runner.run_jobs, [job])
+        if run.exit_code:
+            raise WrongError(f"no {job}", run.jobs[0].summary)
 
     def undelete(self):
         self.copy(self.rng.choice(("capture", "capture", "backup")))
@@ -85,11 +80,11 @@ class Undeletion(Play):
     def require_no_harm(self, expected, before, found):
         if new := complaints(found) - complaints(expected) - complaints(before):
             raise WrongError("left it inconsistent", sorted(new)[0])
-        for part, now in found.items():
+        for part, after in found.items():
             if part.kind in ("rows", "answer") and part.name not in self.app.logs:
-                if not set(before[part]) <= set(now) <= {*before[part], *expected[part]}:
+                if not set(before[part]) <= set(after) <= {*before[part], *expected[part]}:
                     raise WrongError(f"failed, and lost or invented {part.kind}", part.name)
-            elif part.kind in ("definition", "header", "later write") and now != before[part]:
+            elif part.kind in ("definition", "header", "later write") and after != before[part]:
                 raise WrongError(f"failed, and changed {part.kind}", part.name)
 
 

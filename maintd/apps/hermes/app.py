@@ -8,7 +8,7 @@ from pathlib import Path
 from maintd.apps.base import App, Work
 from maintd.apps.hermes import advice, archived, changes, erasing, importing, locks, preserving, search, settings
 from maintd.apps.hermes.archived import HermesContents
-from maintd.apps.hermes.conversation import Conversation, newest_rows, titles
+from maintd.apps.hermes.conversation import Conversation, titles
 from maintd.apps.hermes.home import home_of
 from maintd.apps.hermes.pruning import SessionRetention
 from maintd.apps.hermes.recovery import HermesRecovery
@@ -34,9 +34,7 @@ class _Sessions:
     table = "sessions"
     title_column = "title"
     id_columns: tuple[tuple[str, str], ...] = (("sessions", "id"), ("messages", "session_id"))
-    listing_tables: tuple[str, ...] = ("sessions", "messages")
     is_bookkeeping = staticmethod(changes.is_bookkeeping)
-    newest_rows = staticmethod(newest_rows)
     holds = staticmethod(archived.holds)
     holds_messages = staticmethod(archived.holds_messages)
     titles = staticmethod(titles)

@@ -68,10 +68,3 @@ def titles(copy: Connection, scan: Scan = quote) -> dict[str, str]:
         return {}
     found = rows(copy, f"SELECT id, {title} FROM {scan('sessions')} WHERE typeof(id) = 'text'")
     return {id: title.decode(errors="replace") for id, title in found}
-
-
-def newest_rows(copy: Connection, scan: Scan = quote) -> dict[str, tuple[str, int]]:
-    if not has_sessions(copy):
-        return {}
-    found = rows(copy, f"SELECT session_id, max(id) FROM {scan('messages')} GROUP BY 1")
-    return {session: ("messages", id) for session, id in found}

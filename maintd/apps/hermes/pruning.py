@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from maintd.apps.hermes import advice, membership, spool, transcripts
@@ -13,17 +13,13 @@ from maintd.apps.hermes.rows import CHOSEN, SessionRows, copy_messages, weight
 from maintd.apps.hermes.rules import RECENT, Rules, children_first
 from maintd.model import Figures
 from maintd.rows.retention import BACKUP, CHANGED, Retention
-from maintd.sqlite import sqltext
-from maintd.sqlite.connection import Connection, column, listed, rows, value, without_triggers
+from maintd.sqlite.connection import Connection, column, listed, rows, value
 from maintd.sqlite.faults import Fault, SqliteError, classify
-from maintd.sqlite.pacer import STEP_BYTES, TRIGGER_STEP_BYTES, WHOLE_STEPS
-from maintd.sqlite.relations import Selection
+from maintd.sqlite.pacer import TRIGGER_STEP_BYTES, WHOLE_STEPS
 from maintd.state import DoomedFile
 
 FILES = "maintd_transcripts"
 """The archive's table of transcript files."""
-REBUILD_SHARE = 0.02
-"""Fewer messages than this are cheaper to take out of the indexes one by one."""
 
 
 class SessionRetention(Retention):
@@ -69,9 +65,6 @@ class SessionRetention(Retention):
         self.planned.update(
             sessions=len(self._doomed) - len(self._orphans), messages=sum(count for _, count, _ in measured)
         )
-        self._worth_a_rebuild = self.planned["messages"] > REBUILD_SHARE * value(
-            connection, "SELECT count(*) FROM messages"
-        )
 
     def archive(self, connection: Connection) -> None:
         archived = [*self._doomed, *self._preservation.due]
@@ -104,20 +97,10 @@ class SessionRetention(Retention):
     def note_archive(self, name: str | None) -> None:
         self._preservation.remember(name)
 
-    def can_bypass(self) -> bool:
-        # An inline index is whole in itself, and Hermes's searches join it to `messages`, so an entry left
-        # behind does no harm. An external-content index would call the missing row corruption.
-        harmless = {t for i in self.context.indexes if i.inline and i.derived and not i.left_alone for t in i.triggers}
-        fired = [
-            trigger
-            for trigger in self.context.schema.of_type("trigger")
-            if trigger.table == "messages" and sqltext.trigger_event(trigger.sql) == "DELETE"
-        ]
-        return self._worth_a_rebuild and bool(fired) and harmless.issuperset(fired)
+    def gone(self) -> list[str]:
+        return sorted(self._gone - self._orphans)
 
-    def delete(self, writer: Connection, *, bypass: bool) -> Generator[None]:
-        self._bypass = bypass
-        self._step_bytes = STEP_BYTES if bypass else TRIGGER_STEP_BYTES
+    def delete(self, writer: Connection) -> Generator[None]:
         self._unsaved = [selection.unsaved(BACKUP) for selection in self._rows.side_rows]
         self._unsaved_messages = self._rows.messages.unsaved(BACKUP)
         pending = deque(self._doomed)
@@ -125,7 +108,7 @@ class SessionRetention(Retention):
             if self._is_huge(pending[0]):
                 yield from self._delete_huge(writer, pending.popleft())
                 continue
-            batch, room = [], self._step_bytes
+            batch, room = [], TRIGGER_STEP_BYTES
             while pending and room > 0 and not self._is_huge(pending[0]):
                 batch.append(pending.popleft())
                 room -= self._bytes.get(batch[-1], 0) + 1_000
@@ -154,7 +137,7 @@ class SessionRetention(Retention):
         return {"transcript_files_deleted": removed}
 
     def _is_huge(self, id: str) -> bool:
-        return bool(self._bytes.get(id, 0) > WHOLE_STEPS * self._step_bytes)
+        return bool(self._bytes.get(id, 0) > WHOLE_STEPS * TRIGGER_STEP_BYTES)
 
     def _cleared(self, writer: Connection, batch: list[str], comparisons: list[str]) -> list[str]:
         """Those that the rules still condemn, and of which the backup holds every row as it is now."""
@@ -180,7 +163,7 @@ class SessionRetention(Retention):
             with writer:  # a savepoint
                 writer.execute(f"UPDATE sessions SET parent_session_id = NULL WHERE parent_session_id {CHOSEN}", chosen)
                 # Messages before their session: the trigram trigger looks the session up.
-                messages = self._delete_messages(writer, self._rows.messages, chosen[0])
+                messages = membership.delete_messages(writer, self.context, self._rows.messages, chosen[0])
                 for selection in (*self._rows.undeclared, self._rows.sessions):
                     writer.execute(selection.delete(), chosen)
         except SqliteError as error:
@@ -197,26 +180,19 @@ class SessionRetention(Retention):
         self._gone.update(ids)
         return True
 
-    def _delete_messages(self, writer: Connection, selection: Selection, chosen: str) -> int:
-        if not self._bypass:
-            return membership.delete_messages(writer, self.context, selection, chosen)
-        with without_triggers(writer):
-            writer.execute(selection.delete(), (chosen,))
-            return writer.changes()
-
     def _delete_huge(self, writer: Connection, id: str) -> Iterator[None]:
         """Oldest messages first, which leaves the session's age as it is. If it comes back to life, so do they."""
         piece = self._rows.messages_by_id
         removed = 0
         # Once a piece has gone, triggers may have edited the session, so the backup is no longer the measure.
         while self._cleared(writer, [id], [] if removed else self._unsaved):
-            ids = self._pieces.oldest(writer, id, self._step_bytes)
+            ids = self._pieces.oldest(writer, id, TRIGGER_STEP_BYTES)
             if value(writer, piece.unsaved(BACKUP), listed(ids)):
                 self._kept[id] = CHANGED
             elif len(ids) < len(
                 column(writer, "SELECT 1 FROM messages WHERE session_id = ? LIMIT ?", id, len(ids) + 1)
             ):
-                removed += self._delete_messages(writer, piece, listed(ids))
+                removed += membership.delete_messages(writer, self.context, piece, listed(ids))
                 as_we_left_it = self._pieces.rest(writer, id)
                 yield
                 if self._pieces.rest(writer, id) != as_we_left_it:
@@ -228,10 +204,9 @@ class SessionRetention(Retention):
             else:
                 break
         if removed and value(writer, "SELECT 1 FROM sessions WHERE id = ?", id):
-            indexes = [] if self._bypass else self.context.indexes
-            with without_triggers(writer) if self._bypass else nullcontext():
-                for _ in copy_messages(writer, BACKUP, id, indexes, self.context.record.cuts_at_nul, self._step_bytes):
-                    yield
+            indexes, cuts_at_nul = self.context.indexes, self.context.record.cuts_at_nul
+            for _ in copy_messages(writer, BACKUP, id, indexes, cuts_at_nul, TRIGGER_STEP_BYTES):
+                yield
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
