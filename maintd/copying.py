@@ -9,7 +9,7 @@ from maintd.base import files
 from maintd.errors import DeferredError
 from maintd.model import Definition
 from maintd.rows.retention import BACKUP, Retention
-from maintd.sqlite import leftovers, skeleton
+from maintd.sqlite import leftovers, reserved, skeleton, wiping
 from maintd.sqlite.connection import (
     Connection,
     attached,
@@ -23,6 +23,7 @@ from maintd.sqlite.connection import (
     value,
 )
 from maintd.sqlite.database import Database
+from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import CREATION_ORDER, Schema, Shape, define, is_virtual, name_list
 
@@ -51,6 +52,22 @@ def copy_pages(db: Database, out: Path) -> None:
         value(copy, "PRAGMA journal_mode=DELETE")
         for kind, name in leftovers.find(copy):
             copy.execute(f"DROP {kind} {quote(name)}")
+
+
+def drop_deleted_text(db: Database, layout: Layout, copy_path: Path) -> None:
+    """From a copy of pages that have passed their check. It stays in free space, and in an index until a merge.
+
+    An index that cannot be merged stays as it is: that is no reason to go without a backup.
+    """
+    if reserved.against_writing(copy_path):
+        return
+    db.control.step("dropping deleted text")
+    with closing(open_scratch(copy_path)) as copy, db.stalling(copy, "merging", None):
+        cap_growth(copy, copy_path)
+        for table in (quote(index.name) for index in left_out(layout)):
+            with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED, Fault.FULL), transaction(copy):
+                copy.execute(f"INSERT INTO {table} ({table}) VALUES ('optimize')")
+    wiping.wipe_unused(copy_path, db.control)
 
 
 def left_out(layout: Layout) -> list[SearchIndex]:

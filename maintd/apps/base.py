@@ -31,6 +31,8 @@ class App:
     """The tables whose row counts people care about. Empty means all."""
     stock = False
     """The application is known to use SQLite as it comes, and to keep its own constraints."""
+    builds_missing_search = False
+    """It makes its search indexes again when it opens a file without them, so a backup can leave them out."""
     unreferenced_rowids: tuple[str, ...] = ()
     """Tables whose rowids are known to mean nothing."""
     sessions: Sessions | None = None

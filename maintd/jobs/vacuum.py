@@ -101,9 +101,10 @@ def run(visit: Visit) -> JobResult:
     if method is Method.NONE:
         return JobResult(status=Status.SKIPPED, summary="There is no space worth giving back.", figures=figures)
     if method is Method.WAITING and not window:
+        by_whom = "The daemon then does it by itself. " if target.upkeep else ""
         summary = (
             f"{units.size(before.free_bytes)} of the file is free, and new rows go there first. "
-            f"The full VACUUM that gives it back waits {awaited}. The daemon then does it by itself. {_STOP_IT}"
+            f"The full VACUUM that gives it back waits {awaited}. {by_whom}{_STOP_IT}"
         )
         return JobResult(status=Status.DEFERRED, summary=summary, figures=figures)
     if visit.dry_run:

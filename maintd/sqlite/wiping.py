@@ -17,12 +17,13 @@ _Span = tuple[int, int]
 
 
 def wipe_unused(path: Path, control: Control) -> None:
-    """The copy has passed its check of pages, and has no log. No page moves, so every rowid and every order stays."""
+    """The copy has no log, and we may write to it. No page moves, so every rowid and every order stays.
+
+    Check its pages afterwards: this takes their word for what is free.
+    """
     header = raw.Header.of(path)
     size, usable = header.page_size, header.page_size - header.reserved_bytes
-    use = reserved.use_in(path)
-    if use is reserved.Use.UNKNOWN:  # an extension keeps something in each page that a change would break
-        return
+    has_checksums = reserved.use_in(path) is reserved.Use.CHECKSUMS
     with path.open("r+b", buffering=0) as file, closing(open_frozen(path)) as reader:
 
         def read(number: int) -> bytes:
@@ -33,19 +34,21 @@ def wipe_unused(path: Path, control: Control) -> None:
             page = bytearray(before)
             for start, end in spans:
                 page[start:end] = bytes(end - start)
-            if use is reserved.Use.CHECKSUMS:
-                page[usable:] = reserved.checksum(bytes(page))
             if page != before:
+                if has_checksums:
+                    page[usable:] = reserved.checksum(bytes(page))
                 os.pwrite(file.fileno(), page, (number - 1) * size)
 
-        for number, kind, unused in reader.execute("SELECT pageno, pagetype, unused FROM dbstat WHERE unused > 0"):
+        reader.execute("CREATE VIRTUAL TABLE temp.pages USING dbstat(main)")  # a table may have the usual name
+        for number, kind, unused in reader.execute("SELECT pageno, pagetype, unused FROM temp.pages WHERE unused > 0"):
             data = read(number)
             if kind == "overflow":
                 wipe(number, data, [(usable - unused, usable)])
             elif kind in ("leaf", "internal"):
                 wipe(number, data, list(_gaps(number, data)))
-        trunk = u32(header.data, _FIRST_TRUNK_AT)
-        while trunk:
+        trunk, seen = u32(header.data, _FIRST_TRUNK_AT), {0}
+        while trunk not in seen:
+            seen.add(trunk)
             data = read(trunk)
             count = u32(data, 4)
             for leaf in struct.unpack_from(f">{count}I", data, 8):
@@ -62,4 +65,4 @@ def _gaps(number: int, data: bytes) -> Iterator[_Span]:
     while block:
         following, length = struct.unpack_from(">HH", data, block)
         yield block + 4, block + length
-        block = following
+        block = following if following > block else 0

@@ -64,6 +64,7 @@ class HermesApp(App):
     contents = HermesContents()
     counted = ("sessions", "messages")
     stock = True
+    builds_missing_search = True
     unreferenced_rowids = ("schema_version",)
     sessions = _Sessions()
     debris = ("malformed-backup-*", "zeroed-*", "notadb-*", "retired-wal-*", "repair-scratch*")
