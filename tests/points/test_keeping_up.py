@@ -15,10 +15,11 @@ from maintd.config.settings import BackupSettings
 from maintd.daemon import overview, worker
 from maintd.daemon.presence import Presence
 from maintd.errors import DeferredError
+from maintd.jobs import verify
 from maintd.jobs.capture import Recorder
 from maintd.points import append, describe
 from maintd.report import history, metrics
-from maintd.repository import lag, proof
+from maintd.repository import lag
 from tests.support import copies, managed, remotes, stores
 from tests.support.app import App, script, sql
 from tests.support.cli import maintd
@@ -180,10 +181,10 @@ def test_a_database_that_cannot_be_captured_is_no_alarm_unless_it_once_could(not
 def test_verify_finds_a_bad_point_and_status_knows_until_the_next_capture(notes):
     capture(notes)
     capture(notes, ADD)
-    assert managed.attend(notes, proof.of_everything).figures["chains"] == 1
+    assert managed.attend(notes, verify.everything).figures["chains"] == 1
     base = copies.point_log(notes).chains()[0].segment(0)
     base.write_bytes(base.read_bytes()[:-9] + b"corrupted")
-    managed.attend(notes, proof.of_everything, expect=1)
+    managed.attend(notes, verify.everything, expect=1)
     assert problems(notes) == ["bad_copy"]
     script(notes.path, ADD)
     capture(notes)
