@@ -34,6 +34,7 @@ bench: .venv/installed-dev $(HERMES) .cache/litestream/bin/litestream
 
 torture: .venv/installed-dev $(HERMES)
 	$(BIN)/python -m tests.torture $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.torture.upgrading)
 
 schemas: .venv/installed-dev
 	$(BIN)/python -m tests.schemas $(ARGS)

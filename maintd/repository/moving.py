@@ -22,6 +22,9 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 
 _SAMPLE_ROWS = 200
 _SAME_SHARE = 0.5
+_FEW_ROWS = 50
+_SAME_SHARE_OF_FEW = 0.9
+"""Two young databases of one application have its default rows in common, and little else."""
 
 
 def recognise(target: Target, control: Control, scratch: Scratch) -> None:
@@ -125,7 +128,8 @@ def _has_its_rows(one: Found, target: Target, control: Control, scratch: Scratch
             with closing(open_frozen(then)) as both, attached(both, live, "live"):
                 counts = [_found_again(both, table.name) for table in Schema.read(both).tables]
             sampled = sum(count for _, count in counts)
-            return sum(found for found, _ in counts) > _SAME_SHARE * sampled if sampled else None
+            share = _SAME_SHARE_OF_FEW if sampled < _FEW_ROWS else _SAME_SHARE
+            return sum(found for found, _ in counts) > share * sampled if sampled else None
     finally:
         raw.remove(then)
     control.check()

@@ -162,7 +162,7 @@ def test_healing_an_earlier_installations_copy_gives_no_right_to_rotate_it(notes
 
 
 def test_archives_are_checked_where_there_are_points_and_no_backup(notes):
-    copies.newest(notes).remove()
+    copies.newest(notes).path.unlink()
     verify(notes, offsite=False)
     rot(copies.backups(notes, "archive")[0].path)
     assert len(verify(notes, 1, offsite=False).figures["bad"]) == 1

@@ -71,7 +71,7 @@ def test_from_a_container_of_its_own_maintd_works_on_a_folder_and_refuses_a_lone
         assert "out of reach" in container.maintd("run-now", "--db", alone, expect=3, alone=True).out
         assert copies.backups(make_target(alone)) == []
         container.maintd("run-now", "backup", "--db", in_folder, alone=True)
-        assert copies.newest(make_target(notes)).manifest.rows["notes"] == 600
+        assert copies.newest(make_target(in_folder)).manifest.rows["notes"] == 600
 
 
 def test_a_lone_file_is_not_written_to_from_a_container(make_notes, container, tmp_path):

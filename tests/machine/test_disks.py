@@ -12,10 +12,10 @@ import pytest
 
 from maintd.base import files
 from maintd.config.settings import BackupSettings
-from maintd.restore import store as restoring
 from maintd.sqlite import access, raw
 from tests.support import app, copies, managed, tools
 from tests.support.cli import maintd
+from tests.support.points import restore
 from tests.support.situations import more_notes
 
 OWNER, GROUP = 4001, 4000
@@ -24,10 +24,6 @@ COUNT = "SELECT count(*) FROM notes"
 
 def fill_up(disk, leaving):
     (disk / "other files").write_bytes(bytes(shutil.disk_usage(disk).free - leaving))
-
-
-def restore(target):
-    return managed.attend(target, lambda visit: restoring.restore(visit, None, None, yes=True))
 
 
 @pytest.fixture
@@ -43,7 +39,7 @@ def test_nothing_is_written_to_a_bare_mount_point(notes, container, tmp_path, co
     container.maintd("run-now", "backup", "--db", notes)
     target = make_target(notes, backup=BackupSettings(dir=point / "copies"))
     results = managed.run(target, expect=1)
-    assert (list(results), list(point.iterdir())) == (["backup"], [])
+    assert (list(results), list(point.iterdir())) == (["backup", "checkpoint", "truncate"], [])
     assert f"not mounted at {point}" in results["backup"].summary
     managed.run(replace(target, backup=replace(target.backup, offsite=str(tmp_path / "far"))), "offsite", expect=1)
     for words in ("backups list", "archive list", "find absent"):  # none may say that there is nothing

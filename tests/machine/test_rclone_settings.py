@@ -24,7 +24,7 @@ def test_habits_are_ignored_and_remotes_are_not(tmp_path, monkeypatch):
     remote, file = Remote("mine:", Control()), tmp_path / "copy.zst"
     for content in (b"first", b"second"):
         file.write_bytes(content)
-        remote.write(file, "folder/copy.zst")
-    assert (remote.sizes("folder"), b"".join(remote.read("folder/copy.zst"))) == ({"copy.zst": 6}, b"second")
-    remote.delete("folder/copy.zst")
+        remote.upload(tmp_path, [file.name], "folder")
+    assert (remote.files("folder")["copy.zst"].size_bytes, remote.tail("folder/copy.zst", 6)) == (6, b"second")
+    remote.delete(["folder/copy.zst"])
     assert list((tmp_path / "far" / "folder").iterdir()) == []

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 
-from maintd.control import Control
 from maintd.daemon import overview
 from maintd.daemon.presence import Presence
 from maintd.errors import AttentionError
@@ -38,13 +37,12 @@ def test_a_moment_is_restored_in_place_and_undone(notes):
 def test_a_time_before_the_points_is_refused_with_a_range_that_can_be_typed_back(notes, tmp_path):
     capture(notes)
     said = restore(notes, at="3 days ago", expect=2).summary
-    restore(notes, at=said.partition("kept from ")[2].partition(" to ")[0], to=tmp_path / "first.db")
+    restore(notes, at=said.partition("kept from ")[2].partition(". ")[0], to=tmp_path / "first.db")
 
 
 @pytest.mark.parametrize("fate", ["sound", "lost", "zeroed page"])
-def test_a_bare_restore_takes_the_last_point_unless_the_database_is_sound(notes, fate):
+def test_a_bare_restore_takes_the_newest_good_state(notes, fate):
     managed.run(notes, "backup")
-    backed_up = stores.contents(notes.path)
     capture(notes, ADD)
     captured = stores.contents(notes.path)
     if fate == "lost":
@@ -53,9 +51,10 @@ def test_a_bare_restore_takes_the_last_point_unless_the_database_is_sound(notes,
         with notes.path.open("r+b") as file:
             file.seek(5 * 4096)
             file.write(bytes(4096))
-    said = restore(notes).summary
-    assert stores.contents(notes.path) == (backed_up if fate == "sound" else captured)
-    assert ("--at latest" in said) == (fate == "sound")
+    else:
+        script(notes.path, ADD)
+    restore(notes)
+    assert stores.contents(notes.path) == captured
 
 
 def test_a_backup_that_is_newer_than_the_last_point_wins(notes):
@@ -73,9 +72,9 @@ def test_a_session_comes_back_from_a_moment(target):
     query = "SELECT * FROM messages WHERE session_id = ?"
     moment, truth = capture(target), sql(target.path, query, session)
     capture(target, f"DELETE FROM messages WHERE session_id = '{session}'")
-    managed.attend(target, partial(store.restore_session_at, session=session, at=moment))
+    maintd("restore", "--session", session, "--at", moment)
     assert sql(target.path, query, session) == truth
-    managed.attend(target, partial(store.restore_session_at, session="nobody", at=moment), expect=2)
+    maintd("restore", "--session", "nobody", "--at", moment, expect=2)
 
 
 def test_an_index_that_the_application_keeps_rows_out_of_is_kept(notes, tmp_path):
@@ -96,18 +95,21 @@ def test_an_index_that_the_application_keeps_rows_out_of_is_kept(notes, tmp_path
     assert sql(tmp_path / "copy.db", "SELECT body FROM search('note')") == [("note found",)]
 
 
-def test_an_older_file_is_not_captured_even_once_its_sequence_has_caught_up(notes, tmp_path):
+def test_an_older_file_is_not_the_state_to_restore_even_once_its_sequence_has_caught_up(notes, tmp_path):
     shutil.copy(notes.path, tmp_path / "older")
     capture(notes, ADD)
+    truth = stores.contents(notes.path)
     lose(notes.path)
     shutil.copy(tmp_path / "older", notes.path)
     capture(notes, expect=3)
     capture(notes, f"{ADD}; {ADD}", expect=3)
-    assert count_points(notes) == 1
+    assert count_points(notes) == 3
+    restore(notes)
+    assert stores.contents(notes.path) == truth
 
 
 def test_a_byte_that_changed_unwritten_holds_captures_in_a_new_process_too(notes):
-    recorder = Recorder(notes, Control())
+    recorder = Recorder(copies.repository(notes))
     with App(notes.path) as app:
         app.script(f"{ADD}; {ADD}; PRAGMA wal_checkpoint; {ADD}")
         recorder.capture()
@@ -132,7 +134,7 @@ def test_a_database_with_an_unsafe_holder_is_not_opened(notes):
 
 
 @pytest.mark.parametrize("way_out", ["restore", "accept"])
-def test_a_wipe_holds_captures_even_without_the_state_folder_until_a_person_decides(notes, way_out):
+def test_a_wipe_is_an_alarm_even_without_the_state_folder_until_a_person_decides(notes, way_out):
     capture(notes)
     truth = stores.contents(notes.path)
     shutil.rmtree(notes.state_home)
@@ -146,7 +148,10 @@ def test_a_wipe_holds_captures_even_without_the_state_folder_until_a_person_deci
     else:
         managed.attend(notes, partial(accepting.accept, yes=True))
     capture(notes, ADD)
-    assert count_points(notes) == 2
+    decided = stores.contents(notes.path)
+    lose(notes.path)
+    restore(notes)
+    assert stores.contents(notes.path) == decided
 
 
 def test_a_capture_does_not_wait_for_a_run(notes):

@@ -149,7 +149,7 @@ def test_a_remote_that_is_down_is_told_of_and_caught_up_with(sending, tmp_path):
     for moment, truth in ((first, then), ("latest", stores.contents(sending.path))):
         restore(sending, at=moment, to=(copy := tmp_path / f"{len(moment)}.db"))
         assert stores.contents(copy) == truth
-    assert "off-site from" in restore(sending, at="1 day ago", expect=2).summary
+    assert "kept from" in restore(sending, at="1 day ago", expect=2).summary
 
 
 def test_the_remote_loses_only_chains_that_expired_here_and_gets_back_what_it_lost(sending, tmp_path, monkeypatch):
@@ -163,8 +163,8 @@ def test_the_remote_loses_only_chains_that_expired_here_and_gets_back_what_it_lo
     managed.run(sending, "backup")
     assert base.exists()
     shutil.rmtree(copies.point_log(small).chains()[0].path)
-    capture(small, ADD)
-    assert sorted(remote_chains(small)) == [1, 2]
+    capture(sending, ADD)
+    assert remote_chains(sending) == [3, 2]
 
 
 def test_a_database_that_cannot_be_captured_is_no_alarm_unless_it_once_could(notes):

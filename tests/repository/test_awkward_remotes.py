@@ -60,7 +60,8 @@ def test_an_rclone_crypt_needs_no_key_of_ours(notes, tmp_path):
 
 def test_a_key_that_may_neither_delete_nor_create_buckets_is_enough(on_s3, s3):
     s3.refuse = lambda method, key: bucket.DENIED if method == "DELETE" or (method, key) == ("PUT", "") else None
-    few = replace(sending(on_s3, keep_last=1, keep_weekly=0), expire=(ExpireRule("notes", "id", "s", 1, "id > 9"),))
+    app.script(on_s3.path, "ALTER TABLE notes ADD at; UPDATE notes SET at = 1e9 WHERE id < 9")
+    few = replace(sending(on_s3, keep_last=1, keep_weekly=0), expire=(ExpireRule("notes", "at", "s", 1),))
     managed.run(few, "backup")
     assert "stays" in managed.run(few, "prune")["offsite"].summary
     assert sum(key.endswith(".db.zst") for key in s3.objects) == 3

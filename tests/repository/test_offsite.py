@@ -183,6 +183,7 @@ def test_setting_a_key_leaves_nothing_readable_there_and_any_one_key_restores(ta
     assert opened == copies.newest(target).path.read_bytes()
 
     before = stores.contents(target.path)
+    shutil.rmtree(copies.folder(target))
     shutil.rmtree(target.path.parent)
     assert "--identity" in maintd("restore", "--from", remote.address, expect=2).out
     done = maintd("restore", "--from", remote.address, "--identity", tmp_path / "second.txt", "--json")

@@ -90,6 +90,16 @@ def test_a_new_database_does_not_get_the_copies_of_a_deleted_one(make, place):
     assert (listed(deleted), listed(new)) == (["deleted"], ["new"])
 
 
+def test_nor_does_a_young_one_that_has_only_the_applications_default_rows_in_common(make):
+    deleted, new = make("deleted"), make("new")
+    for target in (deleted, new):
+        app.script(target.path, "DELETE FROM notes WHERE id > 2; CREATE TABLE roles AS VALUES (1), (2), (3)")
+    back_up(deleted)
+    shutil.rmtree(deleted.path.parent)
+    back_up(new)
+    assert (listed(deleted), listed(new)) == (["deleted"], ["new"])
+
+
 def test_folders_that_link_to_one_place_keep_their_copies_there_and_rotate_only_their_own(make, tmp_path):
     work, private = make("work", **FEW), make("private", **FEW)
     (tmp_path / "disk").mkdir()

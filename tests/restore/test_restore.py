@@ -78,7 +78,7 @@ def test_restore_gives_way_to_a_process_that_comes_late(store, backed_up, make_t
 
 
 def test_a_new_machine_needs_only_the_backup_file(store, backed_up, home, tmp_path):
-    (backup,) = store.parent.glob("backups/maintd/*.zst")
+    (backup,) = home.glob(".local/share/maintd/*/*.zst")
     carried = shutil.copy(backup, tmp_path / "carried")
     shutil.rmtree(home)
     maintd("restore", carried, "--yes")
@@ -86,12 +86,12 @@ def test_a_new_machine_needs_only_the_backup_file(store, backed_up, home, tmp_pa
     stores.assert_sound(store)
 
 
-def test_a_deleted_database_comes_back_and_its_stale_wal_is_kept_apart(store, backed_up):
+def test_a_deleted_database_comes_back_and_its_stale_wal_is_kept_apart(store, backed_up, home):
     store.unlink()
     assert "maintd restore" in maintd("check", "--db", store, "--json", expect=2).out
     maintd("restore", "--db", store)
     assert stores.contents(store) == backed_up
-    assert list(store.parent.glob("state.db-wal.orphaned-*"))
+    assert list(home.glob(".local/share/maintd/*/raw/orphaned-*/state.db-wal"))
 
 
 def test_the_journal_mode_and_page_size_in_place_are_kept(store, backed_up):

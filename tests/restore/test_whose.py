@@ -112,7 +112,7 @@ def machine(make, remote, tmp_path, monkeypatch):
     def machine(host, keys=(), **sessions):
         target = make(tmp_path / host / ".hermes", **sessions)
         backup = BackupSettings(offsite=str(remote), encrypt_to=keys)
-        target = replace(target, state_home=tmp_path / host / "state", backup=backup)
+        target = replace(target, state_home=tmp_path / host / "state", data_home=tmp_path / host, backup=backup)
         with monkeypatch.context() as patch:
             patch.setattr(socket, "gethostname", lambda: host)
             managed.run(target, "prune")
@@ -145,7 +145,7 @@ def test_a_host_that_runs_beside_this_one_is_never_taken_for_it(has_sent, main, 
     machine("attic", secret=100)
     configure(f'backup.offsite = "{remote}"')
     maintd("restore", "--session", "secret", expect=2)
-    maintd("restore", "--at", "latest", "--yes", expect=2)
+    maintd("restore", "--at", "latest", "--yes")
     assert held(main) == {"diary"}
 
 
