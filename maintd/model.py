@@ -43,6 +43,8 @@ class Counters(Struct, frozen=True):
     used_pages: int = 0
     least_pages: int = 0
     """The file cannot become shorter than this, short of a change to its schema. 0 with auto-vacuum."""
+    changes: int = 0
+    """The change counter in the file's header."""
     history_missing: str | None = None
     """In a copy that was taken while that alarm stood: what was found."""
 

@@ -27,6 +27,7 @@ from maintd.errors import Exit, MaintdError, UsageError, worst_exit
 from maintd.jobs import reporting
 from maintd.model import Run
 from maintd.report import history
+from maintd.report.status import DatabaseStatus
 from maintd.repository.repository import Repository
 
 NAMES_SHOWN = 8
@@ -240,12 +241,18 @@ def remove(invocation: Invocation, which: str, yes: bool, dry_run: bool) -> None
             _strike_out(settings, target, is_discovered=config.discover and _is_a_store(config, target))
         said, code = tell_daemon(config, drops=[target])
         notes += [said] if said else []
+        history.update(target, _leave_the_metrics)
         if failure := _tell_remote(invocation, target):
             notes.append(failure)
     said = f"maintd {'would no longer manage' if dry_run else 'no longer manages'} {target.name} ({target.path})."
     document = {"name": target.name, "path": target.path, "dry_run": dry_run, "notes": notes, "exit_code": code}
     invocation.emit(document, lambda console: console.print(" ".join([said, *notes])))
     invocation.exit(code)
+
+
+def _leave_the_metrics(db_status: DatabaseStatus) -> None:
+    """Or the text file would show it for a week as one that nobody visits."""
+    db_status.textfile = None
 
 
 def _tell_remote(invocation: Invocation, target: Target) -> str | None:

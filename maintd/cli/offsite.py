@@ -18,6 +18,7 @@ from maintd.config import display, editing, load, secrets
 from maintd.config.editing import SettingsFile
 from maintd.config.settings import Access
 from maintd.control import Control
+from maintd.daemon import installation
 from maintd.errors import Exit, MaintdError, UsageError
 from maintd.repository import encryption
 from maintd.restore.new_machine import visiting_remote
@@ -82,6 +83,11 @@ def offsite(invocation: Invocation, remote: str, sheet: Path | None, yes: bool, 
     if others := [t.name for t in changed.targets if t.backup.offsite != address or public not in t.backup.encrypt_to]:
         notes.append(f"The sheet does not cover {', '.join(others)}: each has its own backup.offsite or encrypt_to.")
         code = Exit.FAILED
+    if (manager := installation.installed()) and (lacking := manager.lacks(changed)):
+        notes.append(f"The daemon lacks this shell's {', '.join(lacking)}: run `maintd install` again to pass that on.")
+        code = Exit.FAILED
+    if beside := [t.name for t in changed.targets if _is_on_the_disk_of(t.path, address)]:
+        notes.append(f"That folder is on the same disk as {', '.join(beside)}, and would be lost with it.")
     where = f"The recovery sheet is {sheet}. Move it off this machine" if sheet else "Save the sheet above elsewhere"
     notes += [f"{where}: it has the only copy of the key.", "`maintd run-now backup` sends the first copies now."]
     notes = [note for note in notes if note]
@@ -109,6 +115,12 @@ def _address(typed: str) -> str:
             raise UsageError(f"There is no folder {folder.parent}.", "Check the path, and that its disk is mounted.")
         return os.path.normpath(address)
     return address
+
+
+def _is_on_the_disk_of(database: Path, address: str) -> bool:
+    if not address.startswith("/"):
+        return False
+    return files.nearest(Path(address)).stat().st_dev == files.nearest(database).stat().st_dev
 
 
 def _place_for_sheet(typed: Path, address: str) -> Path:

@@ -64,13 +64,7 @@ def check(invocation: Invocation) -> None:
                 f"The database {target.path} {'is not a file' if target.path.exists() else 'does not exist'}.",
                 "Correct the path or, if the file was lost, run `maintd restore`.",
             )
-    urls = list(dict.fromkeys(url for scope in loaded.scopes for url in scope.alerts.urls))
-    for number, (url, result) in enumerate(zip(urls, delivery.send(urls, None), strict=True), start=1):
-        if result == delivery.INVALID:
-            raise UsageError(
-                f"{loaded.file}: Apprise does not understand URL {number} of alerts.urls ({mask(url)}).",
-                "Compare it with the form that Apprise's documentation gives for that service.",
-            )
+    alerting.require_valid_urls(loaded)
 
     def render(console: Console) -> None:
         verdict = f"{loaded.file} is valid." if loaded.file else "There is no configuration file; the defaults apply."
@@ -118,6 +112,8 @@ def test(invocation: Invocation, dry_run: bool) -> None:
         raise UsageError("No alerts are set up.", "Set alerts.urls in the file that `maintd config init` writes.")
     message = None if dry_run else alerting.test_message(loaded.targets, now())
     results = [("alert", url, result) for url, result in zip(urls, delivery.send(urls, message), strict=True)]
+    for target in () if dry_run else loaded.targets:
+        alerting.note_test(target, {url: result for _, url, result in results})
     results += [("heartbeat", url, delivery.VALID if dry_run else delivery.ping(url)) for url in heartbeats]
     deliveries = [
         {"kind": kind, "url": mask(url), "ok": result in (delivery.SENT, delivery.VALID), "result": result}

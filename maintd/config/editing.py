@@ -175,7 +175,8 @@ class SettingsFile:
             raise ValueError("the text does not mean what it should")
         check(self.file, self.meaning)
         real = Path(os.path.realpath(self.file))
-        data = self.text.replace("\n", self._newline).encode()
+        text = self.text if self.text.strip() else _NEW_FILE  # the daemon takes an empty file for an accident
+        data = text.replace("\n", self._newline).encode()
         if len(data) > source.MAX_BYTES:
             raise UsageError(f"{self.file} would grow past 1 MB. Nothing has been changed.", "Add fewer databases.")
         with files.publishing(real, like=real) as partial:

@@ -67,6 +67,10 @@ class AlertSettings:
     some_left_out: bool = False
     """The file has more URLs, whose secrets this process cannot see."""
 
+    @property
+    def are_set(self) -> bool:
+        return bool(self.urls) or self.some_left_out
+
 
 @dataclass(frozen=True)
 class MetricsSettings:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,27 @@ class Manager:
     @property
     def environment_file(self) -> Path:
         return self._config_home / "maintd" / "environment"
+
+    @property
+    def unit_text(self) -> str:
+        """Empty if none is installed."""
+        try:
+            return self.unit_file.read_text(errors="replace")
+        except OSError:
+            return ""
+
+    @property
+    def has_sandbox(self) -> bool:
+        return "\nNoNewPrivileges=yes" in self.unit_text
+
+    def lacks(self, config: Config) -> list[str]:
+        """The variables that these settings take from this shell, and that the installed service does not have."""
+        kept = ""
+        with suppress(OSError):
+            kept = self.environment_file.read_text(errors="replace")
+        names = [name for name in variables_for(config) if not re.search(rf"(?m)^\s*{re.escape(name)}\s*=", kept)]
+        folders = _unusual_folders(["rclone"])
+        return names if all(folder in self.unit_text for folder in folders) else [*names, "PATH"]
 
     @property
     def journal_command(self) -> str:
@@ -100,6 +122,15 @@ class Manager:
         self._must("disable", "--now", NAME)
         self.unit_file.unlink()
         self._must("daemon-reload")
+
+
+def installed() -> Manager | None:
+    """The one that has a unit for this user's daemon."""
+    user, system = Manager(system=False), Manager(system=True)
+    if user.unit_file.exists():
+        return user
+    is_ours = f"\nUser={login()}\n" in system.unit_text and Path.home() == Path(f"~{login()}").expanduser()
+    return system if is_ours else None
 
 
 def become(account: str) -> None:

@@ -172,6 +172,7 @@ class Daemon:
         self._settings.take()
         try:
             config = load(self._named_file(), self.config.selected)
+            self._refuse_emptied(config)
             self._vet(config)
             self._open_ports(config)
         except (MaintdError, OSError) as error:
@@ -187,6 +188,12 @@ class Daemon:
             log.info("config.reloaded", config=config.file)
             self._report_status()
         self._notifier.send("READY=1")
+
+    def _refuse_emptied(self, config: Config) -> None:
+        """As a full disk leaves it. Taking it would end the copying of each listed database, and the alerts too."""
+        had_settings = self.config.file is not None and not self.config.is_empty
+        if had_settings and config.file and not source.read_text(config.file).strip():
+            raise UsageError(f"{config.file} has become empty.", "Put it back. To mean the defaults, write a comment.")
 
     def _tell_of_rejection(self) -> None:
         """Raise that problem for status and the alerts, or clear it."""

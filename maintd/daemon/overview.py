@@ -10,6 +10,7 @@ from msgspec import Struct
 from maintd import state
 from maintd.base import units
 from maintd.base.clock import now
+from maintd.config.secrets import mask
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import installation, reach, schedule
@@ -17,14 +18,14 @@ from maintd.daemon.presence import Presence
 from maintd.daemon.reach import Reach
 from maintd.errors import MaintdError
 from maintd.model import Health, Problem, Run, Status
-from maintd.report import history, problems, publisher
+from maintd.report import alerts, history, problems, publisher
 from maintd.report.status import DatabaseStatus
 from maintd.repository.folder import Folder
 from maintd.repository.lag import Lag
 
 SETTLING = timedelta(hours=1)
 """How long a daemon may go without a verdict before that is a problem."""
-NO_THREAT = ("low_disk", "job_deferred", "notes_lost", "settings_rejected", "alerts_undelivered")
+NO_THREAT = (*alerts.MILD, "settings_rejected", "alerts_undelivered", "unit_outdated")
 """Problems in spite of which the database is sound and is being copied."""
 
 
@@ -105,7 +106,7 @@ def gather(target: Target, daemon: Presence) -> Overview:
         reach=reached,
         protected=has_copy and all(problem.kind in NO_THREAT for problem in found),
         offsite=bool(reached.offsite_backups) and not any(map(_is_about_the_remote, found)),
-        alerts=bool(target.alerts.urls),
+        alerts=target.alerts.are_set,
         copies_in=_place(target),
     )
 
@@ -152,13 +153,16 @@ def _around(target: Target, db_status: DatabaseStatus, daemon: Presence, at: dat
             daemon.started_at, db_status.diagnosis.checked_at if db_status.diagnosis else db_status.first_seen_at
         )
         if daemon.died:
-            found.append(Problem("daemon_died", "the daemon ended without being stopped", "", "maintd install"))
+            found.append(Problem("daemon_died", "the daemon ended without being stopped", "", _install(target)))
         elif at - last > SETTLING + timedelta(seconds=2 * target.schedule.probe_s):
             title = f"no probe has reached a verdict for {units.span((at - last).total_seconds())}"
             found.append(Problem("not_probed", title, "", problems.command(target, "doctor")))
-    if waiting := [alert for alert in db_status.outbox if alert.attempts > 1 and target.alerts.urls]:
+    if waiting := [alert for alert in db_status.outbox if alert.attempts > 1 and target.alerts.are_set]:
         title = f"{units.count(len(waiting), 'alert')} could not be delivered"
-        found.append(Problem("alerts_undelivered", title, "", "maintd alerts test"))
+        found.append(Problem("alerts_undelivered", title, "", problems.command(target, "alerts test")))
+    elif failed := alerts.failed_test(target, db_status):
+        title = f"a test alert did not reach {', '.join(map(mask, failed))}"
+        found.append(Problem("alerts_undelivered", title, "", problems.command(target, "alerts test")))
     return found
 
 
@@ -166,13 +170,20 @@ def _of_the_daemon(target: Target, daemon: Presence) -> Iterator[Problem]:
     """With neither a daemon nor its unit, cron may do the work, and only an overdue backup shows that it does not."""
     if target.ad_hoc and target.key not in daemon.databases:
         return
-    again = problems.command(target, "install")
-    has_unit = installation.Manager(system=False).unit_file.exists()
+    manager, again = installation.installed(), _install(target)
     if daemon.alive and daemon.started_at and target.key not in daemon.databases:
         detail = "It was started with other options or another configuration file, or has not read this one yet."
         yield Problem("unwatched", "the daemon does not manage this database", detail, again)
-    elif has_unit and not (daemon.alive or daemon.died):
+    elif manager and not (daemon.alive or daemon.died):
         yield Problem("unwatched", "the daemon is installed, and is not running", "", again)
-    elif has_unit and daemon.alive and not installation.lingers():
+    elif manager and not manager.system and daemon.alive and not installation.lingers():
         linger = f"sudo loginctl enable-linger {installation.login()}"
         yield Problem("unwatched", "the daemon will stop when you log out", "", linger, "linger")
+    if manager and target.stop_command and manager.has_sandbox:
+        detail = "`stop_command` and `start_command` would inherit its sandbox, and can fail there."
+        yield Problem("unit_outdated", "the unit is older than the settings", detail, again)
+
+
+def _install(target: Target) -> str:
+    manager, command = installation.installed(), problems.command(target, "install")
+    return f"sudo {command} --system" if manager and manager.system else command

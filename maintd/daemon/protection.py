@@ -1,12 +1,10 @@
 """Whether the databases are protected, as `status`, `doctor` and `install` say it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from maintd.base import units
 from maintd.config.settings import Target
-from maintd.daemon.installation import Manager
 from maintd.daemon.overview import Overview
 from maintd.doctor.system import Advice
 from maintd.model import Problem
@@ -25,6 +23,9 @@ _CHECKS = {
     "daemon_died": "daemon",
     "not_probed": "daemon",
     "settings_rejected": "daemon",
+    "unit_outdated": "daemon",
+    "settings_unusual": "settings",
+    "clock": "clock",
     "alerts_undelivered": "alerts",
 }
 
@@ -72,9 +73,6 @@ def _of_the_set_up(target: Target, seen: Overview) -> Iterator[Advice]:
     if not seen.watched:
         remedy = "Run `maintd install`, unless cron runs maintd for it."
         yield Advice("daemon", "warning", "No daemon watches it, so nothing is copied or checked by itself.", remedy)
-    elif target.stop_command and _has_sandbox():
-        said = "The unit was installed without a `stop_command` in mind, and its sandbox can make that fail."
-        yield Advice("daemon", "problem", said, "Run `maintd install` again.")
     else:
         yield Advice("daemon", "ok", "The daemon watches it.")
     if seen.offsite:
@@ -96,10 +94,3 @@ def lie_beside(seen: Overview) -> bool:
     if seen.copies_in is None or Path.home().is_relative_to(folder):
         return False
     return Path(seen.copies_in).resolve().is_relative_to(folder)
-
-
-def _has_sandbox() -> bool:
-    for system in (False, True):
-        with suppress(OSError):
-            return "\nNoNewPrivileges=yes" in Manager(system).unit_file.read_text()
-    return False

@@ -14,6 +14,7 @@ from maintd.repository import pins
 from maintd.repository.folder import Folder
 from maintd.search import notes
 from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.sqlite.raw import Header
 from maintd.sqlite.schema import Shape
 from maintd.visit import Visit
 
@@ -41,6 +42,7 @@ def read_counters(connection: Connection, layout: Layout, path: Path) -> Counter
         filled=filled,
         used_pages=pages - value(connection, "PRAGMA freelist_count"),
         least_pages=0 if value(connection, "PRAGMA auto_vacuum") else pages,
+        changes=Header.of(path).changes,
     )
 
 

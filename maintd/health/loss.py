@@ -50,7 +50,14 @@ def went_backwards(
 def _is_another_file(before: Counters, now: Counters) -> bool:
     """Only VACUUM shortens a file, and that raises the schema's version."""
     is_shortened = 0 < now.least_pages < before.least_pages and now.schema_version == before.schema_version
-    return before.inode != now.inode or now.schema_version < before.schema_version or is_shortened
+    return before.inode != now.inode or _is_older(before, now) or is_shortened
+
+
+def _is_older(before: Counters, now: Counters) -> bool:
+    """By the header's counters. A commit that was seen half done and then rolled back takes the changes back by one."""
+    if now.schema_version == before.schema_version:
+        return 0 < now.changes < before.changes - 1
+    return now.schema_version < before.schema_version
 
 
 def _sequence_fell(before: Counters, now: Counters, essential: Collection[str]) -> str | None:
@@ -94,7 +101,7 @@ def _lacks_rows(
     had = sum(rows.get(table, 0) for table in before.tables if not _is_passing(table))
     has = sum(count(table) for table in now.tables if not _is_passing(table))
     # The copy may be older than our last look, so a few rows fewer mean nothing in a file that has not shrunk.
-    has_shrunk = now.used_pages < before.used_pages or now.schema_version < before.schema_version
+    has_shrunk = now.used_pages < before.used_pages or _is_older(before, now)
     if has < had * (1 if has_shrunk else _KEPT_SHARE):
         return f"it was replaced by a file with {units.count(has, 'row')} in place of {had:,}"
     return None

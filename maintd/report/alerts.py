@@ -3,15 +3,17 @@
 import hashlib
 import socket
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 import structlog
 
 from maintd.base import units
 from maintd.base.clock import now
+from maintd.config import Config
 from maintd.config.secrets import mask
 from maintd.config.settings import Target
+from maintd.errors import UsageError
 from maintd.model import Problem, Run, Status
 from maintd.report import delivery, history, problems
 from maintd.report.log import printable
@@ -27,7 +29,7 @@ SLOWEST_RETRY = timedelta(hours=1)
 TRIES_IN_ORDER = 3
 OUTBOX_SIZE = 20
 OUTBOX_AGE = timedelta(days=7)
-MILD = ("job_deferred", "low_disk", "notes_lost")
+MILD = ("job_deferred", "low_disk", "notes_lost", "settings_unusual", "clock")
 _ONCE = ("rows_vanished",)
 """The backup is safe, so there is no hurry, and the deletion may well have been meant."""
 
@@ -45,6 +47,16 @@ def _compose(targets: list[Target], severity: str, title: str, lines: list[str],
         body="\n".join(map(printable, [*lines, *facts, f"Time: {units.when(at, zone=True)}", f"Next: {command}"])),
         raised_at=at,
     )
+
+
+def require_valid_urls(config: Config) -> None:
+    urls = list(dict.fromkeys(url for scope in config.scopes for url in scope.alerts.urls))
+    for number, (url, result) in enumerate(zip(urls, delivery.send(urls, None), strict=True), start=1):
+        if result == delivery.INVALID:
+            raise UsageError(
+                f"{config.file}: Apprise does not understand URL {number} of alerts.urls ({mask(url)}).",
+                "Compare it with the form that Apprise's documentation gives for that service.",
+            )
 
 
 def test_message(targets: list[Target], at: datetime) -> Alert:
@@ -101,6 +113,20 @@ def _digest(url: str) -> str:
     return hashlib.sha256(url.encode(errors="replace")).hexdigest()[:8]
 
 
+def note_test(target: Target, results: Mapping[str, str]) -> None:
+    """Keep for `status` which URLs have failed a test."""
+
+    def note(db_status: DatabaseStatus) -> None:
+        db_status.failed_urls = [_digest(url) for url in target.alerts.urls if results[url] != delivery.SENT]
+
+    history.update(target, note)
+
+
+def failed_test(target: Target, db_status: DatabaseStatus) -> list[str]:
+    """The URLs that have, as far as they are still set."""
+    return [url for url in target.alerts.urls if _digest(url) in db_status.failed_urls]
+
+
 def _is_due(alert: Alert, at: datetime) -> bool:
     wait = min(FIRST_RETRY * (1 << min(max(alert.attempts - 1, 0), 10)), SLOWEST_RETRY)
     return alert.attempted_at is None or abs(at - alert.attempted_at) >= wait
@@ -125,6 +151,8 @@ def send_due(target: Target, db_status: DatabaseStatus) -> None:
     def settle(current: DatabaseStatus) -> None:
         tried = {alert.id: alert for alert in claimed}
         current.outbox = [tried.get(alert.id, alert) for alert in current.outbox]
+        reached = {digest for alert in claimed for digest in alert.delivered_to}
+        current.failed_urls = [digest for digest in current.failed_urls if digest not in reached]
         if not target.alerts.some_left_out:  # else a maintd that has their secrets is still to serve those
             everywhere = set(map(_digest, target.alerts.urls))
             current.outbox = [alert for alert in current.outbox if not everywhere <= set(alert.delivered_to)]

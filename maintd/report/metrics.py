@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from maintd import __version__
 from maintd.base import files
 from maintd.base.clock import now
+from maintd.config import known
 from maintd.errors import UsageError
 from maintd.model import Health, Status
 from maintd.report import history, problems
@@ -92,13 +93,14 @@ def _registry(source: Callable[[], Iterable[DatabaseStatus]]) -> CollectorRegist
 
 def write_textfile(file: Path, state_home: Path, latest: DatabaseStatus) -> None:
     """Write every database that is set to report to this file."""
+    expected = {one.path for one in known.every(state_home)}  # whose folder is missed, if it has gone
     others = [
         db_status
         for db_status in history.db_statuses(state_home)
         if db_status.path != latest.path
         and db_status.textfile == latest.textfile
         and now() - db_status.seen_at < FORGOTTEN_AFTER
-        and os.access(Path(db_status.path).parent, os.F_OK)
+        and (db_status.path in expected or os.access(Path(db_status.path).parent, os.F_OK))
     ]
     data = generate_latest(_registry(lambda: [*others, latest]))
     files.make_folder(file.parent)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from maintd import tasks
-from maintd.base import units
+from maintd.base import clock, units
 from maintd.config import cron
 from maintd.config.hints import command as command
 from maintd.config.settings import Target
@@ -29,6 +29,8 @@ KINDS = (
     "files_unsaved",
     "notes_lost",
     "settings_rejected",
+    "settings_unusual",
+    "clock",
 )
 ROUTINE = ("probe", "check", "run", *tasks.JOBS)
 """Jobs that come round again. The failure of a one-off command was seen by whoever typed it."""
@@ -37,6 +39,9 @@ LONGEST_DEFERRAL = timedelta(days=13)
 """Reached at the third weekly run in a row."""
 LONGEST_BLIND = timedelta(hours=1)
 _LONGEST_BEHIND = {"local": timedelta(minutes=5), "offsite": timedelta(minutes=15)}
+LARGE_JUMP = timedelta(days=30)
+"""The time for which a machine was off counts as a jump too, so a smaller one puts off deleting without a word."""
+_CLOCK_SLACK = timedelta(hours=1)
 SPARE_BYTES = 256_000_000
 UNERASED = "forget:"
 """With a session's id, the name of the trouble that `forget` leaves until a run of it has reached everything."""
@@ -56,6 +61,7 @@ def find(target: Target, db_status: DatabaseStatus, at: datetime) -> list[Proble
         *_backup(target, db_status.measures, at),
         *_disk(target, db_status),
         *_found_by_others(target, db_status),
+        *_doubts(target, db_status, at),
     ]
 
 
@@ -159,13 +165,37 @@ def _found_by_others(target: Target, db_status: DatabaseStatus) -> Iterator[Prob
         detail = f"{', '.join(bad[:3])} cannot be used. Take a fresh backup or point; replace or delete a bad archive."
         again = command(target, "backups verify --heal" if target.backup.offsite else "backups verify")
         yield Problem("bad_copy", "a stored copy is bad", detail, again)
-    if db_status.measures.notes_lost:
-        detail = "No old copy is removed meanwhile, since any of them may have been kept for a reason."
-        yield Problem("notes_lost", "the notes on the copies cannot be read", detail, command(target, "accept"))
     earlier = (_as_released(target, check, text) for check, text in db_status.troubles.items())
     for problem in (*db_status.raised.values(), *earlier):
         if target.backup.offsite or problem.job != "verify_offsite":
             yield problem
+
+
+def _doubts(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[Problem]:
+    """What puts off deleting. Copying goes on."""
+    measures, accept = db_status.measures, command(target, "accept")
+    if measures.notes_lost:
+        detail = "No old copy is removed meanwhile, since any of them may have been kept for a reason."
+        yield Problem("notes_lost", "the notes on the copies cannot be read", detail, accept)
+    if measures.usual_file and db_status.ran_unusually:
+        detail = (
+            f"The copies were taken under {measures.usual_file}, which is not in force now, and nothing that it keeps "
+            f"is deleted. Put that file back, or give it to --config. If these settings are meant, run `{accept}`."
+        )
+        title = "maintd has run without its usual settings"
+        yield Problem("settings_unusual", title, detail, command(target, "config show"))
+    if measures.doubted_s >= LARGE_JUMP.total_seconds():
+        detail = (
+            f"Or the machine was off for that long. For {clock.DOUBTED_FOR.days} days nothing is deleted because of "
+            f"it. If the time is not {units.when(at)}, set the clock. If it is, wait, or run `{accept}`."
+        )
+        yield Problem("clock", f"the clock has jumped {units.span(measures.doubted_s)} ahead", detail, "date", "ahead")
+    if measures.backup_at and measures.backup_at > at + _CLOCK_SLACK:
+        detail = (
+            f"It is dated {units.when(measures.backup_at)}, so the clock was wrong then or is now, and a late backup "
+            "would not be noticed. See that the clock is right, and take another."
+        )
+        yield Problem("clock", "the last backup is from the future", detail, command(target, "run-now backup"), "back")
 
 
 def _as_released(target: Target, check: str, text: str) -> Problem:

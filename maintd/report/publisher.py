@@ -37,11 +37,14 @@ def measure(target: Target) -> Measures:
     with suppress(OSError, MaintdError):
         if backup := repository.newest_backup():
             measures.backup_at, measures.backup_bytes = backup.taken_at, backup.size_bytes
-        noted = repository.notes()
+        noted = repository.observe(record=False)
         measures.bad_copies = _bad_copies(repository, noted, measures.backup_at)
         measures.deletions, measures.hold = pins.deletions(repository), noted.captures_stopped
         measures.history_missing = noted.missing.reason if noted.missing else None
         measures.notes_lost = noted.lost
+        measures.doubted_s = noted.clock.doubted_s if noted.clock else 0
+        if noted.usual and noted.usual.rules != repository.usual().rules:
+            measures.usual_file = noted.usual.file
     places: list[lag.Place] = ["local", "offsite"] if target.backup.offsite else ["local"]
     measures.points = {place: seen for place in places if (seen := lag.read(target, place))}
     return measures
@@ -66,7 +69,7 @@ def publish(target: Target, run: Run | None) -> None:
         if target.ad_hoc and run and run.exit_code is Exit.USAGE and not history.db_status(target).diagnosis:
             return
         db_status, heartbeat_due = _record(target, run)
-        if target.alerts.urls:
+        if target.alerts.are_set:
             with _guarded(target, "alerts"):
                 alerts.send_due(target, db_status)
         if target.metrics.textfile:
@@ -93,10 +96,12 @@ def _record(target: Target, run: Run | None) -> tuple[DatabaseStatus, bool]:
         if run and changed:
             _log_change(db_status, run)
         db_status.note_measures(measures, at)
+        if run and run.command in ("run", "capture", "probe"):
+            db_status.ran_unusually = measures.usual_file is not None
         db_status.textfile = ascii(str(target.metrics.textfile)) if target.metrics.textfile else None
         found = problems.find(target, db_status, at)
         db_status.problems = [problem.key for problem in found]
-        if target.alerts.urls:
+        if target.alerts.are_set:
             alerts.raise_due(target, db_status, found, run, at)
         is_routine = run is None or run.command == "probe" or (run.command == "capture" and not run.exit_code)
         if target.alerts.heartbeat_url and not (

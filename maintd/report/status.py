@@ -63,6 +63,10 @@ class Measures(Struct):
     history_missing: str | None = None
     """A capture can find that before any probe does."""
     notes_lost: bool = False
+    usual_file: str | None = None
+    """Set if these settings delete by other rules than the file under which the copies are taken."""
+    doubted_s: float = 0
+    """How far the clock has lately jumped ahead."""
     deletions: dict[str, CopyNote] = {}
     """The backups that are kept from before a mass deletion, by name."""
 
@@ -91,6 +95,10 @@ class DatabaseStatus(Struct, kw_only=True):
     troubles: dict[str, str] = {}
     """The same as earlier releases stored it, with only the text."""
     verified_offsite_at: datetime | None = None
+    ran_unusually: bool = False
+    """The last routine run was made under other settings than the usual ones."""
+    failed_urls: list[str] = []
+    """Digests of those that failed `alerts test`, until something reaches them."""
 
     @property
     def unhealthy(self) -> bool:

@@ -1,5 +1,6 @@
 """Files in the age format, streamed. Encrypting takes public keys only; a person brings the secret one to decrypt."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,14 +35,15 @@ def read_identities(file: Path) -> tuple[str, ...]:
         raise UsageError("The identity is a secret key itself.", "Put it in a file, and give that file's name.")
     try:
         with file.expanduser().open("rb") as opened:
-            words = opened.read(_MAX_IDENTITY_BYTES).decode("utf-8-sig", errors="replace").upper().split()
+            data = opened.read(_MAX_IDENTITY_BYTES)
     except OSError as error:
         raise UsageError(f"The identity file {file} cannot be read: {error.strerror}.") from None
+    words = data.decode(json.detect_encoding(data), errors="replace").upper().split()
     keys = tuple(word for word in words if word.startswith(_SECRET))
     if not keys:
         raise UsageError(
             f"{file} holds no line that starts with {_SECRET}.",
-            "Give the file that `age-keygen` wrote. If it has a passphrase, open it with `age -d` first.",
+            "Give the recovery sheet, or a file from `age-keygen`. If it has a passphrase, open it with `age -d`.",
         )
     pyrage = _pyrage()
     try:

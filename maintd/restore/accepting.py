@@ -3,13 +3,17 @@
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from maintd import config, state
+from maintd.base import units
 from maintd.base.clock import now
 from maintd.config import known
 from maintd.errors import Exit, MaintdError, UsageError
 from maintd.health import continuity
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
+from maintd.report.problems import LARGE_JUMP
 from maintd.repository import pins
 from maintd.restore.asking import confirm
 from maintd.visit import Visit
@@ -35,6 +39,10 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
     new_settings = not plans and noted.usual is not None and noted.usual.rules != repository.usual().rules
     if noted.usual and new_settings:
         plans.append(f"these settings take the place of {noted.usual.file}. Copies and rows are then deleted by them.")
+    reading = noted.clock
+    new_time = reading if not plans and reading and reading.doubted_s >= LARGE_JUMP.total_seconds() else None
+    if new_time:
+        plans.append(f"it is now {units.when(now())}. Copies and rows that are too old by that time are then deleted.")
     if noted.lost:
         plans.append("the notes on the copies were lost. Rotation resumes, and may remove a copy that was pinned.")
     if not plans:
@@ -57,6 +65,8 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
         noted.lost = False
         if new_settings:
             noted.usual = repository.usual()
+        if new_time:
+            noted.clock = replace(new_time, jumps=())
     return JobResult(summary=f"Accepted that {plan}")
 
 

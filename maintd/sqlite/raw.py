@@ -170,6 +170,11 @@ class Header:
         return self._number(20, 1)
 
     @property
+    def changes(self) -> int:
+        """It counts every commit in rollback-journal mode, and in WAL mode some."""
+        return self._number(24)
+
+    @property
     def library_version(self) -> int:
         """Of the SQLite that last wrote the first page."""
         return self._number(96)

@@ -11,7 +11,9 @@ import pytest
 from maintd.apps import finding
 from maintd.config import load
 from maintd.control import Control
+from maintd.daemon import installation
 from maintd.errors import UsageError
+from maintd.repository import encryption
 from tests.support import remotes
 from tests.support.cli import maintd
 from tests.support.daemon import Daemon
@@ -101,6 +103,23 @@ def test_add_and_remove_beside_a_daemon(home, configure, store):
     assert "manages no database" in maintd("remove", vault, "--yes", expect=2).err
     maintd("add", "--yes")
     assert [(target.name, target.upkeep) for target in load().targets] == [("hermes", True)]
+
+
+def test_a_remote_that_the_installed_daemon_could_not_reach(tmp_path, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    manager = installation.Manager(system=False)
+    manager.unit_file.parent.mkdir(parents=True)
+    manager.unit_file.write_text(installation.unit_for(load(), None, name_the_file=False).text())
+    monkeypatch.setenv("RCLONE_CONFIG_CLOUD_TYPE", "local")
+    said = maintd("config", "offsite", f"cloud:{tmp_path}/far", "--yes", expect=1).out
+    assert "lacks this shell's RCLONE_CONFIG_CLOUD_TYPE" in said and "maintd install" in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_sheet_as_another_editor_saved_it(tmp_path, encoding):
+    secret = encryption.new_secret_key()
+    (tmp_path / "sheet").write_text(f"# maintd\r\n{secret.lower()}\r\n", encoding)
+    assert encryption.read_identities(tmp_path / "sheet") == (secret,)
 
 
 def test_the_sheet_has_the_only_key(home, tmp_path, monkeypatch, configure):

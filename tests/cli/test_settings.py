@@ -1,3 +1,4 @@
+from tests.support import app
 from tests.support.cli import maintd
 from tests.support.receiver import SECRET, Receiver
 
@@ -29,3 +30,16 @@ def test_alerts_test_says_which_deliveries_failed(configure):
     assert [delivery["ok"] for delivery in outcome.json["deliveries"]] == [True, False, True]
     assert (good.titles, len(good.pings)) == (["test alert"], 1)
     assert SECRET not in outcome.out + outcome.err
+
+
+def test_status_knows_of_a_failed_test_until_one_arrives(home, configure):
+    app.script(home / "a.db", "CREATE TABLE t (x)")
+    with Receiver() as receiver:
+        configure(f'alerts.urls = ["{receiver.url}"]\ndatabase = [{{ path = "~/a.db" }}]')
+        maintd("run-now", "backup")
+        receiver.status = 403
+        maintd("alerts", "test", expect=1)
+        assert "did not reach json://***" in maintd("status", expect=3).out
+        receiver.status = 200
+        maintd("alerts", "test")
+    maintd("status")

@@ -126,3 +126,19 @@ def test_a_database_that_nobody_watches(home, configure, monkeypatch, has_unit, 
     assert [item.check for item in protection.advice(target, seen) if item.level == "problem"] == ["daemon"] * bool(
         said
     )
+
+
+def test_a_stop_command_that_came_after_the_unit(home, configure):
+    app.script(home / "a.db", "CREATE TABLE t (x)")
+    unit_file = installation.Manager(system=False).unit_file
+    unit_file.parent.mkdir(parents=True)
+
+    def kinds_once_installed():
+        unit_file.write_text(installation.unit_for(installed_under, None, name_the_file=False).text())
+        return [problem.kind for problem in overview.gather(config.load().targets[0], Presence()).problems]
+
+    installed_under = config.load()
+    configure("database = [{ path = '~/a.db', stop_command = ['true'], start_command = ['true'] }]")
+    assert "unit_outdated" in kinds_once_installed()
+    installed_under = config.load()
+    assert "unit_outdated" not in kinds_once_installed()

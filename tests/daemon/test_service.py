@@ -151,6 +151,16 @@ def test_reloading_and_a_bad_file(store, make_store, home, configure):
     assert len(list((home / "elsewhere").rglob("*.zst"))) == 2
 
 
+def test_a_file_that_is_cut_to_nothing_is_told_of_by_the_settings_that_it_had(home, configure):
+    app.script(home / "a.db", "CREATE TABLE t (x)")
+    with Receiver() as receiver:
+        configure(f"{QUIET}alerts.urls = ['{receiver.url}']\ndatabase = [{{ path = '~/a.db' }}]")
+        with Daemon() as daemon:
+            configure("")
+            daemon.wait_for("alert.sent")
+    assert receiver.titles == ["the daemon refuses the configuration"] and not daemon.events("database.removed")
+
+
 def test_a_newly_installed_version_takes_over_once_it_works(store, configure, tmp_path):
     configure(QUIET + "backup.keep_last = 2")
     package = shutil.copytree(Path(config.__file__).parents[1], tmp_path / "site" / "maintd")

@@ -62,7 +62,8 @@ def test_the_daemon_probes_during_a_slow_upload(store, home, configure):
     stalled.parent.mkdir()
     stalled.write_text("#!/bin/sh\ntouch ~/uploading\nwhile [ -e ~/uploading ]; do sleep 0.2; done\nexit 1\n")
     stalled.chmod(0o755)
-    configure('schedule.probe = "200ms"\nschedule.capture = "never"\nbackup.offsite = "slow:bucket"')
+    configure("""schedule = { probe = "200ms", capture = "never" }
+        backup = { offsite = "slow:bucket", unencrypted = true }""")
     with Daemon(environment={"PATH": f"{stalled.parent}{os.pathsep}{os.environ['PATH']}"}) as daemon:
         wait_for((home / "uploading").exists)
         app.sql(store, "UPDATE messages_fts_data SET block = x'ffffffffffffffffffff' WHERE id = 10")

@@ -113,6 +113,17 @@ def test_a_file_that_is_built_anew_must_have_every_row(path, make_target, key, c
     assert managed.check(make_target(path), quick=True).health == health
 
 
+@pytest.mark.parametrize("auto_vacuum", ["NONE", "FULL"])
+def test_an_older_copy_of_the_same_size_that_is_written_over_the_file(path, make_target, auto_vacuum):
+    app.script(path, f"PRAGMA auto_vacuum = {auto_vacuum}; {notes(20)}")
+    older = path.read_bytes()
+    app.script(path, "".join(f"INSERT INTO notes (tag) VALUES ('later {n}');" for n in range(3)))
+    managed.run(make_target(path), "backup")
+    assert path.stat().st_size == len(older)
+    path.write_bytes(older)
+    assert managed.check(make_target(path), quick=True).health == "history_missing"
+
+
 @pytest.mark.parametrize("copying", ["backup", "capture"])
 @pytest.mark.parametrize("accepted", [False, True])
 def test_copying_goes_on_and_a_restore_returns_to_before_the_loss(path, make_target, tmp_path, copying, accepted):

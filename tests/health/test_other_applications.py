@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import app, managed, wounds
+from tests.support import app, copies, managed, wounds
 from tests.support.app import App
 from tests.support.cli import maintd
 from tests.support.wounds import notes, numbers
@@ -41,7 +41,7 @@ def test_damage_inside_a_virtual_table_is_seen_and_not_backed_up(path, make_targ
     managed.run(make_target(path), "backup")
     app.sql(path, damage)
     managed.run(make_target(path), "backup", expect=3)
-    assert len(list(make_target(path).backup_dir.glob("*.zst"))) == 1
+    assert len(copies.backups(make_target(path))) == 1
     assert [(f.name, f.rows_affected) for f in managed.check(make_target(path)).findings] == [("v", True)]
 
 
@@ -50,7 +50,7 @@ def test_a_collation_that_we_lack_is_no_damage_and_hides_none(path, make_target)
     with App(path) as application:
         application.python(BACKWARDS)
     assert managed.check(make_target(path)).healthy
-    advice = maintd("doctor", "--db", path, "--json").jobs["doctor"]["figures"]["advice"]
+    advice = maintd("doctor", "--db", path, "--json", expect=3).jobs["doctor"]["figures"]["advice"]
     assert any("VACUUM" in item["finding"] and "backwards" in item["finding"] for item in advice)
     wounds.alter_row(path, "notes", b"tag77x", b"tag77y")
     assert [finding.name for finding in managed.check(make_target(path)).findings] == ["notes_by_tag"]

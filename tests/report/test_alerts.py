@@ -207,3 +207,10 @@ def test_a_url_that_one_process_cannot_see_is_served_by_the_next(alerted, receiv
         clock.tick(120)
         report.publish(alerted(receiver.url, secret.url), None)
     assert receiver.titles == secret.titles == ["the database is damaged"]
+
+
+def test_an_alert_waits_for_a_process_that_can_see_any_url(alerted, receiver, clock):
+    report.publish(alerted(some_left_out=True), runs.probe("search"))
+    clock.tick(120)
+    report.publish(alerted(receiver.url), runs.probe())
+    assert receiver.titles == ["the database is damaged", "all clear"]
