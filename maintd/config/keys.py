@@ -175,7 +175,13 @@ class Reader:
         if key.per_name:
             if not isinstance(value, dict):
                 raise self.refusal(where, 'is not a table. Write something like { cron = "14d" }.')
-            return {name: self._value(item, Key(key.read), f"{where}.{name}") for name, item in value.items()}
+            named = {
+                name.strip().casefold(): self._value(item, Key(key.read), f"{where}.{name}")
+                for name, item in value.items()
+            }
+            if len(named) < len(value):
+                raise self.refusal(where, "has one name in two spellings. Keep one of them.")
+            return named
         try:
             result = key.read(value, self.file.parent) if key.secret else key.read(value)
         except ValueError as error:

@@ -1,7 +1,10 @@
 """Settings after parsing: durations in seconds, sizes in bytes, paths absolute."""
 
+import difflib
 import hashlib
+import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +48,19 @@ class PruneSettings:
     abandoned: bool = False
     sources: dict[str, float | None] = field(default_factory=dict)
     keep_archives_s: float | None = None
+
+    def age_for(self, source: object) -> float | None:
+        """A name that is nearly this source's may be a typing error, so it can lengthen the age but not shorten it."""
+        name = str(source).casefold()
+        if name in self.sources:
+            return self.sources[name]
+        ages = [self.older_than_s, *(self.sources[near] for near in _near(name, tuple(self.sources)))]
+        return max(ages, key=lambda age: math.inf if age is None else age)
+
+
+@lru_cache(maxsize=256)
+def _near(name: str, names: tuple[str, ...]) -> list[str]:
+    return difflib.get_close_matches(name, names, cutoff=0.75)
 
 
 @dataclass(frozen=True)

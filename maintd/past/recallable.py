@@ -103,7 +103,7 @@ class Recallable:
         if archive.manifest and archive.manifest.stayed is not None:
             return True
         # An earlier release made it, and noted less. It cannot have pruned a session that was not old enough.
-        made_s, window_s = archive.taken_at.timestamp(), self._prune.sources.get(source, self._prune.older_than_s)
+        made_s, window_s = archive.taken_at.timestamp(), self._prune.age_for(source)
         was_due = window_s is not None and (last_active_s or 0) < made_s - window_s
         was_put_back = self._record.restored_sessions.get(session, 0) > made_s
         return was_due and not was_put_back and session not in self._record.archived_sessions

@@ -103,6 +103,7 @@ def test_spellings(configure, line, attribute, expected):
         ('prune.older_than = "5 parsecs"', ["unknown unit"]),
         ('prune.older_than = "99999999999y"', ["thousand years"]),
         ('prune.sources = { cron = "1m" }', ["prune.sources.cron", "ambiguous"]),
+        ('prune.sources = { cron = "1d", Cron = "never" }', ["two spellings"]),
         ('prune.sources = "cron"', ["not a table"]),
         ('prune = "60d"', ["is a section"]),
         ('prune.archive = "perhaps"', ["neither true nor false"]),
@@ -229,3 +230,12 @@ def test_the_template_holds_the_defaults_and_its_comments_are_valid(configure, t
 def test_a_secret_key_is_refused_and_never_repeated(configure, form):
     message = refusal(configure, "backup.encrypt_to = " + form.format("AGE-SECRET-KEY-1" + "Q7" * 29))
     assert "Q7Q7" not in message.upper()
+
+
+@pytest.mark.parametrize(
+    ("source", "age_s"),
+    [("telegram", None), ("Telegram", None), ("discord", 365 * DAY), ("cron", 60 * DAY), ("cli", 60 * DAY)],
+)
+def test_a_source_in_capitals_counts_and_a_misspelt_one_only_keeps_more(configure, source, age_s):
+    configure('prune.sources = { Telegram = "never", discrod = "1y", corn = "1d" }')
+    assert load().prune.age_for(source) == age_s
