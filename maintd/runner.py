@@ -78,6 +78,11 @@ def run_jobs(
     return recorded
 
 
+def job(name: str, **options: object) -> Job:
+    """A routine job with options of its own, as work for `run`."""
+    return partial(_job, tasks.JOBS[name], **options)
+
+
 def check(target: Target, control: Control, *, quick: bool, wait_s: float = WAIT_S) -> Run:
     return run(target, control, "probe" if quick else "check", partial(_check, quick=quick), wait_s=wait_s)
 
@@ -175,7 +180,7 @@ def auto_repair(target: Target, control: Control) -> Run:
     return run(target, control, "repair", lambda visit: ladder.climb(visit, options))
 
 
-def _job(task: Task, visit: Visit) -> JobResult:
+def _job(task: Task, visit: Visit, **options: object) -> JobResult:
     """Holders come and go during a run, so each job looks again."""
     visit.control.check()
     if task.needs_file:
@@ -184,8 +189,8 @@ def _job(task: Task, visit: Visit) -> JobResult:
         refuse_on([finding for finding in findings if not (from_raw_copies and finding.harm is Harm.HOLDER)])
         if task.name != "backup":
             continuity.require_history(visit)
-    job: Job = resolve_name(task.entry)
-    return job(visit)
+    work: Callable[..., JobResult] = resolve_name(task.entry)
+    return work(visit, **options)
 
 
 def _check(visit: Visit, quick: bool) -> JobResult:

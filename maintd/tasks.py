@@ -45,6 +45,8 @@ _OTHERS = {
         Task("verify", "maintd.jobs.verify:everything", locks=False, needs_file=False),
         Task("restore", needs_file=False, replaces=True),
         Task("restore-to", locks=False, needs_file=False),
+        Task("restore-file", needs_file=False),
+        Task("remove-snapshot", needs_file=False),
         Task("undo", replaces=True),
         Task("accept", needs_file=False),
     )

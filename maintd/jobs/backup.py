@@ -1,4 +1,4 @@
-"""Take a snapshot, verify it, publish it, and only then rotate."""
+"""Take a copy, verify it, publish it, and only then rotate."""
 
 import os
 from contextlib import closing, suppress
@@ -15,12 +15,14 @@ from maintd.base.clock import now
 from maintd.errors import AttentionError, BusyError, DeferredError, Exit, UsageError
 from maintd.health import continuity, fts_full, incident, pages
 from maintd.health.diagnose import NEXT_STEPS
+from maintd.jobs import files as other_files
 from maintd.jobs import vanished
 from maintd.model import Counters, Diagnosis, Figures, Finding, Health, JobResult, Status
-from maintd.repository import container, opening, pins
+from maintd.repository import container, opening, pins, upgrades
+from maintd.repository.copy import FILE_KINDS, Label
 from maintd.search import notes
 from maintd.sqlite import access, holders, nul, raw
-from maintd.sqlite.connection import open_frozen
+from maintd.sqlite.connection import open_frozen, value
 from maintd.sqlite.faults import Catching, Fault, catching_damage
 from maintd.visit import Visit
 
@@ -30,21 +32,21 @@ _LOCK_LOOKS = 40
 _LOCK_LOOK_S = 0.025
 
 
-def run(visit: Visit) -> JobResult:
+def run(visit: Visit, label: Label | None = None) -> JobResult:
     if visit.dry_run:
-        return _plan(visit)
+        return _plan(visit, label)
     repository = visit.repository
     repository.prepare("backup")
     _look_after_points(visit)
     files.need_space(repository.folder, 0, "the backup")
     try:
         if unsafe := holders.unsafe(visit.target.path):
-            return _beside_unsafe_holders(visit, unsafe)
+            return _beside_unsafe_holders(visit, unsafe, label)
         if reason := _against_reading(visit):
-            result = _from_raw_copy(visit, {})
+            result = _from_raw_copy(visit, {}, label)
             result.summary += f" It was made from raw copies, because {reason}."
             return result
-        return _back_up(visit, visit)
+        return _back_up(visit, visit, label)
     except DeferredError as error:
         # Other work can wait quietly. Going without a backup is something that the caller must hear of.
         return JobResult(status=Status.DEFERRED, summary=str(error), exit_code=Exit.BUSY)
@@ -59,14 +61,15 @@ def _look_after_points(visit: Visit) -> None:
     visit.control.check()
 
 
-def _plan(visit: Visit) -> JobResult:
+def _plan(visit: Visit, label: Label | None) -> JobResult:
     layout = visit.layout()
     _require_whole(visit, visit, layout)
     layout = pages.surveyed(visit)
-    slim = not visit.target.backup.indexes and _can_copy_rows(visit, layout)
+    slim = _is_slim(visit, layout) and _can_copy_rows(visit, layout)
     names = [index.name for index in copying.left_out(layout)] if slim else []
     without = f", without {' and '.join(names)}" if names else ""
-    summary = f"Would back up to {visit.repository.place}{without}."
+    summary = f"Would back up to {visit.repository.place}{without}" + (f", as {label.name}." if label else ".")
+    summary += other_files.plan(visit, layout.schema.definitions)
     return _with_alarm(visit, JobResult(summary=summary, figures={"left_out": names}))
 
 
@@ -85,7 +88,7 @@ def _against_reading(visit: Visit) -> str | None:
     return "the application keeps the database locked"
 
 
-def _beside_unsafe_holders(visit: Visit, unsafe: list[holders.Holder]) -> JobResult:
+def _beside_unsafe_holders(visit: Visit, unsafe: list[holders.Holder], label: Label | None) -> JobResult:
     """The newest rows are in the holder's own WAL, wherever that is."""
     path, next_step = visit.target.path, NEXT_STEPS[Health.UNSAFE_HOLDER]
     for holder in unsafe:
@@ -98,7 +101,7 @@ def _beside_unsafe_holders(visit: Visit, unsafe: list[holders.Holder]) -> JobRes
     several = len({wal.stat().st_ino for wal in wals if files.size_of(wal)}) > 1
     if "-wal" in sidecars and not files.size_of(sidecars["-wal"]):
         sidecars = {suffix: place for suffix, place in sidecars.items() if suffix == "-journal"}
-    result = _from_raw_copy(visit, sidecars)
+    result = _from_raw_copy(visit, sidecars, label)
     caveat = f" There is more than one WAL, and only that of {chosen} is in it." if several else ""
     result.summary += f" It was made from raw copies, because a holder is unsafe.{caveat} {next_step}"
     result.exit_code = Exit.ATTENTION
@@ -115,7 +118,7 @@ def _beginning(visit: Visit) -> _Beginning:
     return now(), (point.chain.serial, point.number) if point else None
 
 
-def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
+def _from_raw_copy(visit: Visit, sidecars: dict[str, Path], label: Label | None) -> JobResult:
     """The database cannot or must not be opened, so we open a copy of its bytes."""
     path, began = visit.scratch("raw.db"), _beginning(visit)
     visit.control.step("copying bytes")
@@ -123,7 +126,7 @@ def _from_raw_copy(visit: Visit, sidecars: dict[str, Path]) -> JobResult:
     if not steady or ("-wal" in sidecars and not sidecars["-wal"].exists()):
         raise BusyError(f"{visit.target.path} kept changing while it was copied.", "Try again.")
     with visit.to_copy(path) as copy:
-        return _back_up(visit, copy, began)
+        return _back_up(visit, copy, label, began)
 
 
 def _require_whole(visit: Visit, source: Visit, layout: Layout) -> Counters:
@@ -160,7 +163,7 @@ def _verify(visit: Visit, layout: Layout, plain: Path) -> dict[str, int]:
     return rows
 
 
-def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -> JobResult:
+def _back_up(visit: Visit, source: Visit, label: Label | None, beginning: _Beginning | None = None) -> JobResult:
     repository = visit.repository
     target, plain = visit.target, visit.scratch("backup.db")
     live = _require_whole(visit, source, source.layout())
@@ -170,6 +173,7 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
     rows = _verify(visit, layout, plain)
     with closing(open_frozen(plain)) as copy:
         marks = continuity.read_counters(copy, layout, target.path)
+        user_version = value(copy, "PRAGMA user_version")
     marks = replace(marks, schema_version=live.schema_version, used_pages=live.used_pages, least_pages=live.least_pages)
     _judge_history(visit, source, layout, marks)
     marks = replace(marks, history_missing=visit.record.history_missing)
@@ -177,9 +181,13 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
 
     fallen = vanished.find_and_pin(visit, layout, plain, rows, began)
     _pin_for_incident(visit)
+    upgrades.notice(repository, layout.schema.definitions, user_version, began)
+    upgrades.make_snapshots(repository, began)
     path, manifest = repository.next_container(
         "backup",
         created_at=began,
+        label=label,
+        stayed=repository.notes().stayed,
         last_point=last_point,
         rows=rows,
         schema=layout.schema.definitions,
@@ -193,11 +201,13 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
     continuity.remember(visit, layout, marks)
     visit.plain_backup = plain
 
-    visit.control.step("rotating")
     if visit.control.unattended:
         with repository.changing_notes() as noted:
             noted.on(path.name).scheduled = True
-    rotated = sum(copy.kind == "backup" for copy in repository.tidy("backup", "raw"))
+    result = other_files.save(visit, manifest, is_snapshot=label is not None)
+
+    visit.control.step("rotating")
+    rotated = sum(copy.kind == "backup" for copy in repository.tidy("backup", "raw", *FILE_KINDS))
     kept = sum(not copy.inherited for copy in repository.local("backup"))
     counted = {table: rows[table] for table in layout.app.counted if table in rows}
     figures: Figures = {
@@ -216,7 +226,8 @@ def _back_up(visit: Visit, source: Visit, beginning: _Beginning | None = None) -
     if fallen:
         summary += f" Rows have vanished: {'; '.join(map(str, fallen))}. The backup before stays until `maintd accept`."
         figures["vanished"] = {fall.table: fall.before - fall.after for fall in fallen}
-    return _with_alarm(visit, JobResult(summary=summary, figures=figures | counted))
+    result.summary, result.figures = summary + result.summary, figures | counted | result.figures
+    return _with_alarm(visit, result)
 
 
 def _pin_for_incident(visit: Visit) -> None:
@@ -236,14 +247,21 @@ def _with_alarm(visit: Visit, result: JobResult) -> JobResult:
 def _take_snapshot(source: Visit, layout: Layout, plain: Path) -> list[str]:
     """Returns the indexes left out. Row by row is also the way past damage to anything that can be derived."""
     left_out = [index.name for index in copying.left_out(layout)]
-    wanted = source.page_findings or (left_out and not source.target.backup.indexes)
+    wanted = source.page_findings or (left_out and _is_slim(source, layout))
     if wanted and _can_copy_rows(source, layout):
         with Catching(Fault.CONSTRAINT, Fault.STATEMENT):  # old rows can break a newer constraint
             copying.copy_rows(source.db, layout, plain)
             return left_out
         raw.remove(plain)
     copying.copy_pages(source.db, plain)
+    if not source.page_findings:
+        copying.drop_deleted_text(source.db, layout, plain)
     return []
+
+
+def _is_slim(source: Visit, layout: Layout) -> bool:
+    """A backup that was only unpacked has to work for its application."""
+    return layout.app.builds_missing_search and not source.target.backup.indexes
 
 
 def _can_copy_rows(source: Visit, layout: Layout) -> bool:

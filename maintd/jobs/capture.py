@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 from msgspec.structs import replace
@@ -16,7 +17,8 @@ from maintd.health.diagnose import SECOND_LOOK_S, refuse_on
 from maintd.model import Counters, JobResult, Status
 from maintd.points import Captured, Capturer, UnwrittenChangeError
 from maintd.points.chain import describe
-from maintd.repository import identity, lag, pins
+from maintd.points.facts import Facts
+from maintd.repository import identity, lag, pins, upgrades
 from maintd.repository.notes import CapturesStopped, Notes
 from maintd.repository.repository import Repository
 from maintd.search import observed
@@ -46,6 +48,8 @@ class Recorder:
         self._is_prepared = False
         self._tidied_at = float("-inf")
         self._untidy_bytes = 0
+        self._before: Facts | None = None
+        """Of the newest point, as the last capture began."""
         self._begin(0)
 
     def _begin(self, era: int) -> None:
@@ -106,7 +110,15 @@ class Recorder:
             self._stop(error.cause)
             raise
         self._untidy_bytes += captured.stored_bytes
+        if captured.stored_bytes:
+            self._notice_upgrade(captured.point.time)
         return captured
+
+    def _notice_upgrade(self, at: datetime) -> None:
+        """Looking at the earlier copies costs too much to do at every capture."""
+        before, facts = self._before, self._capturer.last_facts()
+        if facts and not (before and (before.schema, before.header) == (facts.schema, facts.header)):
+            upgrades.notice(self._repository, facts.schema, facts.header.user_version, at)
 
     def _stop(self, reason: str) -> None:
         with suppress(OSError), self._repository.changing_notes() as noted:  # or else the next capture finds it again
@@ -115,6 +127,7 @@ class Recorder:
     def _judge(self, record: Record, reader: Connection) -> Counters:
         layout = Layout(reader, [], unreproducible=record.unreproducible)
         marks = continuity.read_counters(reader, layout, self._target.path)
+        self._before = self._capturer.last_facts()
         if record.history_missing:
             marks = replace(marks, history_missing=record.history_missing)
         else:
@@ -125,7 +138,7 @@ class Recorder:
 
     def _require_history(self, record: Record, reader: Connection, marks: Counters, essential: tuple[str, ...]) -> None:
         """By the last point of this era or, without one, by the last probe."""
-        last, count = self._capturer.last_facts(), partial(continuity.count_rows, reader)
+        last, count = self._before, partial(continuity.count_rows, reader)
         reason = None
         if last and last.era == self._capturer.era:
             essential = essential or apps.detect(Schema(last.schema)).counted

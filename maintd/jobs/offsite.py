@@ -33,6 +33,8 @@ def run(visit: Visit) -> JobResult:
     readable = sum(not file.encrypted for copy in there for file in copy.offsite)
     if visit.target.backup.encrypt_to and readable:
         summary += f" Only there, and still unencrypted: {units.count(readable, 'file')}."
+    if repository.local("secrets") and not mirror.transfer.encrypts:
+        summary += " The application's keys stay here: they are sent only encrypted. See `maintd config offsite`."
     figures = {"sent": len(whole), "sent_bytes": shipment.sent_bytes, "kept": len(there), "rotated": rotated}
     return JobResult(summary=summary, figures=figures)
 

@@ -13,7 +13,7 @@ from maintd.errors import MaintdError
 from maintd.health import loss
 from maintd.report import history
 from maintd.repository import pins, verify
-from maintd.repository.copy import Copy
+from maintd.repository.copy import BEFORE_UPGRADE, Copy
 from maintd.repository.notes import Notes, RowLoss
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
@@ -27,7 +27,9 @@ _PUTTING_BACK = ("restore", "undelete", "revert", "undo")
 def find_and_pin(visit: Visit, layout: Layout, plain: Path, rows: dict[str, int], at: datetime) -> list[RowLoss]:
     """`plain` is the new backup, with its `rows`. Call it before that is stored: after a kill, it would be compared."""
     repository, found = visit.repository, []
-    noted, good = repository.notes(), [backup for backup in repository.local("backup") if backup.good]
+    noted = repository.notes()
+    # What is kept from before an upgrade is made later, and so has no note of the rows that went on purpose between.
+    good = [backup for backup in repository.local("backup") if backup.good and backup.label != BEFORE_UPGRADE]
     backups = _comparable(visit, noted, good)
     reported = {fall.table for note in noted.copies.values() for fall in note.falls}
     for place, falls in loss.falls([_as_earlier(backup, noted) for backup in backups], layout, rows).items():

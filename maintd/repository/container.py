@@ -1,7 +1,7 @@
-"""The file format of backups and archives: a zstd frame of a plain SQLite file, then the manifest.
+"""The file format of all copies but points: a zstd frame of a plain SQLite file, then the manifest.
 
 The manifest sits in a skippable frame, which zstd passes over. So one file is the whole copy, one rename
-publishes it, and `zstd -d` alone yields a database. docs/formats.md gives the bytes.
+publishes it, and `zstd -d` alone yields a database. docs/internals/formats.md gives the bytes.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ WINDOW_LOG = 25
 
 class Manifest(Struct, kw_only=True):
     format: int = FORMAT
-    kind: Literal["backup", "archive"]
+    kind: Literal["backup", "archive", "files", "content", "secrets"]
     serial: int
     """Orders the copies of one database, whatever the clock has done."""
     created_at: datetime
@@ -65,6 +65,10 @@ class Manifest(Struct, kw_only=True):
     """The serial of the newest chain as it began, and the number of its last point. Orders it among the points."""
     stayed: dict[str, int] | None = None
     """As in the notes, which do not go off-site. Of an archive, its sessions that were not to be pruned."""
+    needs: list[str] = []
+    """Of a list of files: the packs that hold their contents."""
+    inside: str = ""
+    """Of a list of files: where in the application's folder the database's own folder lay."""
 
 
 class _Versioned(Struct):

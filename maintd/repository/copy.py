@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -17,8 +17,15 @@ from maintd.base import clock, units
 from maintd.points.chain import SEALED, Chain, Point, describe
 from maintd.repository.container import Manifest
 
-Kind = Literal["backup", "archive", "points", "raw", "file"]
+FileKind = Literal["files", "content", "secrets"]
+"""The application's other files: a list of them, a pack of their contents, and a pack of those that are keys."""
+Kind = Literal["backup", "archive", "points", "raw", "file", FileKind]
 """A "file" lies in no repository: the application made it, or a person named it."""
+PACKS: tuple[Kind, ...] = ("content", "secrets")
+FILE_KINDS: tuple[Kind, ...] = ("files", *PACKS)
+BEFORE_UPGRADE = "before-upgrade"
+LABEL_PATTERN = r"\w[\w.-]*"
+FILES_SUFFIX = ".sqlite.zst"
 SUFFIX = ".db.zst"
 ENCRYPTED = ".age"
 _DATED = rf".+-(?P<stamp>{clock.STAMP_PATTERN})"
@@ -34,16 +41,44 @@ class Form:
     parts: str | None = None
     """Set if each is a folder: how the names end of its files that are finished, and so never change."""
     sent: bool = True
+    secret: bool = False
+    """It leaves the machine only encrypted, whatever the settings allow."""
 
 
-_CONTAINER = re.compile(rf"{_DATED}-(?P<serial>\d+){re.escape(SUFFIX)}")
+@dataclass(frozen=True)
+class Label:
+    """What makes a backup a snapshot. It ends the file's name, so that a remote can be listed without its key."""
+
+    name: str
+    until: datetime | None = None
+
+    def __str__(self) -> str:
+        return f"@{self.name}@{clock.stamp(self.until)}" if self.until else f"@{self.name}"
+
+
+def _of_files(kind: FileKind) -> re.Pattern[str]:
+    return re.compile(rf"{kind}-(?P<stamp>{clock.STAMP_PATTERN})-(?P<serial>\d+)(-\d+)?{re.escape(FILES_SUFFIX)}")
+
+
+_LABEL = rf"(@(?P<label>{LABEL_PATTERN})(@(?P<until>{clock.STAMP_PATTERN}))?)?"
 KINDS: dict[Kind, Form] = {
-    "backup": Form("", _CONTAINER),
-    "archive": Form("archives", _CONTAINER),
+    "backup": Form("", re.compile(rf"{_DATED}-(?P<serial>\d+){_LABEL}{re.escape(SUFFIX)}")),
+    "archive": Form("archives", re.compile(rf"{_DATED}-(?P<serial>\d+){re.escape(SUFFIX)}")),
     "points": Form("points", re.compile(rf"{_DATED}-(?P<serial>\d+)-[0-9a-f]{{16}}", re.DOTALL), parts=SEALED),
     "raw": Form("raw", re.compile(rf"{_DATED}-(\w+-)?(?P<serial>\d+)"), parts="", sent=False),
+    "files": Form("files", _of_files("files")),
+    "content": Form("files", _of_files("content")),
+    "secrets": Form("files", _of_files("secrets"), secret=True),
 }
 SENT: tuple[Kind, ...] = tuple(kind for kind, form in KINDS.items() if form.sent)
+NOUNS: dict[Kind, str] = {
+    "points": "chain of points",
+    "raw": "raw copy",
+    "files": "list of files",
+    "content": "pack of files",
+    "secrets": "pack of keys",
+}
+"""Where a kind's own name will not do."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +114,10 @@ class Copy:
     """Set if we may read it and not remove it: the earlier repository that it lies in, or the reason."""
     point: Point | None = None
     """The moment that was chosen in a chain."""
+    label: str | None = field(default=None, compare=False)
+    """Of a snapshot: its name."""
+    kept_until: datetime | None = field(default=None, compare=False)
+    """Of a snapshot that is not kept for ever."""
 
     @property
     def good(self) -> bool:
@@ -98,7 +137,7 @@ class Copy:
 
     @property
     def title(self) -> str:
-        noun = {"points": "point" if self.point else "points", "raw": "raw copy"}.get(self.kind, self.kind)
+        noun = f"snapshot {self.label}" if self.label else "point" if self.point else NOUNS.get(self.kind, self.kind)
         return f"the {noun} of {units.when(self.taken_at)}"
 
     @property
@@ -126,8 +165,16 @@ def named(kind: Kind, name: str) -> Copy | None:
     """All that a name tells. None if no copy of that kind has such a name."""
     if parts := KINDS[kind].name.fullmatch(name):
         with suppress(ValueError):
-            return Copy(kind, name, int(parts["serial"]), clock.from_stamp(parts["stamp"]))
+            label, until = parts.groupdict().get("label"), parts.groupdict().get("until")
+            copy = Copy(kind, name, int(parts["serial"]), clock.from_stamp(parts["stamp"]), label=label)
+            return replace(copy, kept_until=clock.from_stamp(until)) if until else copy
     return None
+
+
+def files_name(kind: FileKind, backup: Manifest, number: int | None = None) -> str:
+    """It has the time and serial of the backup that it goes with. Packs are numbered."""
+    part = "" if number is None else f"-{number}"
+    return f"{kind}-{clock.stamp(backup.created_at)}-{backup.serial}{part}{FILES_SUFFIX}"
 
 
 def of_file(path: Path) -> Copy:
@@ -161,9 +208,7 @@ def gathered(remote_files: Iterable[RemoteFile], inherited: str = "") -> list[Co
     for (kind, name), group in groups.items():
         if bare := named(kind, name):
             size_bytes = sum({file.name: file.size_bytes for file in group}.values())
-            copies.append(
-                Copy(kind, name, bare.serial, bare.taken_at, size_bytes, None, (*group,), inherited=inherited)
-            )
+            copies.append(replace(bare, size_bytes=size_bytes, offsite=(*group,), inherited=inherited))
     return copies
 
 

@@ -21,7 +21,7 @@ from maintd.points.chain import Chain
 from maintd.points.log import PointLog, damage_in
 from maintd.repository import container, identity, keep, notes
 from maintd.repository.container import Manifest
-from maintd.repository.copy import KINDS, SUFFIX, Copy, Kind, named, newest_first
+from maintd.repository.copy import KINDS, SUFFIX, Copy, Kind, Label, named, newest_first
 from maintd.repository.identity import Found, Identity
 from maintd.repository.notes import Notes, Usual
 from maintd.repository.upgrade import local as upgrade
@@ -182,7 +182,12 @@ class Folder:
                 note.problem, note.failed_at = problem, clock.now() if problem else None
 
     def next_container(
-        self, kind: Literal["backup", "archive"], *, created_at: datetime | None = None, **details: Any
+        self,
+        kind: Literal["backup", "archive"],
+        *,
+        created_at: datetime | None = None,
+        label: Label | None = None,
+        **details: Any,
     ) -> tuple[Path, Manifest]:
         """Where the next backup or archive goes, and its manifest so far. Under the run lock."""
         target, place = self.target, self.prepare(kind)
@@ -198,7 +203,7 @@ class Folder:
             maintd_version=__version__,
             **details,
         )
-        return place / f"{target.name}-{clock.stamp(created_at)}-{serial}{SUFFIX}", manifest
+        return place / f"{target.name}-{clock.stamp(created_at)}-{serial}{label or ''}{SUFFIX}", manifest
 
     def next_serial(self, kind: Kind) -> int:
         """Past every one that was ever given here, so that a copy which only the remote still has is the older."""

@@ -16,7 +16,18 @@ from maintd.base import files
 from maintd.config.settings import Access
 from maintd.errors import BadCopyError, MaintdError
 from maintd.repository import container, identity, keep, remotes
-from maintd.repository.copy import ENCRYPTED, KINDS, SENT, Copy, Kind, RemoteFile, gathered, newest_first, owner_of
+from maintd.repository.copy import (
+    ENCRYPTED,
+    KINDS,
+    PACKS,
+    SENT,
+    Copy,
+    Kind,
+    RemoteFile,
+    gathered,
+    newest_first,
+    owner_of,
+)
 from maintd.repository.folder import Folder, keys_digest
 from maintd.repository.rclone import ChangedError
 from maintd.repository.sent import Sent, SentLog
@@ -195,7 +206,10 @@ class Mirror:
         """The copies of which the remote lacks something, with those files. None that would at once be due to go."""
         noted, arrived = self._folder.notes(), {copy.key: copy for copy in self.sent()}
         waiting = []
-        for copy in self._folder.local(*kinds):
+        # The database comes first, and a list of files after the packs that it names.
+        for copy in sorted(self._folder.local(*kinds), key=lambda copy: (copy.kind == "files", copy.kind in PACKS)):
+            if KINDS[copy.kind].secret and not self.transfer.encrypts:
+                continue
             if copy.good and not copy.inherited and not noted.of(copy.key).inherited:
                 sources = {name: file for name, file in copy.files().items() if not self._is_current(name, file)}
                 twin = arrived.get(copy.key)
@@ -285,6 +299,8 @@ class Mirror:
     def reasons(self, copies: list[Copy]) -> keep.Reasons:
         """Why each of some copies stays on the remote, of those that do."""
         noted = self._folder.observe(record=False)
+        manifests = {copy.key: copy.manifest for copy in self._folder.local("files")}  # they name the packs
+        copies = [replace(copy, manifest=manifests[copy.key]) if copy.key in manifests else copy for copy in copies]
         return keep.keep(newest_first(copies), keep.rules_of(self._target), noted, self._folder.situation(noted))
 
     def _remove_due(self, kinds: Collection[Kind], shipment: Shipment) -> None:

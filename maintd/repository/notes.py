@@ -75,6 +75,15 @@ class MissingHistory(Struct, frozen=True):
     """The serials of those that stay."""
 
 
+class Upgrade(Struct):
+    """The application changed its schema. The copy from before stays until a snapshot has been made of it."""
+
+    key: str
+    before_at: datetime
+    """The time of that backup, or of the point in that chain."""
+    seen_at: datetime
+
+
 class Rules(Struct, frozen=True):
     """The settings by which things are deleted."""
 
@@ -114,12 +123,20 @@ class Notes(Struct, omit_defaults=True):
     """The serial of the oldest backup whose rows should still be in the database, but for those that are `gone`."""
     forgotten: dict[str, list[str]] = {}
     """From each session that `forget` was asked for to those of its conversation."""
+    stayed: dict[str, int] = {}
+    """From the mark of a session to the serial of the last archive from which the agent may not recall it."""
     clock: Reading | None = None
     usual: Usual | None = None
     keys: str = ""
     """A digest of the keys for which the newest chain was begun."""
     imported: list[str] = []
     """What the upgrade has taken in from an earlier layout, and could not remove there."""
+    upgrades: list[Upgrade] = []
+    """Newest first."""
+    released: list[str] = []
+    """The keys of the snapshots that `snapshot --remove` has let go."""
+    digest_key: str = ""
+    """For the digests in the lists of files."""
     lost: bool = False
     """Earlier notes could not be read, so any copy may have been pinned. None is removed until `accept`."""
 

@@ -14,7 +14,7 @@ from maintd.errors import BusyError
 from maintd.repository.folder import Folder
 from maintd.sqlite import raw
 
-Reason = Literal["damaged", "replaced", "orphaned", "rejected", "reverted"]
+Reason = Literal["damaged", "replaced", "orphaned", "rejected", "reverted", "files"]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 None of this takes the run lock, so a copy may be rotated away under its reader. It then counts as unreadable.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,17 +15,31 @@ from typing import TYPE_CHECKING
 import structlog
 
 from maintd.base import files, units
-from maintd.base.clock import now
+from maintd.base.clock import STAMP_PATTERN, now
 from maintd.config import moments
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import BadCopyError, MaintdError, NotHeldError
+from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.points.chain import Chain
 from maintd.points.log import last_in
 from maintd.repository import container, identity
-from maintd.repository.copy import ENCRYPTED, KINDS, SUFFIX, Copy, Kind, newest_first, of_file
+from maintd.repository.copy import (
+    BEFORE_UPGRADE,
+    ENCRYPTED,
+    FILE_KINDS,
+    FILES_SUFFIX,
+    KINDS,
+    LABEL_PATTERN,
+    NOUNS,
+    SUFFIX,
+    Copy,
+    Kind,
+    newest_first,
+    of_file,
+)
 from maintd.repository.folder import Folder
 from maintd.repository.identity import Identity
+from maintd.repository.notes import Upgrade
 from maintd.repository.upgrade import local as upgrade
 from maintd.scratch import Scratch
 from maintd.sqlite.connection import open_frozen
@@ -119,16 +134,55 @@ class Repository(Folder):
     def choose(self, text: str) -> Iterator[Copy]:
         """The copies that a person means by a time, a name, a file or "latest", best first. Raises if there is none."""
         file = Path(text).expanduser().absolute()
+        if held := self.snapshot(text.strip(), ask_remote=False):  # before a file that happens to have its name
+            return iter(held)
         if text.strip() and file.is_file():
             return iter([next((copy for copy in self.local() if copy.path == file), None) or of_file(file)])
-        if named := self._named(text.strip()):
+        if named := self.named(text.strip()):
             return iter(named)
-        if text.strip().endswith((SUFFIX, ENCRYPTED)) or ("/" in text and not text.strip()[0].isdigit()):
+        if text.strip().endswith((SUFFIX, FILES_SUFFIX, ENCRYPTED)) or ("/" in text and not text.strip()[0].isdigit()):
             raise NotHeldError(f"There is no backup {text}.", _LIST)
-        return self._required(moments.parse(text, now()))
+        return self._required(self.moment(text))
 
-    def _named(self, name: str) -> list[Copy]:
+    def moment(self, text: str) -> datetime | None:
+        """For words that name no copy."""
+        try:
+            return moments.parse(text, now())
+        except UsageError as error:
+            if not is_label(text.strip()):
+                raise
+            labels = dict.fromkeys(copy.label for copy in self.known("backup") if copy.label)
+            has = f" It has {', '.join(labels)}." if labels else ""
+            cause = f"{self.target.name} has no snapshot {text.strip()}.{has}"
+            if text.strip() == BEFORE_UPGRADE:
+                raise NotHeldError(f"{cause} No change of its schema has been seen.", _LIST) from None
+            raise UsageError(f"{cause} {error.cause}", error.next_step) from None
+
+    def snapshot(self, name: str, *, ask_remote: bool) -> list[Copy]:
+        """The newest of that name, and then its twin. An earlier one is another state, and never stands in for it."""
+        if not is_label(name):
+            return []
+        noted, is_here = self.notes(), not self.target.access.only_offsite
+
+        def newest(copies: list[Copy]) -> list[Copy]:
+            return [copy for copy in copies if copy.label == name and copy.key not in noted.released][:1]
+
+        found = newest(self.known("backup")) if is_here else []
+        for last in noted.upgrades[:1] if is_here and name == BEFORE_UPGRADE else ():
+            if not (found and found[0].taken_at >= last.before_at) and (copy := self.before(last)):
+                return [replace(copy, label=name)]
+        found = found or (newest(self.copies("backup", offsite=True)) if ask_remote else [])
+        return [each for copy in found for each in with_twin(copy)]
+
+    def before(self, change: Upgrade) -> Copy | None:
+        """The state from before it, while no snapshot has been made of that."""
+        copies = [copy for copy in self.local("backup", "points") if copy.key == change.key]
+        return next(self._states(copies, change.before_at), None)
+
+    def named(self, name: str) -> list[Copy]:
         """One that failed before is tried by name too. The remote is asked only for what looks like a copy's name."""
+        if held := self.snapshot(name, ask_remote=True):
+            return held
 
         def among(copies: list[Copy]) -> list[Copy]:
             fitting = [c for c in copies if name in (c.name, c.key, *(Path(file.place).name for file in c.offsite))]
@@ -265,7 +319,7 @@ class Repository(Folder):
         from maintd.repository.opening import open_copy
 
         here = copy if copy.path else self.fetched(copy)
-        is_judged = copy.path is not None and copy.kind in ("backup", "archive")
+        is_judged = copy.path is not None and copy.kind in ("backup", "archive", *FILE_KINDS)
         try:
             opened = open_copy(here, plain, self.target.path, self.control)
         except FileNotFoundError:
@@ -297,6 +351,11 @@ class Repository(Folder):
     def pick(self, text: str, plain: Path) -> "OpenedCopy":
         """The best that opens of those that `choose` gives."""
         if opened := self.first_good(self.choose(text), plain):
+            if (kind := (opened.copy.manifest or opened.copy).kind) in FILE_KINDS:
+                raise UsageError(
+                    f"{opened.name} is a {NOUNS[kind]}, and no copy of the database.",
+                    "`maintd restore --file PATH` brings back the application's other files.",
+                )
             return opened
         raise BadCopyError(" ".join(list(self.unreadable.values())[-3:]), _LIST)
 
@@ -358,6 +417,21 @@ class Repository(Folder):
             return Path(recorded) if recorded else None
         folders = (copy.file for copy in self.local("raw") if copy.name == Path(recorded).parent.name)
         return next((folder / Path(recorded).name for folder in folders), None)
+
+
+def with_twin(copy: Copy) -> list[Copy]:
+    """Itself, and then the same on the remote."""
+    return [copy, replace(copy, path=None, problem=None)] if copy.path and copy.offsite else [copy]
+
+
+def is_label(text: str) -> bool:
+    """Whether it can only be a snapshot's name, and no time or copy's name."""
+    if not re.fullmatch(LABEL_PATTERN, text) or re.search(rf"{STAMP_PATTERN}|\A\d{{4}}-\d\d-\d\d(T\d+)?\Z", text):
+        return False
+    with suppress(UsageError):
+        moments.parse(text, now() + timedelta(days=365))
+        return False
+    return not text.endswith((SUFFIX, FILES_SUFFIX, ENCRYPTED))
 
 
 def unsearched(repository: Repository, *kinds: Kind) -> str | None:

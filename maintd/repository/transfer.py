@@ -10,7 +10,7 @@ from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BadCopyError, MaintdError
 from maintd.repository import encryption, identity
-from maintd.repository.copy import ENCRYPTED, RemoteFile
+from maintd.repository.copy import ENCRYPTED, KINDS, RemoteFile, owner_of
 from maintd.repository.encryption import LockedError
 from maintd.repository.folder import keys_digest
 from maintd.repository.rclone import Remote
@@ -33,6 +33,10 @@ class Transfer:
         """Of what is sent under these settings."""
         return ENCRYPTED if self._target.backup.encrypt_to else ""
 
+    @property
+    def encrypts(self) -> bool:
+        return bool(self._target.backup.encrypt_to) or (not self.remote.local_folder and self.remote.is_crypt)
+
     def require_mounted(self) -> None:
         if folder := self.remote.local_folder:
             identity.require_disk(self._target, folder)
@@ -49,6 +53,11 @@ class Transfer:
     def send(self, sources: Mapping[str, Path], folder: str) -> list[Sent]:
         """`sources` are by their path in a repository. Each has been read back when this returns."""
         self.require_allowed()
+        if any((owner := owner_of(name)) and KINDS[owner[0]].secret for name in sources) and not self.encrypts:
+            raise MaintdError(
+                f"The application's keys are not sent to {self.remote} unencrypted.",
+                "Run `maintd config offsite REMOTE` to encrypt the copies.",
+            )
         staging, keys = self._emptied("sending"), self._target.backup.encrypt_to
         sent = []
         try:

@@ -1,0 +1,95 @@
+"""Finding the saved files of a moment, and the packs that hold their contents."""
+
+import hmac
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from maintd.errors import BadCopyError
+from maintd.repository import bundle
+from maintd.repository.bundle import Entry
+from maintd.repository.copy import PACKS, Copy
+from maintd.repository.repository import Repository, with_twin
+
+_DIGEST_BYTES = 16
+
+
+@dataclass(frozen=True)
+class FileList:
+    copy: Copy
+    entries: list[Entry]
+
+    @property
+    def inside(self) -> str:
+        """Where in the application's folder the database's own folder lay."""
+        return self.copy.manifest.inside if self.copy.manifest else ""
+
+
+class Digest:
+    """Of one file's content, under the repository's own key."""
+
+    def __init__(self, key: str) -> None:
+        self._state = hmac.new(key.encode(), digestmod="sha256")
+        self.size_bytes = 0
+
+    def passing(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._state.update(chunk)
+            self.size_bytes += len(chunk)
+            yield chunk
+
+    def of(self, chunks: Iterable[bytes]) -> bytes:
+        for _ in self.passing(chunks):
+            pass
+        return self.value
+
+    @property
+    def value(self) -> bytes:
+        return self._state.digest()[:_DIGEST_BYTES]
+
+
+def digest_key(repository: Repository) -> str:
+    with repository.changing_notes() as noted:
+        noted.digest_key = noted.digest_key or secrets.token_hex(16)
+        return noted.digest_key
+
+
+def opened(repository: Repository, copies: Iterable[Copy]) -> Iterator[FileList]:
+    """Those of some lists that can be read. The others go to `repository.unreadable`."""
+    for copy in copies:
+        if found := repository.first_good(with_twin(copy), repository.scratch("list.db")):
+            yield FileList(found.copy, bundle.entries(found.plain))
+
+
+def up_to(repository: Repository, copies: list[Copy], limit: Copy | datetime | None) -> Iterator[FileList]:
+    """The lists that were taken with a backup or before it, or at or before a moment, newest first."""
+    if isinstance(limit, Copy):
+        if limit.kind in ("backup", "files") and any(copy.inherited == limit.inherited for copy in copies):
+            own = [copy for copy in copies if copy.inherited == limit.inherited and copy.serial <= limit.serial]
+            return opened(repository, own)
+        limit = limit.taken_at
+    early = [copy for copy in copies if limit is None or copy.taken_at <= limit]
+    # An off-site name has only the second.
+    return (found for found in opened(repository, early) if limit is None or found.copy.taken_at <= limit)
+
+
+class Packs:
+    """The remote is asked only for a pack that is not known to be here or there."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        is_remote = repository.target.access.only_offsite
+        self._known = {} if is_remote else {copy.name: copy for copy in repository.known(*PACKS)}
+
+    def open(self, name: str) -> Path | None:
+        """Its plain file, until the next is opened. None if it is nowhere. Raises if it cannot be read."""
+        repository = self._repository
+        if name not in self._known:
+            self._known |= {copy.name: copy for copy in repository.copies(*PACKS, offsite=True)}
+        if name not in self._known:
+            return None
+        if found := repository.first_good(with_twin(self._known[name]), repository.scratch("pack.db")):
+            return found.plain
+        raise BadCopyError(repository.unreadable[name])
