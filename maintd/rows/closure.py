@@ -40,6 +40,10 @@ class Tables:
         self.expired: dict[str, str] = {}
         """For each table with a rule, SQL that is true of the rows that it lets go."""
 
+    @property
+    def keys(self) -> list[Reference]:
+        return [key for keys in self.referring.values() for key in keys]
+
     def rows_scanned(self, connection: Connection, table: str) -> int:
         """To delete one row, SQLite reads the whole of each referring table that has no index on its key."""
         total = 0

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 
 from maintd.model import Figures
-from maintd.rows import expire_keys
+from maintd.rows import cascades, expire_keys
 from maintd.rows.closure import SPARE, UNLINK, Closure, Row, Tables
 from maintd.rows.expire_rules import Condition, condition, restored_lately, subject
 from maintd.rows.expire_safety import broken_index, objection
@@ -24,6 +24,8 @@ SCANNED_ROW_BYTES = 4
 class ExpireRetention(Retention):
     def plan(self, connection: Connection) -> None:
         self._tables = Tables(connection, self.context.schema)
+        for key in cascades.followed(connection, self.context.schema, self._tables.keys):
+            self._tables.referring[key.parent].append(key)
         settings = [
             (subject(connection, self.context, rule)[0], rule.references) for rule in self.context.target.expire
         ]
@@ -95,7 +97,7 @@ class ExpireRetention(Retention):
             )
 
     def keys(self, connection: Connection) -> list[Reference]:
-        return [expire_keys.as_declared(key) for keys in self._tables.referring.values() for key in keys]
+        return [expire_keys.as_declared(key) for key in self._tables.keys]
 
     def archive(self, connection: Connection) -> None:
         for selection, args in self._tables.select(row for group in self._groups for row in group):

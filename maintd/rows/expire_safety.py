@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from maintd.rows import cascades
 from maintd.rows.closure import FOLLOWING, HOLDING, Tables
 from maintd.rows.retention import EditContext
 from maintd.sqlite import sqltext
@@ -25,7 +26,13 @@ def objection(connection: Connection, context: EditContext, tables: Tables, tabl
             compile_with_keys(connection, f"DELETE FROM main.{quote(name)} WHERE 1")
         if refusal:
             return f"maintd's SQLite cannot delete from {name} ({refusal})"
-    return None
+    events = [*((name, "DELETE") for name in emptied), *((name, "UPDATE") for name in _unlinked(tables, emptied))]
+    return cascades.objection(connection, context.schema, events, tables.keys)
+
+
+def _unlinked(tables: Tables, emptied: list[str]) -> list[str]:
+    keys = (key for name in emptied for key in tables.referring[name])
+    return [key.child for key in keys if key.on_delete not in (*FOLLOWING, *HOLDING)]
 
 
 def broken_index(context: EditContext, tables: Tables, table: str) -> str | None:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+from maintd.rows import cascades
 from maintd.rows.closure import post_order
 from maintd.rows.wanted import Change, Ref, Table
 from maintd.sqlite.connection import Connection, quote
@@ -10,16 +12,17 @@ from maintd.sqlite.relations import Reference, references
 from maintd.sqlite.schema import Schema
 
 IMPLIED = "implied"
-"""The action of a reference that only a column's name shows."""
+"""The action of a reference that only a trigger or a column's name, such as `chat_id`, shows."""
 
 
 def between(live: Connection, schema: Schema, tables: dict[str, Table]) -> list[Reference]:
-    """The declared keys, spelt as the tables spell their columns, and those that names such as `chat_id` imply.
+    """The declared keys, spelt as the tables spell their columns, and those that triggers or names imply.
 
     An implied one is only ever a reason to keep a row from a parent that may be a stranger.
     """
     found = []
-    for key in references(live, schema):
+    keys = references(live, schema)
+    for key in [*keys, *(replace(key, on_delete=IMPLIED) for key in cascades.followed(live, schema, keys))]:
         if key.child in tables and key.parent in tables:
             child, parent = _spelt(key.child_columns, tables[key.child]), _spelt(key.parent_columns, tables[key.parent])
             if len(child) == len(parent) == len(key.child_columns):

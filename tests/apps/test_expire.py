@@ -295,3 +295,28 @@ def test_a_time_may_be_an_expression(app, prune):
     assert "not one expression" in prune(ExpireRule("event", "(1)) OR ((1)", "s", DAY), expect=2).summary
     prune(ExpireRule("event", "(data ->> '$.time')", "s", DAY))
     assert ids(app, "event") == [2, 3]
+
+
+@pytest.mark.parametrize("test", ["chat = old.id", "(OLD.rowid == [part].Chat)"])
+def test_rows_that_a_trigger_deletes_go_into_the_archive_and_come_back(app, prune, tmp_path, test):
+    app.script(f"""{CHATS} CREATE TABLE part (chat, body); INSERT INTO part VALUES (1, 'kestrel'), (2, 'hello');
+        CREATE TRIGGER tidy AFTER DELETE ON chat BEGIN DELETE FROM part WHERE {test}; END""")
+    assert prune().figures["deleted"] == {"chat": 1, "part": 1}
+    maintd("restore", "--session", "chat:1", "--db", tmp_path / "app.db")
+    assert app.sql("SELECT * FROM part") == [(1, "kestrel"), (2, "hello")]
+
+
+@pytest.mark.parametrize(
+    "triggers",
+    [
+        "AFTER DELETE ON chat BEGIN DELETE FROM part WHERE chat <= old.id; END",
+        "AFTER DELETE ON chat BEGIN DELETE FROM part WHERE chat = old.id OR chat IS NULL; END",
+        "AFTER DELETE ON chat WHEN old.pinned BEGIN DELETE FROM part WHERE chat = old.id; END",
+        """AFTER DELETE ON chat BEGIN UPDATE part SET chat = NULL WHERE chat = old.id; END;
+        CREATE TRIGGER sweep AFTER UPDATE ON part BEGIN DELETE FROM part WHERE chat IS NULL; END""",
+    ],
+)
+def test_a_rule_is_left_out_if_a_trigger_would_delete_what_the_archive_lacks(app, prune, triggers):
+    app.script(f"{CHATS} CREATE TABLE part (chat); INSERT INTO part VALUES (1); CREATE TRIGGER tidy {triggers}")
+    assert "would delete rows of part" in prune().figures["left_out"]["chat"]
+    assert (ids(app), ids(app, "part")) == ([1, 2], [1])
