@@ -36,6 +36,8 @@ class Undo(Struct, frozen=True):
     raw_copy: str
     overtaken: bool = False
     """Sessions or rows have been brought back since."""
+    earlier: "Undo | None" = None
+    """If this is of some rows: the last that was of the whole store."""
 
 
 class DoomedFile(Struct, frozen=True):
@@ -48,6 +50,16 @@ class DoomedFile(Struct, frozen=True):
 class ArchivedSession(Struct, frozen=True, array_like=True):
     archive: str
     fingerprint: str
+
+
+class ComparedTranscript(Struct, frozen=True, array_like=True):
+    """Which of the messages in a session's file, by their places, the store was found to lack, and why."""
+
+    messages: int
+    digest: str
+    """Of that many messages together."""
+    taken_back: list[int]
+    never_stored: list[int]
 
 
 class Record(Struct):
@@ -75,6 +87,8 @@ class Record(Struct):
     """When each was brought back, which counts as activity."""
     counting_rows: dict[str, float] = {}
     """Digests of rows that came back with counts which include rows that have not, and when each was last seen."""
+    transcripts: dict[str, ComparedTranscript] = {}
+    """By session."""
     doomed_files: dict[str, DoomedFile] = {}
     """By name, from before a prune's first deletion until it has tidied up."""
     archived_sessions: dict[str, ArchivedSession] = {}
@@ -92,7 +106,8 @@ class Record(Struct):
     @property
     def wanted_copies(self) -> set[Path]:
         """The folders of the raw copies that the open incident and `undo` rest on."""
-        return {Path(user.raw_copy).parent for user in (self.incident, self.undo) if user and user.raw_copy}
+        users = (self.incident, self.undo, self.undo and self.undo.earlier)
+        return {Path(user.raw_copy).parent for user in users if user and user.raw_copy}
 
 
 class _Versioned(Struct):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from maintd.apps.recovery import Recovery
-from maintd.apps.sessions import Sessions
+from maintd.apps.sessions import Past, Sessions
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.model import Definition, Figures
@@ -19,6 +19,7 @@ from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
+from maintd.state import Record
 
 Work = Literal["prune", "rebuild", "repair"]
 
@@ -106,7 +107,7 @@ class App:
         """For the doctor: each warning's name, finding and remedy."""
         return iter(())
 
-    def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
+    def unsaved_history(self, db: Database, target: Target, record: Record, past: Past) -> tuple[list[str], Figures]:
         """Notes and figures on what the application has written beside the database and not in it."""
         return [], {}
 

@@ -1,6 +1,6 @@
 """What a profile offers if its application keeps history in sessions that can be brought back one by one."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -54,6 +54,21 @@ class _Reinstating(Protocol):
         """Takes nothing away, so it can be run again."""
 
 
+@dataclass
+class PastRows:
+    """The versions of a table's rows in one copy."""
+
+    connection: Connection
+    source: str
+    """What to write after FROM. It takes no condition."""
+    lifetimes: Iterator[tuple[int, int]]
+    """For each, in that order, the first and the last of the copy's states that has it."""
+
+
+Past = Callable[[str], Iterator[PastRows]]
+"""Gives them for a table, one copy at a time."""
+
+
 class Unsaved(Protocol):
     """Messages of one session that the application has left in a file beside the database."""
 
@@ -101,7 +116,7 @@ class Sessions(Protocol):
 
     def reinstatement(self, db: Database, context: EditContext, gathered: Path, session: str) -> _Reinstating: ...
 
-    def unsaved(self, db: Database, context: EditContext) -> Iterator[Unsaved]: ...
+    def unsaved(self, db: Database, context: EditContext, past: Past) -> Iterator[Unsaved]: ...
 
     def changes(self, connection: Connection, before: str, after: str) -> SessionChanges:
         """Between two attached databases."""

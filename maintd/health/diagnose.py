@@ -1,10 +1,11 @@
 """From evidence to a diagnosis: the probe alone, or the full check."""
 
+from functools import partial
 from typing import Literal
 
 from maintd import apps
 from maintd.errors import AttentionError, BusyError, DeferredError, NoSpaceError
-from maintd.health import continuity, fts_full, incident, pages, preflight, set_aside
+from maintd.health import continuity, fts_full, incident, pages, past_rows, preflight, set_aside
 from maintd.health.probe import Probe
 from maintd.model import Diagnosis, Finding, Harm, Health
 from maintd.sqlite.faults import catching_damage
@@ -95,7 +96,8 @@ def _in_depth(visit: Visit, probe: Probe, agreement_check: str) -> list[Finding]
     if wanted and any(not index.switched_off for index in probe.layout.indexes):
         found += fts_full.check(visit, {finding.name for finding in found})
     if not found and not visit.private:
-        notes, figures = probe.layout.app.unsaved_history(visit.db, visit.target)
+        past = partial(past_rows.read, visit)
+        notes, figures = probe.layout.app.unsaved_history(visit.db, visit.target, visit.record, past)
         probe.notes[:0] = notes
         probe.figures |= figures
     return found

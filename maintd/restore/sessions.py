@@ -1,6 +1,7 @@
 """Adding history to a live store: one session from a copy, or messages from transcript files."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from maintd.apps import editing
@@ -8,7 +9,7 @@ from maintd.apps.layout import Layout
 from maintd.apps.sessions import Outcome, Sessions
 from maintd.base import units
 from maintd.errors import Exit, UsageError
-from maintd.health import preflight
+from maintd.health import past_rows, preflight
 from maintd.health.diagnose import refuse_on
 from maintd.model import JobResult, Status
 from maintd.past.gathering import Gathering
@@ -75,7 +76,7 @@ def import_transcripts(visit: Visit, *, missing_sessions: bool, one_of_many: boo
     added: dict[str, int] = {}
     orphans, put_off = [], []
     visit.control.step("comparing transcripts")
-    for gap in sessions.unsaved(visit.db, context):
+    for gap in sessions.unsaved(visit.db, context, partial(past_rows.read, visit)):
         if not (gap.has_row or missing_sessions):
             orphans.append(gap.session)
         elif visit.dry_run:

@@ -82,6 +82,8 @@ def test_sessions_are_archived_before_hermes_deletes_them(hermes, empty, make_ta
 
 def test_the_doctor_says_when_nobody_prunes_the_gateways_sessions(hermes, target):
     (target.path.parent / "config.yaml").write_text("sessions: {auto_prune: false}")
+    add_session(hermes, "cron", 1)
+    hermes.sql("INSERT INTO worker_executions VALUES ('run', 'cron', 'terminal')")
     advice = managed.attend(target, examine).figures["advice"]
     assert ["for ever" in item["finding"] for item in advice if item["check"] == "retention"] == [True]
 
@@ -157,3 +159,25 @@ def test_size_counts_prompts_with_the_sessions_that_use_them(hermes, target):
     add_session(hermes, "d", 1, source="talkative", texts=("x" * 30_000,))
     sources = consult(target, Control(), lambda visit: measure(visit, 1)).sources
     assert [(s.source, s.size_bytes // 10_000) for s in sources] == [("inline", 9), ("shared", 6), ("talkative", 3)]
+
+
+def test_a_restored_session_is_not_due_for_hermess_own_pruning(hermes, target):
+    add_session(hermes, "old", 200)
+    prune(target)
+    assert "active today" in restore(target, "old").summary
+    assert hermes.value("SELECT last_activity_at FROM sessions") > time.time() - DAY
+
+
+def test_a_placeholder_expires_although_it_never_ended(hermes, target):
+    add_session(hermes, "placeholder", 200, ended=False, source="recovered")
+    add_session(hermes, "open", 200, ended=False)
+    prune(target)
+    assert session_ids(hermes) == {"open"}
+
+
+def test_no_session_is_pruned_if_a_trigger_would_delete_other_rows(hermes, target):
+    add_session(hermes, "old", 200)
+    hermes.script("""CREATE TABLE ratings (session, stars);
+        CREATE TRIGGER tidy AFTER DELETE ON sessions BEGIN DELETE FROM ratings WHERE session = old.id; END""")
+    assert "ratings" in prune(target).figures["left_out"]["sessions"]
+    assert session_ids(hermes) == {"old"}

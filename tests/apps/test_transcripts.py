@@ -1,12 +1,15 @@
 import json
 import os
+import shutil
 import time
 
 import pytest
+from msgspec.structs import replace
 
+from maintd import state
 from maintd.apps.hermes import importing
 from maintd.restore import sessions
-from tests.support import managed, stores
+from tests.support import copies, managed, points, stores
 from tests.support.app import App
 from tests.support.cli import maintd
 from tests.support.managed import DAY, add_session, session_ids
@@ -124,3 +127,33 @@ def test_a_file_without_a_session_is_reported_unless_it_was_deleted(hermes, targ
     assert session_ids(hermes) == set()
     run_import(target, missing_sessions=True)
     assert (session_ids(hermes), texts(hermes)) == ({"chat"}, ["only copy"])
+
+
+@pytest.mark.parametrize("copy", ["capture", "backup"])
+def test_a_message_that_was_taken_back_is_neither_imported_nor_a_reason_to_keep_the_session(hermes, target, copy):
+    add_session(hermes, "chat", 200, texts=("yes", "a secret"))
+    write(target.path, "yes", "a secret", "yes")
+    maintd("run-now", copy)
+    hermes.sql("DELETE FROM messages")
+    managed.add_message(hermes, "chat", "yes", time.time() - 200 * DAY)
+    maintd("run-now", "capture")
+    assert managed.check(target).figures["unsaved_messages"] == 1
+    shutil.rmtree(copies.point_log(target).folder)
+    for backup in copies.backups(target):
+        backup.path.unlink()
+    run_import(target)
+    assert texts(hermes) == ["yes", "yes"]
+    hermes.sql("UPDATE messages SET timestamp = ?", time.time() - 200 * DAY)
+    state.save(target, replace(state.load(target), restored_sessions={}))
+    assert managed.run(target, "prune")["prune"].figures["deleted"]["sessions"] == 1
+
+
+def test_a_message_that_a_restore_lost_is_imported(store, target):
+    with App(store) as hermes:
+        add_session(hermes, "chat", 1, texts=("before",))
+        moment = points.capture(target)
+        managed.add_message(hermes, "chat", "after")
+        points.capture(target)
+    write(store, "before", "after")
+    points.restore(target, at=moment)
+    assert run_import(target).figures["messages"] == 1

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
+from maintd import state
 from maintd.restore import sessions
 from tests.support import app, copies, managed, points, stores
 from tests.support.app import App, LiveWriter
@@ -31,6 +33,7 @@ def test_a_pruned_session_comes_back_whole_and_stays(make_store, make_target, la
     target, file = make_target(store), store.parent / "sessions" / "old.jsonl"
     file.parent.mkdir()
     file.write_text('{"role": "user", "content": "the wombat"}\n')
+    (store.parent / "config.yaml").write_text("sessions: {auto_prune: false}")
     with App(store) as hermes:
         add_session(hermes, "old", 100, texts=("the wombat", PICTURE))
         before = hermes.sql(MESSAGES), hermes.sql("SELECT * FROM sessions WHERE id = 'old'")
@@ -46,6 +49,17 @@ def test_a_pruned_session_comes_back_whole_and_stays(make_store, make_target, la
         assert hermes.value("SELECT count(*) FROM messages_fts_trigram('wombat')") == 1
     assert [path.name for path in file.parent.iterdir()] == ["old.jsonl"]
     stores.assert_sound(store)
+
+
+def test_a_session_that_comes_back_outlasts_the_pruning_of_a_hermes_that_goes_by_its_start(make_store, make_target):
+    store = make_store(sessions=0, messages=0)
+    (store.parent / "config.yaml").write_text("sessions: {auto_prune: true}")
+    with App(store) as hermes:
+        add_session(hermes, "old", 200)
+        managed.run(make_target(store), "prune")
+        assert "open again" in restore(make_target(store)).summary
+        hermes.open_hermes().python("hermes.prune_sessions(older_than_days=90)")
+        assert session_ids(hermes) == {"old"}
 
 
 def test_side_rows_and_prompts_return_and_stale_routes_do_not(hermes, target):
@@ -185,8 +199,10 @@ def test_a_session_comes_back_before_the_rebuild_has_cleared_its_entries(make_st
     with App(store) as hermes:
         add_session(hermes, "old", 99, texts=["the wombat", PICTURE])
     before, target = app.sql(store, MESSAGES), make_target(store)
-    stopping = managed.At("removing pruned files", lambda: stopping.stop.set())
-    managed.run(target, control=stopping, expect=75)
+    managed.run(target, "prune")
+    for index in ("messages_fts", "messages_fts_trigram"):  # as an earlier release's prune left them, if it was cut off
+        app.script(store, "".join(f"INSERT INTO {index} (rowid, content) VALUES ({row[0]}, 'old');" for row in before))
+    state.save(target, replace(state.load(target), index_debt=True))
     assert (app.sql(store, MESSAGES), app.value(store, "SELECT count(*) FROM messages_fts")) == ([], 2)
     restore(target)
     assert app.sql(store, MESSAGES) == before

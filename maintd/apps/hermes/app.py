@@ -13,6 +13,7 @@ from maintd.apps.hermes.home import home_of
 from maintd.apps.hermes.pruning import SessionRetention
 from maintd.apps.hermes.recovery import HermesRecovery
 from maintd.apps.hermes.reinstating import SessionPutBack
+from maintd.apps.sessions import Past
 from maintd.base import units
 from maintd.config.settings import Target
 from maintd.control import Control
@@ -25,6 +26,7 @@ from maintd.sqlite.connection import Connection
 from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema
+from maintd.state import Record
 
 SESSION_COLUMNS = ("source", "started_at", "ended_at", "end_reason", "parent_session_id", "model_config")
 NO_EXPIRE_RULES = ("sessions", "messages", "system_prompts", "conversation_generations")
@@ -54,8 +56,8 @@ class _Sessions:
     def reinstatement(self, db: Database, context: EditContext, gathered: Path, session: str) -> SessionPutBack:
         return SessionPutBack(db, context, gathered, session)
 
-    def unsaved(self, db: Database, context: EditContext) -> Iterator[importing.Import]:
-        return (importing.Import(context, gap) for gap in importing.gaps(db, context.target))
+    def unsaved(self, db: Database, context: EditContext, past: Past) -> Iterator[importing.Import]:
+        return (importing.Import(context, gap) for gap in importing.gaps(db, context.target, context.record, past))
 
 
 class HermesApp(App):
@@ -144,8 +146,8 @@ class HermesApp(App):
         for finding, remedy in advice.on_retention(target, schema, reader):
             yield "retention", finding, remedy
 
-    def unsaved_history(self, db: Database, target: Target) -> tuple[list[str], Figures]:
-        found = [(gap.session, gap.has_row, len(gap.unsaved)) for gap in importing.gaps(db, target)]
+    def unsaved_history(self, db: Database, target: Target, record: Record, past: Past) -> tuple[list[str], Figures]:
+        found = [(gap.session, gap.has_row, len(gap.unsaved)) for gap in importing.gaps(db, target, record, past)]
         notes = []
         for stored, what, flag in ((True, "the database lacks", ""), (False, "have no session", " --missing-sessions")):
             if counts := {session: count for session, has_row, count in found if has_row == stored}:

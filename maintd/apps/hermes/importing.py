@@ -4,11 +4,13 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from maintd.apps.hermes import membership, spool, transcripts
+from maintd.apps.hermes import membership, retracted, spool, transcripts
 from maintd.apps.hermes.rows import weight
-from maintd.apps.hermes.transcripts import Unsaved
+from maintd.apps.hermes.transcripts import Message, Unsaved
+from maintd.apps.sessions import Past
 from maintd.base.units import DAY
 from maintd.config.settings import Target
 from maintd.rows.retention import EditContext
@@ -16,6 +18,7 @@ from maintd.sqlite.connection import Connection, column, rows, value
 from maintd.sqlite.database import Database
 from maintd.sqlite.relations import Selection, references
 from maintd.sqlite.schema import OURS, Shape, name_list
+from maintd.state import Record
 
 TOMBSTONE = "gateway.retired_session.v1."
 HERMES_RETENTION_S = 90 * DAY
@@ -37,10 +40,25 @@ class Gap:
     move_bytes: int
 
 
-def gaps(db: Database, target: Target) -> Iterator[Gap]:
+def gaps(db: Database, target: Target, record: Record, past: Past) -> Iterator[Gap]:
+    """The copies are read only if a session lacks a message about which they have not been asked."""
+    files, doubtful = transcripts.every_transcript(db.path), {}
+    for gap, messages in _lacking(db, target, record, files):
+        if gap.has_row and not retracted.is_settled(record, gap.session, messages, gap.unsaved):
+            doubtful[gap.session] = messages, gap.unsaved
+        else:
+            yield gap
+    if doubtful:
+        retracted.settle(record, doubtful, past)
+        yield from (gap for gap, _ in _lacking(db, target, record, {session: files[session] for session in doubtful}))
+
+
+def _lacking(
+    db: Database, target: Target, record: Record, files: dict[str, Path]
+) -> Iterator[tuple[Gap, list[Message]]]:
     """One short read for each file, so that a store in rollback-journal mode is never held for long."""
     spooled = spool.waiting(db.path)  # before the store: what the gateway takes out of the spool is stored by then
-    for session, path in transcripts.every_transcript(db.path).items():
+    for session, path in files.items():
         db.control.check()
         try:
             # The file first: Hermes writes it last, so a turn in progress never looks unsaved.
@@ -51,7 +69,7 @@ def gaps(db: Database, target: Target) -> Iterator[Gap]:
             has_row = bool(value(reader, "SELECT 1 FROM sessions WHERE id = ?", session))
             if not has_row and _was_deleted(reader, target, session, written_s):
                 continue
-            unsaved = transcripts.compare(reader, session, messages)
+            unsaved = retracted.unsaved(reader, record, session, messages)
             if not (unsaved := spool.without(unsaved, spooled.get(session, []))):
                 continue
             later = "FROM messages WHERE session_id = ? AND id >= ?"
@@ -60,7 +78,7 @@ def gaps(db: Database, target: Target) -> Iterator[Gap]:
             if move_bytes:
                 move_bytes += sum(len(json.dumps(item.message)) for item in unsaved if item.before is not None)
             gap = Gap(session, unsaved, has_row, written_s, _state(reader, session), move_bytes)
-        yield gap
+        yield gap, messages
 
 
 def _was_deleted(reader: Connection, target: Target, session: str, written_s: float) -> bool:

@@ -5,17 +5,19 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from maintd.apps.hermes import advice, membership, spool, transcripts
+from maintd.apps.hermes import advice, membership, retracted, spool, transcripts
 from maintd.apps.hermes.pieces import Pieces
 from maintd.apps.hermes.preserving import Preservation
 from maintd.apps.hermes.recovery import PLACEHOLDER_SOURCE
 from maintd.apps.hermes.rows import CHOSEN, SessionRows, copy_messages, weight
 from maintd.apps.hermes.rules import RECENT, Rules, children_first
 from maintd.model import Figures
+from maintd.rows import cascades
 from maintd.rows.retention import BACKUP, CHANGED, Retention
 from maintd.sqlite.connection import Connection, column, listed, rows, value
 from maintd.sqlite.faults import Fault, SqliteError, classify
 from maintd.sqlite.pacer import TRIGGER_STEP_BYTES, WHOLE_STEPS
+from maintd.sqlite.relations import references
 from maintd.state import DoomedFile
 
 FILES = "maintd_transcripts"
@@ -35,7 +37,8 @@ class SessionRetention(Retention):
             id: "unsaved_transcript"
             for id in old
             for file in self._files.get(id, ())
-            if file.suffix == ".jsonl" and transcripts.unsaved_messages(connection, id, file)
+            if file.suffix == ".jsonl"
+            and retracted.unsaved(connection, self.context.record, id, transcripts.read_messages(file))
         }
         self._kept |= dict.fromkeys(spool.waiting(path).keys() & old, "unsaved_transcript")
         verdicts = self._rules.verdicts(sessions, self._kept)
@@ -45,6 +48,10 @@ class SessionRetention(Retention):
             if self._doomed and (reason := self.context.refusal(selection.table)):
                 self.left_out["sessions"] = f"maintd cannot change {selection.table}: {reason}"
                 self._doomed = []
+        events = [("sessions", "UPDATE"), *((selection.table, "DELETE") for selection in self._rows.everything)]
+        keys = references(connection, self.context.schema)
+        if self._doomed and (reason := cascades.objection(connection, self.context.schema, events, keys)):
+            self.left_out["sessions"], self._doomed = reason, []
         self._orphans = {id for id in self._doomed if sessions[id].orphaned}
         self._preservation = Preservation(self.context)
         staying = set(self._preservation.at_risk(connection)).difference(self._doomed)

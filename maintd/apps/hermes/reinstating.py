@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from maintd.apps.hermes import membership, transcripts
+from maintd.apps.hermes import membership, settings, transcripts
 from maintd.apps.hermes.archived import CHILDREN
 from maintd.apps.hermes.importing import LIVE_MOVE_BYTES, MOVED, TOMBSTONE
 from maintd.apps.hermes.placing import Placing, turns
 from maintd.apps.hermes.pruning import FILES
 from maintd.apps.hermes.rows import SessionRows, copy_messages, raise_counts, tally, weight
+from maintd.apps.hermes.rules import LAST_PLAUSIBLE_S
 from maintd.apps.sessions import Outcome
 from maintd.base import files
+from maintd.base.units import DAY
 from maintd.rows.retention import EditContext
 from maintd.sqlite.connection import (
     Connection,
@@ -35,6 +37,8 @@ from maintd.sqlite.schema import Schema, Shape, name_list
 
 SOURCE = "gathered"
 PLAIN_NAME = re.compile(r"\w[\w.@:+=-]{0,200}", re.ASCII)
+_GRACE_S = 15 * DAY
+"""A session that Hermes would prune sooner than this is made to last."""
 _MARKER = "FROM main.state_meta WHERE key = ?"
 
 
@@ -90,6 +94,8 @@ class SessionPutBack:
                     writer.execute(f"DELETE {_MARKER}", (TOMBSTONE + self._session,))
                 if self._missing and not self.outcome.session_added:
                     raise_counts(writer, self._session, *self._counts)
+                if self.outcome.session_added or self._missing:
+                    self._keep_from_hermes(writer)
                 new_ids = self._make_room(writer)
             with closing(open_scratch(self._gathered)) as copy, transaction(copy):
                 copy.execute(f"DELETE FROM messages WHERE id NOT {among()}", (listed(self._missing),))
@@ -143,6 +149,24 @@ class SessionPutBack:
             f"WHERE parent_session_id IS NULL AND id IN (SELECT id FROM {SOURCE}.{CHILDREN})",
             (self._session,),
         )
+
+    def _keep_from_hermes(self, writer: Connection) -> None:
+        """Its own pruning, where that is on, would delete an old session again within the hour."""
+        if (retention_s := settings.own_retention_s(self._db.path, self._context.schema)) is None:
+            return
+        now_s, present = self._context.now_s, Shape.of(writer, "sessions").columns
+        age, change = "started_at", "ended_at = NULL, end_reason = NULL"
+        note = "Hermes prunes by a session's start, and spares only open ones, so it is open again."
+        if "last_activity_at" in present:
+            times = (f"SELECT timestamp FROM {name}.messages WHERE session_id = ?1" for name in ("main", SOURCE))
+            newest = f"SELECT max(timestamp) FROM ({' UNION ALL '.join(times)}) WHERE timestamp <= {LAST_PLAUSIBLE_S}"
+            age, change = f"max(ifnull(last_activity_at, 0), ifnull(({newest}), started_at))", "last_activity_at = ?3"
+            note = "It counts as active today, so that Hermes does not prune it again."
+        due = f"id = ?1 AND ended_at NOT NULL AND {age} < ?2 AND ?3"
+        soon_s = now_s - retention_s + min(_GRACE_S, retention_s / 2)
+        writer.execute(f"UPDATE main.sessions SET {change} WHERE {due}", (self._session, soon_s, now_s))
+        if writer.changes():
+            self.outcome.notes.append(note)
 
     def _needs_new_ids(self, connection: Connection) -> bool:
         taken = value(connection, f"SELECT 1 FROM main.messages WHERE id {among()} LIMIT 1", listed(self._missing))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from maintd.apps.hermes.recovery import PLACEHOLDER_SOURCE
 from maintd.rows.retention import EditContext
 from maintd.sqlite.connection import Connection, among, column, listed, quote, rows
 from maintd.sqlite.relations import references
@@ -134,8 +135,9 @@ class Rules:
         window = settings.sources.get(source, settings.older_than_s)
         if window is None or activity >= self._context.now_s - window:
             return RECENT
+        is_abandoned = settings.abandoned or source == PLACEHOLDER_SOURCE  # nothing would ever end a placeholder
         # A gateway that still routes a chat to an open session could not store its next message.
-        if not flag and ended is None and (not settings.abandoned or routed or id in self._routed_by_file):
+        if not flag and ended is None and (not is_abandoned or routed or id in self._routed_by_file):
             return "open"
         return flag
 

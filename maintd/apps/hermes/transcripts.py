@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -21,6 +21,8 @@ STRUCTURED = "\0json:"
 """Starts a stored message whose content is not plain text."""
 IMAGES = ("image", "image_url", "input_image")
 SLACK_S = 60
+STORED = ("id", "timestamp", "role", "CAST(content AS BLOB)", "CAST(tool_calls AS BLOB)")
+"""What `compare` needs of a row."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Message = dict[str, Any]
@@ -98,23 +100,24 @@ class Unsaved:
     time_s: float | None
     before: int | None
     """The id of the stored message that it precedes. None if it comes after them all."""
+    line: int
+    """Its place among the file's messages."""
 
 
-def unsaved_messages(connection: Connection, session: str, path: Path) -> list[Unsaved]:
-    """The messages of a `.jsonl` transcript that the database lacks, in the file's order."""
-    return compare(connection, session, read_messages(path))
+def stored(connection: Connection, session: str) -> Iterable[Sequence[Any]]:
+    query = f"SELECT {', '.join(STORED)} FROM main.messages WHERE session_id = ? ORDER BY id"
+    return connection.execute(query, (session,))
 
 
-def compare(connection: Connection, session: str, messages: list[Message]) -> list[Unsaved]:
-    """A file either mirrors its session (up to 0.13) or holds only what could not be stored (after 0.19)."""
-    query = (
-        "SELECT id, timestamp, role, CAST(content AS BLOB), CAST(tool_calls AS BLOB) "
-        "FROM main.messages WHERE session_id = ? ORDER BY id"
-    )
+def compare(rows: Iterable[Sequence[Any]], messages: list[Message]) -> list[Unsaved]:
+    """The messages of a `.jsonl` transcript that a session's rows lack, in the file's order.
+
+    A file either mirrors its session (up to 0.13) or holds only what could not be stored (after 0.19).
+    """
     ids: list[int] = []
     times: list[float] = []
     places = defaultdict(list)
-    for id, time, role, *texts in connection.execute(query, (session,)):
+    for id, time, role, *texts in rows:
         content, calls = ((text or b"").decode(errors="replace") for text in texts)
         places[_identity(role, decode(content), calls)].append(len(ids))
         ids.append(id)
@@ -132,7 +135,7 @@ def compare(connection: Connection, session: str, messages: list[Message]) -> li
 
     unsaved, at = [], 0
     anchors = deque(match for match in matches if match is not None)
-    for message, match in zip(messages, matches, strict=True):
+    for line, (message, match) in enumerate(zip(messages, matches, strict=True)):
         if match is not None:
             at = max(at, anchors.popleft() + 1)
             continue
@@ -140,7 +143,7 @@ def compare(connection: Connection, session: str, messages: list[Message]) -> li
         time_s = _time_of(message)
         while at < limit and (time_s is None or times[at] <= time_s):
             at += 1
-        unsaved.append(Unsaved(message, time_s, ids[at] if at < len(ids) else None))
+        unsaved.append(Unsaved(message, time_s, ids[at] if at < len(ids) else None, line))
     return unsaved
 
 
