@@ -155,14 +155,16 @@ def _holder_of(invocation: Invocation, targets: list[Target], session: str, work
 
 
 @click.command()
-@click.option("--whole-store", is_flag=True, help="Go ahead although sessions or rows have been brought back since.")
+@click.option("--whole-store", is_flag=True, help="Take back the last repair or restore, whatever has come back since.")
 @yes_option
 @dry_run_option
 @common_options
 def undo(invocation: Invocation, yes: bool, dry_run: bool, whole_store: bool = False) -> None:
-    """Take back the last repair or restore. It says first what that would cost."""
-    work = partial(restoring.undo, yes=yes, whole_store=whole_store)
-    _attend(invocation, [invocation.one_target()], "undo", work, dry_run=dry_run)
+    """Take back the last repair, restore, undelete or revert. It says first what that would cost."""
+    left_out: list[str] = []
+    work = partial(restoring.undo, yes=yes, whole_store=whole_store, listener=left_out.extend)
+    run = runner.run(invocation.one_target(), invocation.control, "undo", work, dry_run=dry_run)
+    invocation.finish([run], notes=left_out)
 
 
 @click.command()

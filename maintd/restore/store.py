@@ -21,9 +21,9 @@ from maintd.past.counts import changes_since, describe_loss, row_counts, what_is
 from maintd.repository import opening, pins, raw_copies
 from maintd.repository.copy import named
 from maintd.repository.opening import OpenedCopy
-from maintd.restore import origins, revert
+from maintd.restore import origins, reverse
 from maintd.restore.asking import confirm
-from maintd.restore.undo import offer
+from maintd.restore.undo import OF_ROWS, of_whole_store, offer
 from maintd.restore.writeback import create, replace_store, require_alone
 from maintd.search import notes
 from maintd.search.complete import fill_in
@@ -135,12 +135,12 @@ def _caveats(visit: Visit, origin: OpenedCopy) -> Iterator[str]:
         yield f"Later points may be lost: {cause}" if named("points", name) else f"Passed over {name}: {cause}"
 
 
-def undo(visit: Visit, *, yes: bool, whole_store: bool = False) -> JobResult:
-    last, path = visit.record.undo, visit.target.path
+def undo(visit: Visit, *, yes: bool, whole_store: bool = False, listener: reverse.Listener | None = None) -> JobResult:
+    last, path = of_whole_store(visit) if whole_store else visit.record.undo, visit.target.path
     if last and (file := visit.repository.raw_file(last.raw_copy)):
         last = msgspec.structs.replace(last, raw_copy=str(file))
-    if last and last.command in (revert.REVERT, revert.TAKEN_BACK):
-        return revert.take_back(visit, last, yes=yes, anyway=whole_store)
+    if last and last.command in OF_ROWS:
+        return reverse.take_back(visit, last, yes=yes, listener=listener)
     if last and last.command == "undo":
         # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".
         redo = shlex.quote(last.raw_copy)

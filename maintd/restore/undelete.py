@@ -1,6 +1,6 @@
 """Putting back what was deleted since a moment, or what an older copy lacks. It only adds, so it can be run again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -17,14 +17,13 @@ from maintd.past.gathering import meant
 from maintd.past.scope import Request
 from maintd.past.states import State, States
 from maintd.repository.copy import of_file
+from maintd.restore import reverse
 from maintd.restore.put_back import PutBack
+from maintd.restore.reverse import Listener
 from maintd.rows.wanted import Wanted
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_frozen
 from maintd.visit import Visit
-
-Listener = Callable[[list[str]], None]
-"""Gets the keys of the rows that were left out, which are for the user's eyes only."""
 
 
 @contextmanager
@@ -55,8 +54,10 @@ def undelete(
         work = PutBack(visit, layout, wanted)
         if work.tally:
             work.ask(f"This puts back {work.tally}, {ago}.", yes)
-            work.write(is_all=not tables)
-            opening = f"{'Would put' if visit.dry_run else 'Put'} back {work.tally}, {ago}."
+            opening = f"Would put back {work.tally}, {ago}."
+            if not visit.dry_run:
+                reverse.write(visit, layout, work, "undelete", is_all=not tables)
+                opening = f"Put back {work.tally}, {ago}. `maintd undo` undoes that."
         elif work.failed or wanted.pruned or wanted.notes:
             opening = f"Nothing that was {ago} is put back."
         else:

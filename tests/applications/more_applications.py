@@ -4,7 +4,7 @@ import pytest
 
 from maintd.config import display
 from maintd.config.discovery import known
-from tests.applications.round_trip import Application, connect, round_trip
+from tests.applications.round_trip import Application, back_from_a_point, connect, round_trip
 from tests.support.cli import maintd
 
 YEAR_S = 365 * 86_400
@@ -111,6 +111,7 @@ for a in range(15):
     library.add_album([Item(title=f"walrus {n}", album=f"Ice {a}", path=f"/music/{a}/{n}.mp3", mood="cold")
                        for n in range(10)])
 """
+    delete = "library.albums(\"album:'Ice 7'\").get().remove()"
     use = """
 library.add(Item(title="seal", path="/music/seal.mp3"))
 assert len(library.items("title:walrus mood:cold")) == 150 and len(library.albums()) == 15
@@ -146,6 +147,7 @@ def add(id, age_s=0, count=30):
 """
     )
     make = "add('walrus')"
+    delete = "opencode('session', 'delete', 'ses_walrus')"
     use = """
 add(uuid.uuid4().hex, count=1)
 assert [len(m["parts"]) for m in json.loads(opencode("export", "ses_walrus"))["messages"]] == [1] * 30
@@ -186,6 +188,10 @@ def ask(prompt):
 """
     )
     make = "for n in range(8): ask(f'walrus {n} ' * 100)"
+    delete = """
+import sqlite3
+sqlite3.connect(path).executescript("PRAGMA foreign_keys = ON; DELETE FROM sessions WHERE rowid < 4")
+"""
     use = """
 ask("seal")
 import sqlite3  # it has no command that prints a session
@@ -228,6 +234,10 @@ wait(Users.insert_new_user("user", "user", "user@example.com", role="admin"))
 for n in range(40):
     add(f"walrus {n}")
 """
+    delete = """
+for chat in wait(Chats.get_chats_by_user_id_and_search_text("user", "walrus"))[:5]:
+    assert wait(Chats.delete_chat_by_id(chat.id))
+"""
     use = """
 add("seal")
 assert len(wait(Chats.get_chats_by_user_id_and_search_text("user", "walrus"))) == 40
@@ -242,6 +252,11 @@ assert len(wait(Chats.get_chats_by_user_id_and_search_text("user", "walrus"))) =
 @pytest.mark.parametrize("kind", [Llm, Fossil, IPython, Beets, Opencode, Crush, OpenWebUi])
 def test_an_application_still_works_after_upkeep_restore_and_repair(home, kind):
     round_trip(kind(home))
+
+
+@pytest.mark.parametrize("kind", [Llm, Fossil, IPython, Beets, Opencode, Crush, OpenWebUi])
+def test_an_application_reads_what_undelete_and_a_point_bring_back(home, kind):
+    back_from_a_point(kind(home))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.schemas.application import quote
@@ -18,14 +19,14 @@ class Application:
     """Python code, run in a child process after `start`, with `path` bound to the database.
 
     `make` fills the database, so that `table` has several pages. `use` writes to it, and asserts that what `make`
-    wrote is still found.
+    wrote is still found. `delete` removes some of that: through the application, where it has a way.
     """
 
     folder = None
     """Its own in .cache/applications, which the code knows as `installed`. The Makefile pins the versions."""
     launcher = ()
     file = "app/app.db"
-    table = start = make = use = ""
+    table = start = make = use = delete = ""
 
     def __init__(self, home):
         self.db = home / self.file
@@ -45,6 +46,13 @@ class Application:
 
     def works(self):
         self.run(self.use)
+
+    def lose_rows(self):
+        if self.delete:
+            self.run(self.delete)
+        else:
+            with connect(self.db) as db:
+                db.executescript(f"PRAGMA foreign_keys = ON; DELETE FROM {self.table} WHERE rowid % 3 = 0")
 
 
 def connect(path):
@@ -77,6 +85,30 @@ def _zero_a_leaf(path, table):
     with path.open("r+b") as file:
         file.seek((tree[1][0] - 1) * size)
         file.write(bytes(size))
+
+
+def capture(app):
+    """Returns a time that picks the point."""
+    maintd("run-now", "capture", "--db", app.db)
+    return datetime.now(UTC).isoformat()
+
+
+def back_from_a_point(app):
+    capture(app)
+    app.works()
+    moment, before = capture(app), contents(app.db)
+    app.lose_rows()
+    assert len(contents(app.db)[app.table]) < len(before[app.table])
+    capture(app)
+
+    maintd("undelete", "--since", moment, "--yes", "--db", app.db)
+    assert set(before[app.table]) <= set(contents(app.db)[app.table])
+    app.works()
+
+    maintd("restore", "--at", moment, "--yes", "--db", app.db)
+    assert contents(app.db) == before
+    app.works()
+    maintd("check", "--db", app.db)
 
 
 def round_trip(app):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.applications.round_trip import Application, contents, round_trip
+from tests.applications.round_trip import Application, back_from_a_point, capture, contents, round_trip
 from tests.support.cli import maintd
 
 
@@ -20,6 +20,7 @@ db.enable_wal()
 with db.conn:
     db.execute("DELETE FROM articles WHERE rowid % 4 = 0")
 """
+    delete = "with db.conn: articles.delete_where('rowid BETWEEN 190 AND 210')"
     use = """
 assert [row["title"] for row in articles.search("walrus 201")] == ["walrus 201"]
 articles.insert({"title": "seal", "body": "flipper"})
@@ -47,6 +48,7 @@ call_command("migrate")
 users = User.objects.bulk_create(User(username=f"user{n}", password="x" * 80) for n in range(400))
 Group.objects.create(name="editors").user_set.add(*users[::2])
 """
+    delete = "User.objects.filter(username__startswith='user1').delete(); Group.objects.all().delete()"
     use = """
 call_command("migrate", check_unapplied=True)
 assert User.objects.filter(groups__name="editors").count() == 200
@@ -71,6 +73,7 @@ for n in range(150):
     add(f"walrus {n}", ("animal", "Biology", "coast", "Deep")[n % 4])
 collection.close()
 """
+    delete = "collection.remove_notes(collection.find_notes('tag:biology')); collection.close()"
     use = """
 add("seal")
 assert len(collection.find_notes("walrus")) == 150 and len(collection.find_notes("tag:biology")) == 38
@@ -99,6 +102,7 @@ with db:
         add(n)
     db.execute("DELETE FROM passages WHERE rowid < 20; DELETE FROM vectors WHERE rowid < 20")
 """
+    delete = "db.execute('DELETE FROM passages WHERE rowid = 200')"
     use = """
 add(1000)
 nearest = db.execute("SELECT body FROM vectors JOIN passages ON passages.rowid = vectors.rowid "
@@ -110,6 +114,20 @@ assert nearest.startswith("passage 200 "), nearest
 @pytest.mark.parametrize("kind", [SqliteUtils, Django, Anki, SqliteVec])
 def test_an_application_still_works_after_upkeep_restore_and_repair(home, kind):
     round_trip(kind(home))
+
+
+@pytest.mark.parametrize("kind", [SqliteUtils, Django, Anki, SqliteVec])
+def test_an_application_reads_what_undelete_and_a_point_bring_back(home, kind):
+    back_from_a_point(kind(home))
+
+
+def test_undelete_fails_for_vectors_and_a_point_has_them(home):
+    app = SqliteVec(home)
+    moment = capture(app)
+    app.run(f"{app.delete}; db.execute('DELETE FROM vectors WHERE rowid = 200')")
+    assert "lacks their module" in maintd("undelete", "--since", moment, "--yes", "--db", app.db, expect=1).out
+    maintd("restore", "--at", moment, "--yes", "--db", app.db)
+    app.works()
 
 
 def test_backups_go_on_after_a_django_migration(home):

@@ -22,6 +22,8 @@ PLAYS = {
     "undelete": undeletion.Undeletion,
     "undelete-everywhere": undeletion.Everywhere,
     "undelete-busy": undeletion.Busy,
+    "undelete-undo": undeletion.Undone,
+    "revert": undeletion.Reversion,
 }
 
 

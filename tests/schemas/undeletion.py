@@ -5,6 +5,8 @@ from functools import partial
 
 from maintd import runner
 from maintd.base.clock import now
+from maintd.restore import store
+from maintd.restore.revert import revert
 from maintd.restore.undelete import undelete
 from tests.schemas import judge
 from tests.schemas.judge import WrongError
@@ -16,6 +18,10 @@ class Undeletion(Play):
     """The mistake hits one of the schema's features."""
 
     operations = ("undelete",)
+    command = "undelete"
+
+    def work(self, since):
+        return partial(undelete, since=since, tables=(), session=None, yes=True)
 
     def victims(self):
         return [self.rng.choice(list(self.app.features))]
@@ -57,8 +63,8 @@ class Undeletion(Play):
         for path in (self.path, model):
             self.execute(path, later, 1)
         expected, before = self.look(model), self.look()
-        work = partial(undelete, since=since, tables=(), session=None, yes=True)
-        run = self.maintd(runner.run, "undelete", work)
+        self.mistaken = before
+        run = self.maintd(runner.run, self.command, self.work(since))
         found = self.look()
         if run.exit_code not in (0, 1):
             raise WrongError(f"exit {run.exit_code}", run.jobs[0].summary)
@@ -86,6 +92,43 @@ class Undeletion(Play):
                     raise WrongError(f"failed, and lost or invented {part.kind}", part.name)
             elif part.kind in ("definition", "header", "later write") and after != before[part]:
                 raise WrongError(f"failed, and changed {part.kind}", part.name)
+
+
+class Undone(Undeletion):
+    """And then `undo`."""
+
+    operations = ("undelete", "undo")
+
+    def undo(self):
+        if self.result.outcomes.get("undelete") != DONE or not self.last.jobs[0].figures["rows"]:
+            return None
+        before = self.look()
+        run = self.maintd(runner.run, "undo", partial(store.undo, yes=True))
+        if run.exit_code not in (0, 1):
+            raise WrongError(f"exit {run.exit_code}", run.jobs[0].summary)
+        if run.exit_code:
+            if new := complaints(self.look()) - complaints(before) - complaints(self.mistaken):
+                raise WrongError("left it inconsistent", sorted(new)[0])
+            return LEFT_OUT
+        self.require_back(self.mistaken, before, self.look())
+        return DONE
+
+
+class Reversion(Undeletion):
+    """The mistake edits rows too, and `revert` takes it back."""
+
+    command = "revert"
+
+    def deletions(self, tag):
+        edits = [sql for owner, sql in self.app.writes if owner == tag and sql.startswith("UPDATE")]
+        return [*edits, *super().deletions(tag)]
+
+    def work(self, since):
+        return partial(revert, since=since, yes=True)
+
+    def require_no_harm(self, expected, before, found):
+        if new := complaints(found) - complaints(expected) - complaints(before):
+            raise WrongError("left it inconsistent", sorted(new)[0])
 
 
 class Everywhere(Undeletion):
