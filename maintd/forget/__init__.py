@@ -1,1 +1,1 @@
-"""Erasing one conversation from a database and from every copy. docs/forgetting.md has the steps."""
+"""Erasing one conversation, or one secret, from a database and from every copy."""

@@ -6,90 +6,104 @@ is a second later: that puts it in the old one's place in the order, and tells a
 
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import groupby
 
-from maintd.base import files
-from maintd.config.settings import Target
+from maintd.base import clock, files
 from maintd.errors import MaintdError
-from maintd.forget import plain
-from maintd.forget.records import RecordFilter
-from maintd.forget.task import Task
-from maintd.past.row_versions import heaps
+from maintd.forget import plain, search
+from maintd.forget.replaying import Replay
+from maintd.forget.task import FrameFilter, Reading, Task
+from maintd.past.row_versions import row_versions
 from maintd.points import Chain, Facts, Point, frames, materialise
-from maintd.points.chain import STAMP
 from maintd.points.facts import Flat, unflatten
-from maintd.points.log import seal
-from maintd.repository import timeline
-from maintd.rows.erasure import Erasure
+from maintd.points.frames import Body
+from maintd.points.log import PointLog, seal
+from maintd.repository import keep
+from maintd.repository.copy import Copy
 from maintd.sqlite import fts, raw
 from maintd.sqlite.schema import Schema
-from maintd.visit import Visit
+
+_MOST_REWRITES = timedelta(seconds=100)
+
+Framed = tuple[int, Body, datetime | None]
+"""The segment that a frame goes to, its body, and the time of the point that it closes."""
 
 
-def erase_local(task: Task, target: Target) -> None:
-    log = timeline.log_of(target)
-    if not log.folder.exists():
-        return
-    with task.trying(str(log.folder)), log.locked(task.visit.control):
-        log.clear_partials()
-        for chain in log.chains():
-            with task.trying(str(chain.path)):
-                seal(chain)
-                if rewrite(task, chain):
-                    chain.path.rename(files.partial_of(chain.path))
-                    files.sync(log.folder)
-                    log.clear_partials()
-                    task.rewritten.append(str(successor(chain).path))
+def readings(task: Task, copy: Copy) -> Iterator[Reading]:
+    return row_versions(task.visit, copy.chain)
 
 
-def successor(chain: Chain) -> Chain:
+def succeeds(new: Copy, old: Copy) -> bool:
+    """Whether it is that chain, rewritten any number of times."""
+    is_alike = (new.kind, new.serial) == (old.kind, old.serial) and new.name[-16:] == old.name[-16:]
+    return new.kind == "points" and is_alike and timedelta() < new.taken_at - old.taken_at < _MOST_REWRITES
+
+
+def rewrite(task: Task, copy: Copy) -> Copy | None:
+    chain = copy.chain
+    log = PointLog(chain.path.parent, task.visit.target.path)
     started_at = chain.started_at + timedelta(seconds=1)
-    name = f"{chain.database}-{started_at.strftime(STAMP)}-{chain.serial}-{chain.key}"
-    return replace(chain, path=chain.path.with_name(name), started_at=started_at)
+    name = f"{chain.database}-{clock.stamp(started_at)}-{chain.serial}-{chain.key}"
+    new = replace(copy, name=name, taken_at=started_at, path=chain.path.with_name(name))
+    with log.locked(task.visit.control):
+        log.clear_partials()
+        seal(chain)
+        if new.file.exists():  # a run was killed between the two, and captures may have gone on in the new one since
+            times = _times(chain)
+            if _times(new.chain)[: len(times)] != times:
+                raise MaintdError(f"{name} is in the way of its replacement.")
+        elif not _publish(task, copy, new):
+            return None
+        chain.path.rename(files.partial_of(chain.path))
+        files.sync(log.folder)
+        log.clear_partials()
+    with task.repository.changing_notes(copy) as noted:
+        noted.copies.pop(copy.key, None)
+    return new
 
 
-def rewrite(task: Task, chain: Chain) -> bool:
-    """Publish its successor, and leave it to the caller to remove it. False if it needs no change."""
-    new = successor(chain)
-    if new.path.exists():  # a run was killed between the two, and captures may have gone on in the new one since
-        times = _times(chain)
-        if _times(new)[: len(times)] != times:
-            raise MaintdError(f"{new.path.name} is in the way of its replacement.")
-        return True
-    doomed = task.erasure()
-    if not _count(task.visit, chain, doomed):
+def _publish(task: Task, copy: Copy, new: Copy) -> bool:
+    """False if it needs no change."""
+    chain, subject, schemas = copy.chain, task.subject, _schemas(copy.chain)
+    keeps_index = any(map(_keeps_index, schemas.values()))
+    if not (_must_change(task, copy) or (keeps_index and search.in_chain(task, chain, subject.hints))):
         return False
-    draft = replace(new, path=files.partial_of(new.path))
+    frame_filter = None if keeps_index else subject.frame_filter(readings(task, copy), schemas)
+    draft = replace(new.chain, path=files.partial_of(new.file))
     try:
         files.make_folder(draft.path, like=task.visit.target.path)
-        if chain.fetched_mark.exists():
-            files.publish(draft.fetched_mark, b"", like=task.visit.target.path)
-        _write(task.visit, chain, draft, doomed)
-        _prove(task, chain, draft, doomed)
-        draft.path.rename(new.path)
-        files.sync(new.path.parent)
+        _write(task, chain, draft, _filtered(chain, frame_filter) if frame_filter else Replay(task, chain).frames())
+        _prove(task, chain, draft)
+        with task.repository.changing_notes(copy) as noted:
+            noted.copies[new.key] = noted.of(copy.key)
+        draft.path.rename(new.file)
+        files.sync(new.file.parent)
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)
     return True
 
 
-def holds(task: Task, chain: Chain) -> bool:
-    return bool(_count(task.visit, chain, task.erasure()))
+def _must_change(task: Task, copy: Copy) -> bool:
+    is_sampled = False
+
+    def watched() -> Iterator[Reading]:
+        nonlocal is_sampled
+        for reading in readings(task, copy):
+            is_sampled = is_sampled or task.subject.may_be_sampled(*reading)
+            yield reading
+
+    return bool(task.subject.count(watched())) or is_sampled
 
 
-def _times(chain: Chain) -> list[object]:
+def _keeps_index(facts: Facts) -> bool:
+    return any(index.name not in facts.left_out for index in fts.describe(Schema(facts.schema)))
+
+
+def _times(chain: Chain) -> list[datetime]:
     return [point.time for point in chain.points()]
-
-
-def _count(visit: Visit, chain: Chain, doomed: Erasure) -> int:
-    """The versions of rows that go."""
-    count = 0
-    for heap, reading in heaps(visit, chain):
-        doomed.read(heap, reading)
-        count += doomed.count(heap, reading)
-    return count
 
 
 def _schemas(chain: Chain) -> dict[int, Facts]:
@@ -104,37 +118,42 @@ def _schemas(chain: Chain) -> dict[int, Facts]:
     return found
 
 
-def _write(visit: Visit, chain: Chain, draft: Chain, doomed: Erasure) -> None:
-    schemas = _schemas(chain)
-    for facts in schemas.values():
-        if kept := {index.name for index in fts.describe(Schema(facts.schema))}.difference(facts.left_out):
-            raise MaintdError(f"It keeps the search index {min(kept)}, which maintd cannot build again.")
+def _filtered(chain: Chain, frame_filter: FrameFilter) -> Iterator[Framed]:
+    for segment, number, frame in chain.frames():
+        closes = bool(frame.time_us)
+        yield segment, frame_filter.sift(number, frame.body(), closes=closes), frame.time if closes else None
+
+
+def _write(task: Task, chain: Chain, draft: Chain, bodies: Iterator[Framed]) -> None:
+    target, control = task.visit.target, task.visit.control
     files.need_space(draft.path, chain.size_bytes, "the rewritten points")
-    visit.control.step("rewriting the points")
-    record_filter, checksum = RecordFilter(doomed, list(schemas.values())), 0
-    for segment, its_frames in groupby(chain.frames(), key=lambda found: found[0]):
-        with files.create(draft.segment(segment), like=visit.target.path) as file:
+    control.step("rewriting the points")
+    room_bytes = chain.size_bytes + keep.points_cap_bytes(keep.rules_of(target), files.size_of(target.path))
+    checksum = 0
+    for segment, its_bodies in groupby(bodies, key=lambda framed: framed[0]):
+        with files.create(draft.segment(segment), like=target.path) as file:
             file.write(frames.heading(checksum))
-            for _, number, frame in its_frames:
-                visit.control.check()
-                if number in schemas:
-                    record_filter.expect(schemas.pop(number))
-                body = record_filter.sift(frame.body(), closes=bool(frame.time_us))
-                data, checksum = frames.pack(body, frame.time if frame.time_us else None, checksum)
+            for _, body, time in its_bodies:
+                control.check()
+                data, checksum = frames.pack(body, time, checksum)
+                room_bytes -= len(data)
+                if room_bytes < 0:
+                    raise MaintdError("With its search index made anew at each point, it would outgrow its cap.")
+                files.need_space(draft.path, len(data), "the rewritten points")
                 files.write_gently(file, data)
             file.flush()
             os.fsync(file.fileno())
     files.sync(draft.path)
 
 
-def _prove(task: Task, chain: Chain, draft: Chain, doomed: Erasure) -> None:
-    """It has the same moments and no version of a row that goes, and its first and last points lack nothing else."""
+def _prove(task: Task, chain: Chain, draft: Chain) -> None:
+    """It has the same moments and the text in no version of a row, and its first and last points lack nothing else."""
     visit, points = task.visit, list(chain.points())
-    if _times(draft) != _times(chain) or _count(visit, draft, doomed):
+    if _times(draft) != _times(chain) or task.subject.count(row_versions(visit, draft)):
         raise MaintdError("Its replacement fails its check, so it was left as it was.")
     before, after = visit.scratch("copy.db"), visit.scratch("erased.db")
     for point in {points[0], points[-1]}:
         for path, source in ((before, point), (after, Point(draft, point.number, point.time))):
             raw.remove(path)
             materialise(source, path, visit.control)
-        plain.prove(task, before, after, doomed)
+        plain.prove(task, before, after)

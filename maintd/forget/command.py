@@ -1,157 +1,207 @@
-"""`forget`: ask, erase from the live database, then from each copy, and say what is left.
+"""`forget`: ask, erase from the live database, then from each copy, search for what is left, and say so.
 
 The live database comes first, so that no new copy can take the text in. Every step can be run again.
 """
 
-from contextlib import suppress
+import shlex
+from pathlib import Path
 
 from maintd import gate
-from maintd.apps import editing
 from maintd.apps.layout import Layout
 from maintd.apps.permits import Operation, Permits
-from maintd.base import files
+from maintd.base import units
+from maintd.config import hints
 from maintd.errors import AttentionError, DeferredError, Exit, MaintdError, UsageError
-from maintd.forget import chains, copies, places, remote, survey
-from maintd.forget.task import Task
+from maintd.forget import checking, copies, search
+from maintd.forget.conversation import Conversation
+from maintd.forget.secret import Secret
+from maintd.forget.task import Subject, Task
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
 from maintd.jobs import fts, vacuum
-from maintd.model import Figures, JobResult, Status
+from maintd.model import Figures, JobResult, Problem, Status
 from maintd.report.problems import UNERASED
-from maintd.repository import catalog, offsite, raw_copies, timeline
+from maintd.restore import undo
 from maintd.restore.asking import confirm
-from maintd.sqlite import raw, wal
+from maintd.sqlite import wal
+from maintd.sqlite.connection import quote
+from maintd.sqlite.database import Database
+from maintd.sqlite.fts import SearchIndex
+from maintd.sqlite.segments import STRUCTURE_ID, parse_structure
 from maintd.visit import Visit
+
+WHOLE_ID = "Give a whole id. `maintd find TEXT` shows them."
+AS_STORED = "Give it exactly as it was stored. If it has been erased already, there is nothing to do."
+_INDEXES, _FREE_SPACE, _LOG = "the search indexes", "the database's free space", "the database's log"
 
 
 def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) -> JobResult:
     """`session` is a whole id. Among several databases, one that knows nothing of it is skipped."""
     refuse_on(preflight.look(visit))
-    layout, session = visit.layout(), session.strip()
+    layout, session, path = visit.layout(), session.strip(), visit.target.path
     if (application := layout.app.sessions) is None:
-        return _unknown(f"{visit.target.path} is not a Hermes store, so it has no sessions.", one_of_many)
-    catalog.require_disk(visit.target)
-    found = survey.survey(Task(visit, application, []), session)
-    unread = "".join(f" Could not read {name}: {why}" for name, why in found.unread.items())
-    if not found.sessions:
-        return _unknown(f"Neither {visit.target.path} nor a copy of it has the session {session}.{unread}", one_of_many)
+        cause = f"{path} is not a Hermes store, so it has no sessions."
+        return _unknown(cause, "`maintd forget --text` erases one secret from any database.", one_of_many)
+    noted = visit.repository.notes().forgotten.get(session, [])
+    conversation = Conversation(application, session, noted)
+    holders, unread = _survey(visit, conversation)
+    if not (holders or noted):
+        return _unknown(f"Neither {path} nor a copy of it has the session {session}.{unread}", WHOLE_ID, one_of_many)
+    _require_erasable(visit, layout)
+    Permits(layout).require(Operation.CHANGE_ROWS, layout.app.counted)
 
-    task = Task(visit, application, found.sessions)
-    _require_erasable(task, layout)
-    others = [id for id in task.sessions if id != session]
+    task = Task(visit, conversation, not_ours=list(map(str, _beyond_reach(path, layout))))
+    others = [id for id in conversation.sessions if id != session]
     what = f"{session}, with the other parts of its conversation ({', '.join(others)})," if others else session
-    stored = [name for name in found.holders if name != str(visit.target.path)]
-    plan = f"{what} from {visit.target.path} and all its copies, {len(stored):,} of which have rows of it."
-    beyond = _beyond_reach(task, layout)
-    caveat = f" Not maintd's to change, and may hold it: {', '.join(beyond)}." if beyond else ""
-    figures: Figures = {"sessions": task.sessions, "held_by": found.holders, "not_ours": beyond}
+    plan = f"{what} from {_extent(path, holders)}. There is no undo.{unread}"
+    figures: Figures = {"sessions": conversation.sessions, "held_by": holders, "not_ours": task.not_ours}
     if visit.dry_run:
-        return JobResult(summary=f"Would erase {plan} There is no undo.{unread}{caveat}", figures=figures)
-    titles = "".join(f"{id} is {title!r}.\n" for id, title in found.titles.items())
-    confirm(visit, f"This erases {plan} There is no undo.{unread}", yes, private=titles)
+        return JobResult(summary=f"Would erase {plan}{_caveat(task)}", figures=figures)
+    titles = "".join(f"{id} is {title!r}.\n" for id, title in conversation.titles.items())
+    confirm(visit, f"This erases {plan}", yes, private=titles)
+    result = _carry_out(task, what, ["forget", "--session", session], figures)
+    result.cleared = [UNERASED + id for id in conversation.sessions]
+    return result
 
-    survey.note(visit.target, session, task.sessions)
-    _delete_rows(task)
-    _scrub_live(task)
-    visit.reopen()  # the copies can take long, and need no connection
-    for target in places.of(visit.target):
-        copies.erase_local(task, target)
-        chains.erase_local(task, target)
-    remote.erase(task)
-    with task.trying("the rows"):
-        _require_gone(task)
-    with task.trying("the deleted files"):
-        _sync_removals(visit)
 
-    troubles = {UNERASED + id: "" for id in task.sessions}
-    if task.left:
-        troubles[UNERASED + session] = f"These may still hold the text of {session}: {', '.join(task.left)}."
-    figures |= {"rewritten": task.rewritten, "left": task.left, "troubles": troubles}
-    done = f"rewrote {len(task.rewritten):,} of its copies"
-    if not task.left:
-        return JobResult(summary=f"Erased {what} from the database, and {done}.{caveat}", figures=figures)
-    left = "".join(f"\n{name}: {why}" for name, why in task.left.items())
-    return JobResult(
-        status=Status.DEFERRED if task.exit_code is Exit.BUSY else Status.FAILED,
-        exit_code=task.exit_code,
-        summary=f"Deleted {what} from the database, and {done}. These may still hold its text:{left}\n"
-        f"Remove the cause, or delete a copy that you can do without, and run this again.{caveat}",
-        figures=figures,
+def forget_text(visit: Visit, text: str, *, yes: bool, one_of_many: bool = False) -> JobResult:
+    """`text` comes from `secret.checked`."""
+    refuse_on(preflight.look(visit))
+    layout, path = visit.layout(), visit.target.path
+    secret = Secret(text, visit.repository.notes().texts)
+    with visit.db.read() as reader, visit.db.long_read(reader, "looking for the text"):
+        values = secret.count([(reader, quote)])
+    secret.require_telling(values)
+    holders, unread = _survey(visit, secret)
+    task = Task(visit, secret)
+    for place in _beyond_reach(path, layout):
+        with task.trying(str(place)):
+            if place.suffix == ".zip" or search.under(task, place, secret.needles):
+                task.not_ours.append(str(place))
+    if not (holders or unread or secret.is_unfinished):
+        return _unknown(f"Neither {path} nor a copy of it has that text.{_caveat(task)}", AS_STORED, one_of_many)
+    _require_erasable(visit, layout)
+
+    plan = (
+        f"that text from {_extent(path, holders)}. In {units.count(values, 'value')} of the database "
+        f"it becomes {secret.name.replace('text-', 'FORGOTTEN')}xxx. There is no undo.{unread}"
     )
+    figures: Figures = {"values": values, "held_by": holders, "not_ours": task.not_ours}
+    if visit.dry_run:
+        return JobResult(summary=f"Would erase {plan}{_caveat(task)}", figures=figures)
+    confirm(visit, f"This erases {plan}", yes)
+    return _carry_out(task, "that text", ["forget", "--text"], figures)
 
 
-def _unknown(cause: str, one_of_many: bool) -> JobResult:
+def _unknown(cause: str, remedy: str, one_of_many: bool) -> JobResult:
     if one_of_many:
         return JobResult(status=Status.SKIPPED, summary=cause)
-    raise UsageError(cause, "Give a whole id. `maintd find TEXT` shows them.")
+    raise UsageError(cause, remedy)
 
 
-def _require_erasable(task: Task, layout: Layout) -> None:
+def _survey(visit: Visit, subject: Subject) -> tuple[list[str], str]:
+    """Only reads. Returns the names of what has it, and a sentence for each copy that could not be read."""
+    visit.repository.require_disk()
+    task, path = Task(visit, subject), visit.target.path
+    with visit.db.read() as reader:
+        has_rows = subject.learn(reader, quote)
+    holders = [str(path)] if has_rows or search.in_database(task, path, subject.proofs) else []
+    visit.reopen()  # the copies can take long, and need no connection
+    holders += copies.survey(task)
+    return holders, "".join(f" Could not read {name}: {why}" for name, why in task.left.items())
+
+
+def _extent(path: Path, holders: list[str]) -> str:
+    stored = [name for name in holders if name != str(path)]
+    return f"{path} and all its copies, {len(stored):,} of which {'has' if len(stored) == 1 else 'have'} it"
+
+
+def _require_erasable(visit: Visit, layout: Layout) -> None:
     """Before anybody is asked."""
     if layout.lost:
         raise AttentionError(f"{layout.lost[0].name} is missing, so nothing was changed.", "Run `maintd repair`.")
-    gate.require(task.visit, "forget")
-    Permits(layout).require(Operation.CHANGE_ROWS, layout.app.counted)
+    gate.require(visit, "forget")
 
 
-def _delete_rows(task: Task) -> None:
-    visit, doomed = task.visit, task.erasure()
-    layout = visit.layout()
-    context = editing.of(visit.target, visit.record, layout)
-    with visit.db.read() as reader:
-        doomed.read(reader)
-        others = task.application.titles(reader)
-    with gate.writing(visit, "forget", doomed.ties.tables):
-        visit.control.step("deleting the conversation")
-        visit.db.drain(lambda writer: task.application.erase(writer, context, doomed), expecting=layout.stored)
-    for file in task.application.files_of(visit.target.path, task.sessions, others):
-        with task.trying(str(file)):
-            file.unlink(missing_ok=True)
-            files.sync(file.parent)
+def _beyond_reach(path: Path, layout: Layout) -> list[Path]:
+    debris = [file for pattern in layout.app.debris for file in path.parent.glob(f"*.{pattern}")]
+    theirs = layout.app.sessions.other_places(path) if layout.app.sessions else []
+    return [*theirs, *layout.app.own_backups(path), *sorted(debris)]
+
+
+def _caveat(task: Task) -> str:
+    places = ", ".join(dict.fromkeys(task.not_ours))
+    return f" Not maintd's to change, and may hold it: {task.masked(places)}." if places else ""
+
+
+def _carry_out(task: Task, what: str, again: list[str], figures: Figures) -> JobResult:
+    visit, subject = task.visit, task.subject
+    task.repository.prepare()
+    with task.repository.changing_notes() as noted:
+        subject.begin(noted)
+    undo.overtake(visit)
+    visit.save()
+    with task.trying("the rows"):
+        subject.erase(visit)
+    subject.erase_beside(task)
+    _scrub_live(task)
+    visit.reopen()  # the copies can take long, and need no connection
+    copies.erase_here(task)
+    checking.erase_from_records(task)
+    last_search = checking.Search(task)
+    last_search.database(is_scrubbed=not task.left.keys() & {_INDEXES, _FREE_SPACE, _LOG})
+    visit.reopen()
+    last_search.copies()
+    copies.erase_offsite(task, last_search)
+    checking.clear_work_folders(task)
+    last_search.the_rest()
+    with task.trying("the deleted files"):
+        checking.sync_removals(task)
+    if not task.left:
+        with task.repository.changing_notes() as noted:
+            subject.finish(noted)
+    figures |= {"rewritten": task.rewritten, "left": task.left, "repeated_in": sorted(last_search.repeating)}
+    return _result(task, what, again, figures, is_repeated=bool(last_search.repeating))
+
+
+def _result(task: Task, what: str, again: list[str], figures: Figures, *, is_repeated: bool) -> JobResult:
+    check, caveat = UNERASED + task.subject.name, _caveat(task)
+    if is_repeated:
+        caveat = f" Other conversations repeat some of its text, and keep it.{caveat}"
+    done = f"rewrote {len(task.rewritten):,} of its copies"
+    if not task.left:
+        return JobResult(summary=f"Erased {what} from the database, and {done}.{caveat}", figures=figures, cleared=[check])
+    if "the rows" in task.left:
+        did = f"Could not erase all of {what} from the database, but {done}."
+    else:
+        did = f"Deleted {what} from the database, and {done}."
+    left = "".join(f"\n{name}: {why}" for name, why in task.left.items())
+    detail = f"These may still hold {what if again[-1] == '--text' else f'the text of {again[-1]}'}: {', '.join(task.left)}."
+    title = f"{'a secret' if again[-1] == '--text' else 'a conversation'} is not wholly erased"
+    return JobResult(
+        status=Status.DEFERRED if task.exit_code is Exit.BUSY else Status.FAILED,
+        exit_code=task.exit_code,
+        summary=f"{did} These may still hold its text:{left}\n"
+        f"Remove the cause, or delete a copy that you can do without, and run this again.{caveat}",
+        figures=figures,
+        raised=[Problem("job_failed", title, detail, hints.command(task.visit.target, shlex.join(again)), check)],
+        cleared=[check],
+    )
 
 
 def _scrub_live(task: Task) -> None:
-    """A deleted row stays in the search indexes until they are rebuilt, and in its pages until those are."""
+    """A deleted row stays in the search indexes until they are rebuilt or merged, and in its pages until those are."""
     visit = task.visit
-    with task.trying("the search indexes"):
+    with task.trying(_INDEXES):
         figures = fts.run(visit).figures
-        if kept := [*figures["held"], *figures["merged"]]:
+        unfinished = [i.name for i in visit.layout().indexes if i.name in figures["merged"] and not _is_merged(visit.db, i)]
+        if kept := [*figures["held"], *unfinished]:
             raise DeferredError(f"maintd cannot build {' or '.join(kept)} again.", "`maintd run-now fts` says why.")
-    with task.trying("the database's free space"):
+    with task.trying(_FREE_SPACE):
         vacuum.rewrite(visit)
-    with task.trying("the database's log"):
+    with task.trying(_LOG):
         if visit.db.wal and visit.db.replicated:
             raise DeferredError("Litestream manages it, and has copies of its own.")
         with gate.writing(visit, "checkpoint"):
             if visit.db.wal and not wal.truncate(visit.db):
                 raise DeferredError("Another process is in a transaction.", "If that never ends, restart it.")
-
-
-def _require_gone(task: Task) -> None:
-    doomed = task.erasure()
-    with task.visit.db.read() as reader, task.visit.db.long_read(reader, "looking for the conversation"):
-        doomed.read(reader)
-        if doomed.count(reader):
-            raise MaintdError("The application has stored some again. End the conversation there first.")
-
-
-def _sync_removals(visit: Visit) -> None:
-    """Or a power cut could bring back the text with a work file, an old copy, a journal, or a file's old length."""
-    target = visit.target
-    visit.close()
-    raw.sync(target.path)
-    stored = []
-    for place in places.of(target):
-        stored += [catalog.folder(place, kind) for kind in offsite.KINDS]
-        stored += [raw_copies.folder(place), timeline.log_of(place).folder]
-    for path in (raw.sidecar(target.path, "-wal"), target.path.parent, target.state_dir, *stored):
-        with suppress(FileNotFoundError):
-            files.sync(path)  # SQLite keeps no lock on the WAL itself
-
-
-def _beyond_reach(task: Task, layout: Layout) -> list[str]:
-    path = task.visit.target.path
-    debris = [file for pattern in layout.app.debris for file in path.parent.glob(f"*.{pattern}")]
-    theirs = [*task.application.other_places(path), *layout.app.own_backups(path), *sorted(debris)]
-    was_sent = not task.visit.target.backup.offsite and offsite.sent(task.visit.target)
-    return [*map(str, theirs), *(["the remote that backup.offsite used to name"] if was_sent else [])]

@@ -1,94 +1,226 @@
-"""Rewriting backups, archives and raw copies. Each is replaced by one rename, once its replacement is proven."""
+"""The loop over every copy: each is rewritten on this machine, fetched first if need be, and then sent."""
 
-import os
-import shutil
-from contextlib import closing
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from maintd.base import files
-from maintd.config.settings import Target
-from maintd.errors import MaintdError
-from maintd.forget import places, plain
+from maintd.config import known
+from maintd.errors import DeferredError, MaintdError
+from maintd.forget import chains, kinds, search
+from maintd.forget.offsite import Offsite, Remote, maker_of
 from maintd.forget.task import Task
-from maintd.repository import catalog, container, offsite, raw_copies, sources
-from maintd.repository.rclone import sha256_of
-from maintd.sqlite import raw
-from maintd.sqlite.connection import open_frozen, open_scratch, open_writer, rows, value
+from maintd.repository import identity, mirror
+from maintd.repository.copy import KINDS, Copy
+from maintd.repository.encryption import LockedError
+from maintd.repository.sent import FOLDER, SentLog
 
 
-def rewrite_packed(task: Task, copy: catalog.Backup | Path) -> bool:
+REMOTE = "the remote"
+VERSIONS = "the earlier versions of files that the remote keeps"
+_EARLIER_RELEASE = "an earlier release"
+"""Stands for the address in the log that the upgrade wrote."""
+_FURTHER = "It has points that its twin on this machine lacks. Delete that twin, and it will be rewritten by itself."
+_UPLOAD = re.compile(r"(.+?)(\.[0-9a-f]{8}\.age|\.age)?(\.[0-9a-z]{8})?\.partial")
+"""What rclone leaves of a killed upload, and the place of the copy's file in it."""
+
+
+def survey(task: Task) -> list[str]:
+    """Only reads. Returns the names of the copies that have it, and leaves those that cannot be read in the task."""
+    holders = []
+    here = task.repository.local()
+    for copy in here:
+        with task.trying(str(copy.file)):
+            if _learn(task, copy):
+                holders.append(copy.name)
+    if task.visit.target.backup.offsite:
+        with task.trying(REMOTE):
+            for there in Remote(task.repository).copies():
+                if (there.is_ours or there.may_be_ours) and not _twin(there.copy, here):
+                    with task.trying(there.name), _fetched(task, there) as fetched:
+                        holders += [there.name] if _learn(task, fetched) else []
+    return holders
+
+
+def _learn(task: Task, copy: Copy) -> bool:
+    has_rows = sum(task.subject.learn(*reading) for reading in kinds.of(copy).readings(task, copy))
+    return bool(has_rows or search.under(task, copy.file, task.subject.proofs))
+
+
+def _holds(task: Task, copy: Copy) -> bool:
+    has_rows = task.subject.count(kinds.of(copy).readings(task, copy))
+    return bool(has_rows or search.under(task, copy.file, task.subject.proofs))
+
+
+@contextmanager
+def _fetched(task: Task, there: Offsite) -> Iterator[Copy]:
+    fetched = task.repository.fetched(there.copy)
+    try:
+        yield fetched
+    finally:
+        with suppress(FileNotFoundError):
+            mirror.discard(fetched)
+
+
+def _twin(there: Copy, here: list[Copy]) -> Copy | None:
+    twins = (copy for copy in here if copy.key == there.key or chains.succeeds(copy, there))
+    return max(twins, key=lambda copy: copy.name, default=None)
+
+
+def erase_here(task: Task) -> None:
+    repository = task.repository
+    with task.trying("the points"), repository.captures_paused():
+        repository.look_again()  # a capture that began before the rows went has ended by now
+    _require_every_disk(task)
+    for kind in KINDS:
+        if kind != "points":  # whose rewriter does it, under the capture's lock
+            with task.trying(str(repository.folder / KINDS[kind].folder)):
+                repository.clear_partials(kind)
+    for copy in repository.local():
+        with task.trying(str(copy.file)):
+            if copy.inherited == "another's":
+                if _holds(task, copy):
+                    raise MaintdError(copy.problem or "", kinds.DELETE_IT)
+            elif copy.file.exists() and (new := kinds.of(copy).rewrite(task, copy)):
+                task.rewritten.append(str(new.file))
+    for file in sorted(task.visit.target.path.parent.iterdir()):
+        if re.fullmatch(rf"{re.escape(task.visit.target.path.name)}(-\w+)?\.orphaned-.+", file.name):
+            with task.trying(str(file)):
+                kinds.require_unrelated(task, file)
+
+
+def _require_every_disk(task: Task) -> None:
+    """A repository that is missing has been deleted, or lies on a disk that is not mounted."""
+    target, own = task.visit.target, task.repository.identity
+    for folder in dict.fromkeys([*known.read(target.state_dir).repositories, *(own.earlier if own else ())]):
+        with task.trying(folder):
+            identity.require_disk(target, Path(folder))
+
+
+def erase_offsite(task: Task) -> None:
+    """Once the local copies are done, so that nothing old can be sent afterwards."""
+    if task.visit.target.backup.offsite:
+        with task.trying(REMOTE), task.repository.mirror.locked():
+            _erase_there(task)
+    _name_former_remotes(task)
+
+
+def _erase_there(task: Task) -> None:
+    repository, left_before, rewritten_before = task.repository, set(task.left), len(task.rewritten)
+    remote, done = Remote(repository), set()
+    for there in sorted(remote.copies(), key=lambda there: there.copy.name):  # a chain before its successor
+        with task.trying(there.name):
+            if _erase_one(task, remote, there):
+                task.rewritten.append(there.name)
+            done.add(f"{there.folder}/{there.copy.key}")
+    for place in remote.strays():
+        with task.trying(f"off-site {place}"):
+            _remove_stray(task, place, done)
+    if set(task.left) == left_before:
+        _return_borrowed(task)
+    if not task.left:
+        with repository.changing_notes() as noted:
+            reached = noted.forgotten_on.setdefault(task.subject.name, [])
+            reached[:] = sorted({*reached, repository.mirror.log.file.name})
+    keeps_versions = repository.mirror.remote.keeps_versions()
+    if keeps_versions and len(task.rewritten) > rewritten_before:
+        remedy = "Delete them there, as `rclone backend cleanup-hidden` does on S3."
+        task.leave(VERSIONS, MaintdError("The files that were replaced can still be fetched.", remedy))
+    elif keeps_versions is not False:
+        task.not_ours.append(VERSIONS if keeps_versions else "earlier versions of files, if the remote keeps any")
+
+
+def _erase_one(task: Task, remote: Remote, there: Offsite) -> bool:
     """False if it needs no change."""
-    visit, path = task.visit, copy if isinstance(copy, Path) else copy.path
-    origin = sources.open_copy(visit, copy, visit.scratch("copy.db"))
-    manifest = container.read_manifest(path)
-    # A copy made page by page has the free pages too, and what was deleted before it may be in those.
-    row_by_row = manifest.kind == "archive" or bool(manifest.left_out)
-    if row_by_row and not plain.may_hold(task, origin.plain):
+    twin = _twin(there.copy, task.repository.local(there.copy.kind))
+    if not (twin and there.is_ours):
+        return _erase_fetched(task, remote, there, twin)
+    return _send_twin(task, remote, there, twin)
+
+
+def _send_twin(task: Task, remote: Remote, there: Offsite, twin: Copy) -> bool:
+    """A copy whose twin was left is left too: each can still heal the other, and the old one would be sent again."""
+    if str(twin.file) in task.left:
+        raise DeferredError("Its twin on this machine comes first.")
+    if KINDS[twin.kind].parts and not _parts(there.copy) <= {file.name for file in twin.files().values()}:
+        with _fetched(task, there) as fetched:
+            if _holds(task, fetched):
+                raise MaintdError(_FURTHER)
         return False
-    clean, counts = plain.without(task, origin.plain)
-    if isinstance(copy, catalog.Backup):
-        copy.note_rewritten(sha256_of(clean))
-    container.pack(clean, path, msgspec.structs.replace(manifest, rows=counts), visit.control, like=visit.target.path)
+    if remote.has_already(there, twin):
+        return False
+    remote.replace(there, twin)
     return True
 
 
-def holds(task: Task, packed: Path) -> bool:
-    """Whether it has rows that go."""
-    origin, doomed = sources.open_copy(task.visit, packed, task.visit.scratch("copy.db")), task.erasure()
-    with closing(open_frozen(origin.plain)) as copy:
-        doomed.read(copy)
-        return bool(doomed.count(copy))
+def _parts(copy: Copy) -> set[str]:
+    return {file.name.rpartition("/")[2] for file in copy.offsite}
 
 
-def erase_local(task: Task, target: Target) -> None:
-    for kind in offsite.KINDS:
-        if catalog.folder(target, kind).exists():
-            with task.trying(str(catalog.folder(target, kind))):
-                catalog.clear_partials(target, kind)
-        for copy in catalog.backups(target, kind):
-            with task.trying(str(copy.path)):
-                if rewrite_packed(task, copy):
-                    task.rewritten.append(str(copy.path))
-    shutil.rmtree(raw_copies.folder(target) / f".{target.key}{files.PARTIAL}", ignore_errors=True)
-    for folder in places.raw_folders(target):
-        file = folder / target.path.name
-        ours = {files.partial_of(file), *(raw.sidecar(file, suffix) for suffix in ("", *raw.SIDECARS))}
-        with task.trying(str(folder)):
-            if raw.total_bytes(file):
-                _rewrite_raw(task, file)
-                task.rewritten.append(str(folder))
-            if others := sorted(path.name for path in set(folder.iterdir()) - ours):
-                raise MaintdError(f"maintd cannot tell whose text is in {', '.join(others)}.")
+def _erase_fetched(task: Task, remote: Remote, there: Offsite, twin: Copy | None) -> bool:
+    """Another machine's copy is never written to. It is named if it has the text, as a clone's would."""
+    repository = task.repository
+    if twin and there.may_be_ours and repository.notes().of(twin.key).borrowed:  # a kill may have torn it
+        return _send_twin(task, remote, there, twin)
+    try:
+        with _fetched(task, there) as fetched:
+            maker = maker_of(fetched)
+            if not (there.is_ours or (there.may_be_ours and maker == socket.gethostname())):
+                if _holds(task, fetched):
+                    raise MaintdError(f"It is a copy made by {maker}.", "Erase it on that machine too.")
+                return False
+            twin = twin or _borrow(task, fetched)
+    except LockedError:
+        if there.is_ours or there.may_be_ours:
+            raise
+        task.not_ours.append(f"off-site {there.folder}, which is another machine's and encrypted")
+        return False
+    return twin is not None and _send_twin(task, remote, there, twin)
 
 
-def _rewrite_raw(task: Task, file: Path) -> None:
-    visit, status = task.visit, file.stat()
-    origin = sources.open_copy(visit, file, visit.scratch("copy.db"))
-    clean, _ = plain.without(task, origin.plain)
-    if origin.wal:
-        with closing(open_scratch(clean)) as copy:
-            value(copy, "PRAGMA journal_mode=WAL")
-    files.need_space(file.parent, files.size_of(clean), "the rewritten copy")
-    _settle_logs(file)
-    with files.publishing(file, like=visit.target.path) as partial:
-        with clean.open("rb") as source, partial.open("wb") as out:
-            while chunk := source.read(raw.CHUNK_BYTES):
-                files.write_gently(out, chunk)
-        if not raw.same(clean, partial):
-            raise MaintdError("Its replacement came back from the disk changed, so it was left as it was.")
-        os.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))  # which dates the copy
+def _borrow(task: Task, fetched: Copy) -> Copy | None:
+    """Rewrite a copy that only the remote has, and keep it here meanwhile: an upload that is killed can tear it."""
+    repository = task.repository
+    if (new := kinds.of(fetched).rewrite(task, fetched)) is None:
+        return None
+    with repository.changing_notes() as noted:
+        note = noted.on(new.key)
+        note.borrowed = note.inherited = True
+    repository.take_in(new)
+    return replace(new, path=repository.folder / new.key)
 
 
-def _settle_logs(file: Path) -> None:
-    """They would be played over the new file. SQLite first moves them into the old one, safely against a kill."""
-    if any(files.size_of(raw.sidecar(file, suffix)) for suffix in raw.LOGS):
-        with closing(open_writer(file)) as copy:
-            value(copy, "SELECT 1 FROM sqlite_master")
-            if rows(copy, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                raise MaintdError("Another process is reading it.")
-        files.sync(file)
-    for suffix in raw.SIDECARS:
-        raw.sidecar(file, suffix).unlink(missing_ok=True)
-    files.sync(file.parent)
+def _return_borrowed(task: Task) -> None:
+    repository = task.repository
+    noted = repository.notes()
+    for copy in repository.local():
+        if noted.of(copy.key).borrowed:
+            repository.remove(copy)
+
+
+def _remove_stray(task: Task, place: str, done: set[str]) -> None:
+    upload = _UPLOAD.fullmatch(place)
+    if upload is None:
+        raise MaintdError("It is part of no copy that maintd knows.", kinds.DELETE_IT)
+    original, mirror = upload[1], task.repository.mirror
+    copies = {original, original.rpartition("/")[0]}
+    was_ours = any(sent.startswith(original) for sent in mirror.log.entries)
+    is_sent_here = task.repository.identity and place.startswith(f"{task.repository.identity.folder}/")
+    if not (copies & done or was_ours or is_sent_here):
+        raise MaintdError(f"It may be the only whole copy of {original}.", "Give it that name, or delete it.")
+    mirror.delete([place])
+
+
+def _name_former_remotes(task: Task) -> None:
+    """Their addresses may hold keys, so only a digest of each is known."""
+    repository, address = task.repository, task.visit.target.backup.offsite
+    settled = set(repository.notes().forgotten_on.get(task.subject.name, ()))
+    if address:
+        settled |= {SentLog.of(repository.folder, name).file.name for name in (address, _EARLIER_RELEASE)}
+    for folder in (repository.folder, *(one.folder for one in repository.earlier)):
+        for file in sorted((folder / FOLDER).glob("*.jsonl")):
+            if file.name not in settled and SentLog(file).entries:
+                remedy = f"Name it there again for one run. If it is gone, or is the present one, delete {file}."
+                task.leave("the remote that backup.offsite used to name", MaintdError("It was not reached.", remedy))

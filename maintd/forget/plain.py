@@ -1,31 +1,47 @@
-"""A plain SQLite file without the conversation, and the proof that it lacks nothing else."""
+"""A plain SQLite file without the text, and the proof that it lacks nothing else."""
 
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
-from maintd.apps import editing
-from maintd.apps.layout import Layout
 from maintd.base import files
 from maintd.errors import MaintdError
-from maintd.forget.task import Task
-from maintd.repository import verify
-from maintd.rows.erasure import Erasure
+from maintd.forget.task import EARLIER, Reading, Task
+from maintd.repository import opening
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, raw
-from maintd.sqlite.connection import Connection, among, attached, listed, open_frozen, open_scratch, quote, value
-from maintd.sqlite.relations import differences
-from maintd.sqlite.schema import Schema, Shape
+from maintd.sqlite.connection import attached, open_frozen, open_scratch, quote
+from maintd.sqlite.schema import Schema
 
-_BEFORE = "earlier"
+
+def readings(plain: Path) -> Iterator[Reading]:
+    with closing(open_frozen(plain)) as copy:
+        yield copy, quote
 
 
 def may_hold(task: Task, plain: Path) -> bool:
-    """It has rows that go, or a search index, where the words of deleted rows stay."""
+    """It has rows that must change, or something else in which the text of deleted rows stays."""
     with closing(open_frozen(plain)) as copy:
-        doomed = task.erasure()
-        doomed.read(copy)
-        return bool(doomed.count(copy) or fts.describe(Schema.read(copy)))
+        has_index = bool(fts.describe(Schema.read(copy)))
+        return has_index or bool(task.subject.count([(copy, quote)])) or task.subject.may_be_sampled(copy, quote)
+
+
+def erase(task: Task, working: Path) -> None:
+    """From the rows and search indexes of a work file. Its free space may still have the text."""
+    with task.visit.to_copy(working) as inner:
+        inner.record.schema = []  # a copy may have been made without its search indexes
+        layout = inner.layout()
+        if layout.lost or any(index.left_alone for index in layout.indexes):
+            raise MaintdError("It has a search index that maintd cannot build again.")
+        with inner.db.writer() as writer:
+            writer.execute("PRAGMA foreign_keys=OFF")  # an archive's tables lack the indexes that they would need
+        task.subject.erase(inner)
+        # Deleting a row only adds a note to an index, which repeats its words.
+        if derived := [index for index in layout.indexes if index.derived]:
+            rebuild(inner, layout, derived)
+        for name in (quote(index.name) for index in layout.indexes if not index.derived):
+            with inner.db.slice() as writer:
+                writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
 
 
 def without(task: Task, plain: Path) -> tuple[Path, dict[str, int]]:
@@ -33,63 +49,28 @@ def without(task: Task, plain: Path) -> tuple[Path, dict[str, int]]:
     visit = task.visit
     working, clean = visit.scratch("erasing.db"), visit.scratch("erased.db")
     raw.copy(plain, working, visit.control)
-    with visit.to_copy(working) as inner:
-        doomed = task.erasure()
-        with inner.db.read() as reader:
-            layout = Layout(reader, [])
-            doomed.read(reader)
-        if not layout.app.sessions:
-            raise MaintdError("It is not a store of this application's.")
-        if layout.lost or any(index.left_alone or not index.derived for index in layout.indexes):
-            raise MaintdError("It has a search index that maintd cannot build again.")
-        context = editing.of(inner.target, inner.record, layout)
-        with inner.db.writer() as writer:
-            writer.execute("PRAGMA foreign_keys=OFF")  # an archive's tables lack the indexes that they would need
-            inner.db.drain(lambda writer: task.application.erase(writer, context, doomed))
-        if layout.indexes:  # deleting a row only adds a note to an index, which repeats its words
-            rebuild(inner, layout, layout.indexes)
+    erase(task, working)
     raw.remove(clean)
     files.need_space(clean.parent, files.size_of(working), "the rewritten copy")
     files.create(clean).close()
     with closing(open_scratch(working)) as copy:
         copy.execute("VACUUM INTO ?", (str(clean),))  # which keeps every rowid
     raw.remove(working)
-    return clean, prove(task, plain, clean, task.erasure())
+    return clean, prove(task, plain, clean)
 
 
-def prove(task: Task, before: Path, after: Path, doomed: Erasure) -> dict[str, int]:
-    """`after` is sound, has none of the rows that go, and has every other row of `before` as it was."""
-    findings, counts = verify.inspect(after, task.visit.control)
+def prove(task: Task, before: Path, after: Path) -> dict[str, int]:
+    """`after` is sound, lacks the text, and has all else of `before` as it was. Returns its rows by table."""
+    findings, counts = opening.inspect(after, task.visit.control)
     if findings:
         raise _refusal(f"fails its check ({findings[0]})")
-    with closing(open_frozen(before)) as old:
-        doomed.read(old)
-    with closing(open_frozen(after)) as new, attached(new, before, _BEFORE):
+    with closing(open_frozen(before)) as old, closing(open_frozen(after)) as new, attached(new, before, EARLIER):
         new.set_progress_handler(task.visit.control.stop.is_set, 10_000)
-        schema = Schema.read(new, _BEFORE)
-        if set(schema.definitions) != set(Schema.read(new).definitions):
+        if set(Schema.read(old).definitions) != set(Schema.read(new).definitions):
             raise _refusal("has another schema")
-        if doomed.count(new):
-            raise _refusal("still has rows of it")
-        derived = {shadow for index in fts.describe(schema) for shadow in index.shadows}
-        for table in schema.tables:
-            if table.name not in derived and _lacks_rows(new, table.name, doomed):
-                raise _refusal(f"lacks other rows of {table.name}")
+        if flaw := task.subject.flaw(new, old):
+            raise _refusal(flaw)
     return counts
-
-
-def _lacks_rows(new: Connection, table: str, doomed: Erasure) -> bool:
-    shape, stays = Shape.of(new, table), f"NOT ifnull({doomed.where(table)}, 0)"
-    links = [field.column for field in doomed.ties.unlinked if field.table == table]
-    rest = replace(shape, columns=[name for name in shape.columns if name not in links])
-    if value(new, f"{differences(table, rest, 'main', _BEFORE, stays, removed=False)} LIMIT 1", doomed.parameter):
-        return True
-    for link in links:
-        others = f"{stays} AND NOT ifnull({quote(link)} {among('?2')}, 0)"
-        query = differences(table, replace(shape, columns=[link]), "main", _BEFORE, others, removed=False)
-        if value(new, f"{query} LIMIT 1", doomed.parameter, listed(doomed.sessions)):
-            return True
-    return False
 
 
 def _refusal(reason: str) -> MaintdError:

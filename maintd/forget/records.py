@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from maintd.errors import BadCopyError
+from maintd.forget import statistics
 from maintd.points.facts import Facts, Flat
 from maintd.points.frames import ROWID, Body, Edit
 from maintd.rows.erasure import Erasure, Field, Key
@@ -28,9 +28,12 @@ class _Table:
     tests: list[tuple[int, str | None, set[Key]]] = field(default_factory=list)
     """A place in the record, a member of the JSON there, and the keys that condemn the row."""
     links: list[tuple[int, set[Key]]] = field(default_factory=list)
+    is_emptied: bool = False
 
     def sifted(self, entry: bytes) -> bytes | None:
         """None if it goes."""
+        if self.is_emptied:
+            return None
         start = ROWID.size if self.has_rowids else 0
         row = record.decode(entry[start:], len(entry) - start)
         if row is None:
@@ -56,14 +59,20 @@ class _Table:
         return stored if isinstance(stored, str | int) else None
 
 
-def _with_null(payload: bytes, place: int) -> bytes:
-    """Of a record whose field at that place is a text."""
+def outline(payload: bytes) -> tuple[int, list[int], list[int]]:
+    """Where a record's header ends, and the serial type and size of each field."""
     end, at = record.varint(payload, 0)
     serials = []
     while at < end:
         serial, at = record.varint(payload, at)
         serials.append(serial)
     sizes = [(serial - 12) // 2 if serial >= 12 else (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)[serial] for serial in serials]
+    return end, serials, sizes
+
+
+def _with_null(payload: bytes, place: int) -> bytes:
+    """Of a record whose field at that place is a text."""
+    end, serials, sizes = outline(payload)
     start = end + sum(sizes[:place])
     serials[place] = 0
     header = b"".join(map(pack_varint, serials))
@@ -74,23 +83,23 @@ def _with_null(payload: bytes, place: int) -> bytes:
 
 
 class RecordFilter:
-    """Give it every frame of a chain, in order."""
-
-    def __init__(self, doomed: Erasure, schemas: Iterable[Facts]) -> None:
-        """`schemas` has the facts of every schema that the chain has had."""
+    def __init__(self, doomed: Erasure, schemas: dict[int, Facts]) -> None:
+        """`schemas` has the facts of every schema that the chain has had, by its first point."""
+        self._schemas = dict(schemas)
         self._keys, self._unlinked, self._sessions = doomed.keys, doomed.unlinked, set[Key](doomed.sessions)
         self._touched = {field.table for field in (*self._keys, *self._unlinked)}
         # A point keeps partial indexes, which quote rows too. It builds again any index that it does not keep.
-        self._indexes = {d.name for f in schemas for d in f.schema if d.type == "index" and d.table in self._touched}
+        definitions = [definition for facts in schemas.values() for definition in facts.schema]
+        self._indexes = {d.name for d in definitions if d.type == "index" and d.table in self._touched}
+        self._touched.update(statistics.TABLES)
         self._tables: dict[str, _Table] = {}
         self._gone: dict[str, bytearray] = defaultdict(bytearray)
         """For each entry of the old chain, 1 if the new one lacks it."""
         self._kept: Flat = {}
         self._stated: Flat = {}
 
-    def expect(self, facts: Facts) -> None:
-        """Call it before the first frame of a point that has a new schema."""
-        self._tables = {}
+    def _expect(self, facts: Facts) -> None:
+        self._tables = dict.fromkeys(statistics.TABLES, _Table(True, facts.header.encoding, is_emptied=True))
         with closing(open_memory()) as model:
             for table in Schema(facts.schema).tables:
                 if table.name in self._touched:
@@ -112,7 +121,9 @@ class RecordFilter:
         links = [(places[f.column], self._sessions) for f in self._unlinked if has(f)]
         return _Table(bool(shape.rowid), encoding, tests, links)
 
-    def sift(self, body: Body, *, closes: bool) -> Body:
+    def sift(self, number: int, body: Body, *, closes: bool) -> Body:
+        if number in self._schemas:
+            self._expect(self._schemas.pop(number))
         edits = (self._edit(edit) for edit in body.edits if edit.tree not in self._indexes)
         return Body([edit for edit in edits if edit.splices], self._facts(body.facts) if closes else {})
 

@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from maintd.rows.contents import Scan
-from maintd.sqlite.connection import Connection, quote, rows, value
+from maintd.sqlite.connection import Connection, column, quote, rows, value
 from maintd.sqlite.relations import Selection
 from maintd.sqlite.schema import Shape
 
@@ -45,12 +45,16 @@ class Ties:
     """A row that stays, and names an erased session here, gets NULL instead."""
     tables: list[str]
     """All that lose rows, in an order in which they can."""
+    lasting: tuple[Field, ...] = ()
+    """Those of `named` whose keys are never used again, so that what one copy says holds for every other."""
+    text: Field | None = None
+    """Where most of what was said is."""
 
 
 class Erasure:
     """Of one file, or of one chain of points. Keys are used again, so what one copy says does not hold for another."""
 
-    def __init__(self, sessions: list[str], ties: Callable[[Connection, list[str]], Ties]) -> None:
+    def __init__(self, sessions: list[str], ties: Callable[[Connection, list[str], Scan], Ties]) -> None:
         self.sessions = sessions
         self.ties = Ties({}, [], [], [])
         """Those of the connection that was read last."""
@@ -59,12 +63,19 @@ class Erasure:
         self._going: dict[Field, set[Key]] = defaultdict(set)
         self._shared: dict[Field, set[Key]] = defaultdict(set)
 
+    def condemn(self, keys: Mapping[Field, set[Key]]) -> None:
+        for field, going in keys.items():
+            self._going[field] |= going
+
+    def tables_of(self, connection: Connection) -> list[str]:
+        """Those in which it is known whose each row is."""
+        return self._ties_of(connection, [], quote).tables
+
     def read(self, connection: Connection, scan: Scan = quote) -> None:
         """It adds to what it has read before."""
-        self.ties = self._ties_of(connection, self.sessions)
+        self.ties = self._ties_of(connection, self.sessions, scan)
         self.unlinked.update(self.ties.unlinked)
-        for field, keys in self.ties.named.items():
-            self._going[field] |= keys
+        self.condemn(self.ties.named)
         for link in self.ties.links:
             table, source = link.source.table, link.source.sql
             query = f"SELECT iif(typeof({source}) IN ('text', 'integer'), {source}, NULL), {self.where(table)}"
@@ -99,3 +110,11 @@ class Erasure:
         """The rows that go, of the connection that was read last."""
         queries = (f"SELECT total({self.where(table)}) FROM {scan(table)}" for table in self.ties.tables)
         return int(sum(value(connection, query, self.parameter) for query in queries))
+
+    def beginnings(self, connection: Connection, scan: Scan, size_bytes: int) -> list[bytes]:
+        """Of the texts that go, in the connection that was read last."""
+        if (text := self.ties.text) is None:
+            return []
+        beginning = f"iif({self.where(text.table)}, substr(CAST({text.sql} AS BLOB), 1, {size_bytes}), NULL)"
+        found = column(connection, f"SELECT {beginning} FROM {scan(text.table)}", self.parameter)
+        return list(dict.fromkeys(filter(None, found)))

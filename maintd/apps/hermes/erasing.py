@@ -1,5 +1,6 @@
 """All that Hermes keeps of a session, which is more than it deletes with one."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -7,9 +8,10 @@ from maintd.apps.hermes import membership, transcripts
 from maintd.apps.hermes.home import home_of
 from maintd.apps.hermes.pruning import FILES
 from maintd.apps.hermes.rows import CHOSEN, PROMPT_POINTERS, SessionRows, take, weight
+from maintd.rows.contents import Scan
 from maintd.rows.erasure import Erasure, Field, Key, Link, Ties
 from maintd.rows.retention import EditContext
-from maintd.sqlite.connection import Connection, listed, quote
+from maintd.sqlite.connection import Connection, listed, quote, rows
 from maintd.sqlite.pacer import TRIGGER_STEP_BYTES
 from maintd.sqlite.relations import references
 from maintd.sqlite.schema import Schema, Shape
@@ -28,10 +30,14 @@ _NOTES = Field("state_meta", "key")
 _NOTE_KINDS = ("goal", "loop", "heartbeat")
 _PROMPT = Field("system_prompts", "hash")
 _PARENT = Field("sessions", "parent_session_id")
+_CHAT = Field("sessions", "session_key")
+_REPLY = Field("delivery_obligations", "obligation_id")
+_TEXT = Field("messages", "content")
 _OTHER_FILES = (".hermes_history", "interrupt_debug.log", "response_store.db", "memory_store.db")
 _OTHER_FOLDERS = (
     *("logs", "memories", "pending_messages", "checkpoints", "pastes"),
     *("session-exports", "sessions/saved", "cron/output", "spawn-trees", "moa-traces"),
+    *(f"cache/{name}" for name in ("delegation", "documents", "images", "audio", "videos", "screenshots")),
 )
 
 
@@ -39,13 +45,15 @@ def erasure(sessions: list[str]) -> Erasure:
     return Erasure(sessions, _ties)
 
 
-def _ties(connection: Connection, sessions: list[str]) -> Ties:
+def _ties(connection: Connection, sessions: list[str], scan: Scan) -> Ties:
     def exists(field: Field) -> bool:
         return field.column in Shape.of(connection, field.table).columns
 
     named: dict[Field, set[Key]] = {field: set(sessions) for field in _NAMING if exists(field)}
     if exists(_NOTES):
         named[_NOTES] = {f"{kind}:{id}" for kind in _NOTE_KINDS for id in sessions}
+    if exists(_REPLY):
+        named[_REPLY] = _replies(connection, sessions, scan) if sessions and exists(_CHAT) else set()
     tables = list(dict.fromkeys(field.table for field in named))
     links, unlinked = [], list(filter(exists, [_PARENT]))
     keys = [key for key in references(connection, Schema.read(connection)) if key.child != _SESSION.table]
@@ -69,7 +77,22 @@ def _ties(connection: Connection, sessions: list[str]) -> Ties:
         pointers = (Field(_SESSION.table, name) for name in PROMPT_POINTERS)
         links += [Link(_PROMPT, pointer) for pointer in pointers if exists(pointer)]
         tables.append(_PROMPT.table)
-    return Ties(named, links, unlinked, tables)
+    return Ties(named, links, unlinked, tables, (_REPLY,) if _REPLY in named else (), _TEXT if exists(_TEXT) else None)
+
+
+def _replies(connection: Connection, sessions: list[str], scan: Scan) -> set[Key]:
+    """The gateway keeps each reply under its chat. It belongs to the session that was last begun there before it."""
+    begun = defaultdict(set)
+    query = f"SELECT CAST(session_key AS BLOB), CAST(started_at AS REAL), CAST(id AS BLOB) FROM {scan(_CHAT.table)}"
+    for chat, started_at, id in rows(connection, query):
+        begun[chat].add((started_at or 0, (id or b"").decode(errors="replace") in sessions))
+    found = set()
+    query = f"SELECT obligation_id, CAST(session_key AS BLOB), CAST(created_at AS REAL) FROM {scan(_REPLY.table)}"
+    for reply, chat, created_at in rows(connection, query):
+        _, goes = max((start for start in begun[chat] if start[0] <= created_at), default=(0, False))
+        if goes:
+            found.add(reply)
+    return found
 
 
 def erase(writer: Connection, context: EditContext, doomed: Erasure) -> Iterator[None]:

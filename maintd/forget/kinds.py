@@ -1,0 +1,160 @@
+"""How each kind of copy is read and rewritten. Each is replaced by one rename, once its replacement is proven."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from maintd.base import files
+from maintd.errors import MaintdError
+from maintd.forget import chains, plain, search
+from maintd.forget.task import Reading, Task
+from maintd.repository import container
+from maintd.repository.copy import Copy
+from maintd.repository.opening import OpenedCopy, open_copy
+from maintd.sqlite import fts, raw
+from maintd.sqlite.connection import open_scratch, open_writer, rows, value
+
+DELETE_IT = "Delete it once you can do without it."
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    """Both are given a copy that is on this disk: in a repository, or fetched to the work folder."""
+
+    readings: Callable[[Task, Copy], Iterator[Reading]]
+    """The application's rows in it."""
+    rewrite: Callable[[Task, Copy], Copy | None]
+    """Returns the copy that has taken its place, or None if it needs no change."""
+
+
+def _opened(task: Task, copy: Copy) -> OpenedCopy:
+    visit = task.visit
+    return open_copy(copy, visit.scratch("copy.db"), visit.target.path, visit.control)
+
+
+def _read_whole(task: Task, copy: Copy) -> Iterator[Reading]:
+    return plain.readings(_opened(task, copy).plain)
+
+
+def _rewrite_container(task: Task, copy: Copy) -> Copy | None:
+    opened = _opened(task, copy)
+    manifest = container.read_manifest(copy.file)
+    # A copy made page by page has the free pages too, and what was deleted before it may be in those.
+    row_by_row = manifest.kind == "archive" or bool(manifest.left_out)
+    if row_by_row and not plain.may_hold(task, opened.plain):
+        return None
+    clean, counts = plain.without(task, opened.plain)
+    return _repack(task, copy, clean, counts)
+
+
+def _repack(task: Task, copy: Copy, clean: Path, counts: dict[str, int]) -> Copy | None:
+    manifest, sha256 = container.read_manifest(copy.file), files.sha256_of(clean)
+    if sha256 == manifest.sha256:
+        return None
+    with task.repository.changing_notes(copy) as noted:
+        noted.on(copy.key).rewritten = sha256
+    manifest = msgspec.structs.replace(manifest, rows=counts)
+    container.pack(clean, copy.file, manifest, task.visit.control, like=task.visit.target.path)
+    return copy
+
+
+def _raw_database(task: Task, copy: Copy) -> Path | None:
+    """It has the name that the database had at the time."""
+    if copy.name.startswith(("orphaned", "rejected")):
+        return None
+    named = copy.file / task.visit.target.path.name
+    others = (file for file in sorted(copy.file.glob("[!.]*")) if not file.name.endswith(raw.SIDECARS))
+    return named if named.exists() else next(others, None)
+
+
+def _open_raw(task: Task, copy: Copy, file: Path) -> OpenedCopy:
+    return open_copy(copy, task.visit.scratch("copy.db"), file, task.visit.control)
+
+
+def _read_raw(task: Task, copy: Copy) -> Iterator[Reading]:
+    file = _raw_database(task, copy)
+    if file and raw.total_bytes(file):
+        yield from plain.readings(_open_raw(task, copy, file).plain)
+
+
+def _rewrite_raw(task: Task, copy: Copy) -> Copy | None:
+    for partial in copy.file.glob(f".*{files.PARTIAL}"):
+        partial.unlink()
+    database, changed = _raw_database(task, copy), False
+    if database and raw.total_bytes(database):
+        _rewrite_database(task, _open_raw(task, copy, database), database)
+        changed = True
+    for file in sorted(copy.file.iterdir()):
+        if file.suffix == ".jsonl":
+            changed = _rewrite_rejected(task, file) or changed
+        elif file != database:
+            require_unrelated(task, file)
+    return copy if changed else None
+
+
+def require_unrelated(task: Task, file: Path) -> None:
+    """Of a log without its database, which cannot be rewritten. No search finds a text among an index's pages."""
+    if not files.size_of(file) or "-shm" in file.name:
+        return
+    if fts.describe(task.visit.layout().schema) or search.under(task, file, task.subject.hints):
+        raise MaintdError(f"maintd cannot tell whose text is in {file.name}.", DELETE_IT)
+
+
+def _rewrite_rejected(task: Task, file: Path) -> bool:
+    changed, clean = False, task.visit.scratch("rejected.jsonl")
+    with file.open("rb") as lines, clean.open("wb") as out:
+        for line in lines:
+            kept = task.subject.rejected_row(line)
+            changed = changed or kept != line
+            out.write(kept)
+    if changed:
+        files.copy(clean, file, like=task.visit.target.path)
+    return changed
+
+
+def _rewrite_database(task: Task, opened: OpenedCopy, file: Path) -> None:
+    status = file.stat()
+    clean, _ = plain.without(task, opened.plain)
+    if opened.wal:
+        with closing(open_scratch(clean)) as copy:
+            value(copy, "PRAGMA journal_mode=WAL")
+    files.need_space(file.parent, files.size_of(clean), "the rewritten copy")
+    _settle_logs(file)
+    with files.publishing(file, like=task.visit.target.path) as partial:
+        with clean.open("rb") as source, partial.open("wb") as out:
+            while chunk := source.read(raw.CHUNK_BYTES):
+                files.write_gently(out, chunk)
+        if not raw.same(clean, partial):
+            raise MaintdError("Its replacement came back from the disk changed, so it was left as it was.")
+        os.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))  # which dates the copy
+
+
+def _settle_logs(file: Path) -> None:
+    """They would be played over the new file. SQLite first moves them into the old one, safely against a kill."""
+    if any(files.size_of(raw.sidecar(file, suffix)) for suffix in raw.LOGS):
+        with closing(open_writer(file)) as copy:
+            value(copy, "SELECT 1 FROM sqlite_master")
+            if rows(copy, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise MaintdError("Another process is reading it.")
+        files.sync(file)
+    for suffix in raw.SIDECARS:
+        raw.sidecar(file, suffix).unlink(missing_ok=True)
+    files.sync(file.parent)
+
+
+REWRITERS: dict[str, Rewriter] = {
+    "backup": Rewriter(_read_whole, _rewrite_container),
+    "archive": Rewriter(_read_whole, _rewrite_container),
+    "points": Rewriter(chains.readings, chains.rewrite),
+    "raw": Rewriter(_read_raw, _rewrite_raw),
+}
+
+
+def of(copy: Copy) -> Rewriter:
+    if copy.kind not in REWRITERS:
+        raise MaintdError(f"maintd cannot rewrite a copy of the kind {copy.kind}.", DELETE_IT)
+    return REWRITERS[copy.kind]
