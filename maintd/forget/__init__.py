@@ -1,1 +1,1 @@
-"""Erasing one conversation, or one secret, from a database and from every copy."""
+"""Erasing a conversation or a secret from the database and from every copy. docs/retention.md says what it reaches."""

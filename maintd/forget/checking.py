@@ -18,7 +18,7 @@ from maintd.forget.task import Reading, Task
 from maintd.points.facts import MASTER
 from maintd.points.log import PointLog
 from maintd.report import history
-from maintd.repository.copy import KINDS
+from maintd.repository.copy import KINDS, Copy
 from maintd.sqlite import raw
 from maintd.sqlite.connection import open_writer, quote, rows, transaction
 from maintd.sqlite.schema import Schema
@@ -101,6 +101,8 @@ class Search:
         self._needles = set(task.subject.needles)
         self.repeating: set[str] = set()
         """The tables in which rows that stay have some of the same text."""
+        self.holding: set[Path] = set()
+        """The copies that were rewritten as far as they can be, and still fail."""
 
     def database(self, *, is_scrubbed: bool) -> None:
         task, visit = self._task, self._task.visit
@@ -113,12 +115,19 @@ class Search:
                     self._judge(found, [(reader, quote)], in_rows_only=not is_scrubbed or "the rows" in task.left)
 
     def copies(self) -> None:
-        task = self._task
-        for copy in task.repository.local():
-            if str(copy.file) not in task.left:
-                with task.trying(str(copy.file)), suppress(FileNotFoundError):
-                    if found := search.under(task, copy.file, self._needles):
-                        self._judge(found, kinds.of(copy).readings(task, copy))
+        for copy in self._task.repository.local():
+            if str(copy.file) not in self._task.left:
+                self.copy(copy)
+
+    def copy(self, copy: Copy) -> None:
+        with self._task.trying(str(copy.file)), suppress(FileNotFoundError):
+            self.require_clean(copy)
+        if str(copy.file) in self._task.left:
+            self.holding.add(copy.file)
+
+    def require_clean(self, copy: Copy) -> None:
+        if found := search.under(self._task, copy.file, self._needles):
+            self._judge(found, kinds.of(copy).readings(self._task, copy))
 
     def the_rest(self) -> None:
         """Whatever else lies in a repository, and in the state folder."""

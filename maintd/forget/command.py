@@ -11,7 +11,7 @@ from maintd.apps.layout import Layout
 from maintd.apps.permits import Operation, Permits
 from maintd.base import units
 from maintd.config import hints
-from maintd.errors import AttentionError, DeferredError, Exit, MaintdError, UsageError
+from maintd.errors import AttentionError, DeferredError, Exit, UsageError
 from maintd.forget import checking, copies, search
 from maintd.forget.conversation import Conversation
 from maintd.forget.secret import Secret
@@ -25,9 +25,7 @@ from maintd.restore import undo
 from maintd.restore.asking import confirm
 from maintd.sqlite import wal
 from maintd.sqlite.connection import quote
-from maintd.sqlite.database import Database
 from maintd.sqlite.fts import SearchIndex
-from maintd.sqlite.segments import STRUCTURE_ID, parse_structure
 from maintd.visit import Visit
 
 WHOLE_ID = "Give a whole id. `maintd find TEXT` shows them."
@@ -84,7 +82,7 @@ def forget_text(visit: Visit, text: str, *, yes: bool, one_of_many: bool = False
 
     plan = (
         f"that text from {_extent(path, holders)}. In {units.count(values, 'value')} of the database "
-        f"it becomes {secret.name.replace('text-', 'FORGOTTEN')}xxx. There is no undo.{unread}"
+        f"it becomes {secret.shown_marker} There is no undo.{unread}"
     )
     figures: Figures = {"values": values, "held_by": holders, "not_ours": task.not_ours}
     if visit.dry_run:
@@ -170,13 +168,17 @@ def _result(task: Task, what: str, again: list[str], figures: Figures, *, is_rep
         caveat = f" Other conversations repeat some of its text, and keep it.{caveat}"
     done = f"rewrote {len(task.rewritten):,} of its copies"
     if not task.left:
-        return JobResult(summary=f"Erased {what} from the database, and {done}.{caveat}", figures=figures, cleared=[check])
+        return JobResult(
+            summary=f"Erased {what} from the database, and {done}.{caveat}", figures=figures, cleared=[check]
+        )
     if "the rows" in task.left:
         did = f"Could not erase all of {what} from the database, but {done}."
     else:
         did = f"Deleted {what} from the database, and {done}."
     left = "".join(f"\n{name}: {why}" for name, why in task.left.items())
-    detail = f"These may still hold {what if again[-1] == '--text' else f'the text of {again[-1]}'}: {', '.join(task.left)}."
+    detail = (
+        f"These may still hold {what if again[-1] == '--text' else f'the text of {again[-1]}'}: {', '.join(task.left)}."
+    )
     title = f"{'a secret' if again[-1] == '--text' else 'a conversation'} is not wholly erased"
     return JobResult(
         status=Status.DEFERRED if task.exit_code is Exit.BUSY else Status.FAILED,
@@ -194,8 +196,10 @@ def _scrub_live(task: Task) -> None:
     visit = task.visit
     with task.trying(_INDEXES):
         figures = fts.run(visit).figures
-        unfinished = [i.name for i in visit.layout().indexes if i.name in figures["merged"] and not _is_merged(visit.db, i)]
-        if kept := [*figures["held"], *unfinished]:
+        for index in visit.layout().indexes:
+            if index.name in figures["merged"] and index.module != "fts5":
+                _optimize(visit, index)
+        if kept := figures["held"]:
             raise DeferredError(f"maintd cannot build {' or '.join(kept)} again.", "`maintd run-now fts` says why.")
     with task.trying(_FREE_SPACE):
         vacuum.rewrite(visit)
@@ -205,3 +209,11 @@ def _scrub_live(task: Task) -> None:
         with gate.writing(visit, "checkpoint"):
             if visit.db.wal and not wal.truncate(visit.db):
                 raise DeferredError("Another process is in a transaction.", "If that never ends, restart it.")
+
+
+def _optimize(visit: Visit, index: SearchIndex) -> None:
+    """FTS3 and FTS4 merge in steps only within a level, and drop a deleted row only when all levels are merged."""
+    name, limit_s = quote(index.name), visit.target.vacuum.max_stall_s if visit.held() else 0
+    with gate.writing(visit, "rebuild"), visit.db.slice() as writer:
+        with visit.db.stalling(writer, f"Merging {index.name}", limit_s):
+            writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")

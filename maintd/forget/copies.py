@@ -10,13 +10,13 @@ from pathlib import Path
 from maintd.config import known
 from maintd.errors import DeferredError, MaintdError
 from maintd.forget import chains, kinds, search
+from maintd.forget.checking import Search
 from maintd.forget.offsite import Offsite, Remote, maker_of
 from maintd.forget.task import Task
 from maintd.repository import identity, mirror
 from maintd.repository.copy import KINDS, Copy
 from maintd.repository.encryption import LockedError
 from maintd.repository.sent import FOLDER, SentLog
-
 
 REMOTE = "the remote"
 VERSIONS = "the earlier versions of files that the remote keeps"
@@ -99,97 +99,100 @@ def _require_every_disk(task: Task) -> None:
             identity.require_disk(target, Path(folder))
 
 
-def erase_offsite(task: Task) -> None:
+def erase_offsite(task: Task, last_search: Search) -> None:
     """Once the local copies are done, so that nothing old can be sent afterwards."""
     if task.visit.target.backup.offsite:
         with task.trying(REMOTE), task.repository.mirror.locked():
-            _erase_there(task)
+            _ErasingThere(task, last_search).run()
     _name_former_remotes(task)
 
 
-def _erase_there(task: Task) -> None:
-    repository, left_before, rewritten_before = task.repository, set(task.left), len(task.rewritten)
-    remote, done = Remote(repository), set()
-    for there in sorted(remote.copies(), key=lambda there: there.copy.name):  # a chain before its successor
-        with task.trying(there.name):
-            if _erase_one(task, remote, there):
-                task.rewritten.append(there.name)
-            done.add(f"{there.folder}/{there.copy.key}")
-    for place in remote.strays():
-        with task.trying(f"off-site {place}"):
-            _remove_stray(task, place, done)
-    if set(task.left) == left_before:
-        _return_borrowed(task)
-    if not task.left:
+class _ErasingThere:
+    def __init__(self, task: Task, last_search: Search) -> None:
+        self._task = task
+        self._repository = task.repository
+        self._remote = Remote(task.repository)
+        self._search = last_search
+        self._has_replaced = False
+
+    def run(self) -> None:
+        task, repository, left_before = self._task, self._repository, set(self._task.left)
+        done = set()
+        for there in sorted(self._remote.copies(), key=lambda there: there.copy.name):  # a chain before its successor
+            with task.trying(there.name):
+                self._erase(there)
+                done.add(f"{there.folder}/{there.copy.key}")
+        for place in self._remote.strays():
+            with task.trying(f"off-site {place}"):
+                _remove_stray(task, place, done)
+        if set(task.left) == left_before:
+            _return_borrowed(task)
+            with repository.changing_notes() as noted:
+                reached = noted.forgotten_on.setdefault(task.subject.name, [])
+                reached[:] = sorted({*reached, repository.mirror.log.file.name})
+        keeps_versions = repository.mirror.remote.keeps_versions()
+        if keeps_versions and self._has_replaced:
+            remedy = "Delete them there, as `rclone backend cleanup-hidden` does on S3."
+            task.leave(VERSIONS, MaintdError("The files that were replaced can still be fetched.", remedy))
+        elif keeps_versions is not False:
+            task.not_ours.append(VERSIONS if keeps_versions else "earlier versions of files, if the remote keeps any")
+
+    def _erase(self, there: Offsite) -> None:
+        twin = _twin(there.copy, self._repository.local(there.copy.kind))
+        # A kill may have torn the upload of one that was borrowed.
+        if not (twin and (there.is_ours or (there.may_be_ours and self._repository.notes().of(twin.key).borrowed))):
+            twin = self._twin_of_fetched(there, twin)
+        if twin:
+            self._send(there, twin)
+
+    def _send(self, there: Offsite, twin: Copy) -> None:
+        """One whose twin could not be rewritten is left too: each can still heal the other."""
+        task, why_left = self._task, self._task.left.get(str(twin.file))
+        if why_left and twin.file not in self._search.holding:
+            raise DeferredError("Its twin on this machine comes first.")
+        if KINDS[twin.kind].parts and not _parts(there.copy) <= {file.name for file in twin.files().values()}:
+            with _fetched(task, there) as fetched:
+                if _holds(task, fetched):
+                    raise MaintdError(_FURTHER)
+        elif not self._remote.has_already(there, twin):
+            self._has_replaced = True
+            self._remote.replace(there, twin)
+            task.rewritten.append(there.name)
+        if why_left:
+            raise MaintdError(why_left)
+
+    def _twin_of_fetched(self, there: Offsite, twin: Copy | None) -> Copy | None:
+        """None if it stays as it is. Another machine's always does: it is named if it has the text, like a clone's."""
+        try:
+            with _fetched(self._task, there) as fetched:
+                maker = maker_of(fetched)
+                if there.is_ours or (there.may_be_ours and maker == socket.gethostname()):
+                    return twin or self._borrow(fetched)
+                if _holds(self._task, fetched):
+                    raise MaintdError(f"It is a copy made by {maker}.", "Erase it on that machine too.")
+        except LockedError:
+            if there.is_ours or there.may_be_ours:
+                raise
+            self._task.not_ours.append(f"off-site {there.folder}, which is another machine's and encrypted")
+        return None
+
+    def _borrow(self, fetched: Copy) -> Copy | None:
+        """Rewrite a copy that only the remote has, and keep it here meanwhile: a killed upload can tear it."""
+        repository = self._repository
+        if (new := kinds.of(fetched).rewrite(self._task, fetched)) is None:
+            self._search.require_clean(fetched)
+            return None
         with repository.changing_notes() as noted:
-            reached = noted.forgotten_on.setdefault(task.subject.name, [])
-            reached[:] = sorted({*reached, repository.mirror.log.file.name})
-    keeps_versions = repository.mirror.remote.keeps_versions()
-    if keeps_versions and len(task.rewritten) > rewritten_before:
-        remedy = "Delete them there, as `rclone backend cleanup-hidden` does on S3."
-        task.leave(VERSIONS, MaintdError("The files that were replaced can still be fetched.", remedy))
-    elif keeps_versions is not False:
-        task.not_ours.append(VERSIONS if keeps_versions else "earlier versions of files, if the remote keeps any")
-
-
-def _erase_one(task: Task, remote: Remote, there: Offsite) -> bool:
-    """False if it needs no change."""
-    twin = _twin(there.copy, task.repository.local(there.copy.kind))
-    if not (twin and there.is_ours):
-        return _erase_fetched(task, remote, there, twin)
-    return _send_twin(task, remote, there, twin)
-
-
-def _send_twin(task: Task, remote: Remote, there: Offsite, twin: Copy) -> bool:
-    """A copy whose twin was left is left too: each can still heal the other, and the old one would be sent again."""
-    if str(twin.file) in task.left:
-        raise DeferredError("Its twin on this machine comes first.")
-    if KINDS[twin.kind].parts and not _parts(there.copy) <= {file.name for file in twin.files().values()}:
-        with _fetched(task, there) as fetched:
-            if _holds(task, fetched):
-                raise MaintdError(_FURTHER)
-        return False
-    if remote.has_already(there, twin):
-        return False
-    remote.replace(there, twin)
-    return True
+            note = noted.on(new.key)
+            note.borrowed = note.inherited = True
+        repository.take_in(new)
+        borrowed = replace(new, path=repository.folder / new.key)
+        self._search.copy(borrowed)
+        return borrowed
 
 
 def _parts(copy: Copy) -> set[str]:
     return {file.name.rpartition("/")[2] for file in copy.offsite}
-
-
-def _erase_fetched(task: Task, remote: Remote, there: Offsite, twin: Copy | None) -> bool:
-    """Another machine's copy is never written to. It is named if it has the text, as a clone's would."""
-    repository = task.repository
-    if twin and there.may_be_ours and repository.notes().of(twin.key).borrowed:  # a kill may have torn it
-        return _send_twin(task, remote, there, twin)
-    try:
-        with _fetched(task, there) as fetched:
-            maker = maker_of(fetched)
-            if not (there.is_ours or (there.may_be_ours and maker == socket.gethostname())):
-                if _holds(task, fetched):
-                    raise MaintdError(f"It is a copy made by {maker}.", "Erase it on that machine too.")
-                return False
-            twin = twin or _borrow(task, fetched)
-    except LockedError:
-        if there.is_ours or there.may_be_ours:
-            raise
-        task.not_ours.append(f"off-site {there.folder}, which is another machine's and encrypted")
-        return False
-    return twin is not None and _send_twin(task, remote, there, twin)
-
-
-def _borrow(task: Task, fetched: Copy) -> Copy | None:
-    """Rewrite a copy that only the remote has, and keep it here meanwhile: an upload that is killed can tear it."""
-    repository = task.repository
-    if (new := kinds.of(fetched).rewrite(task, fetched)) is None:
-        return None
-    with repository.changing_notes() as noted:
-        note = noted.on(new.key)
-        note.borrowed = note.inherited = True
-    repository.take_in(new)
-    return replace(new, path=repository.folder / new.key)
 
 
 def _return_borrowed(task: Task) -> None:

@@ -140,7 +140,10 @@ class Replacement:
         writer.execute("RELEASE replacing")
 
     def _change_rows(
-        self, writer: Connection, batch: list[tuple[str, list[str], tuple[Any, ...]]], loose: list[tuple[SearchIndex, int]]
+        self,
+        writer: Connection,
+        batch: list[tuple[str, list[str], tuple[Any, ...]]],
+        loose: list[tuple[SearchIndex, int]],
     ) -> None:
         needles, indexed, updates = self._needles, list(loose), []
         for table, held, key in batch:
@@ -167,7 +170,9 @@ class Replacement:
 
     def _has_it(self, writer: Connection, index: SearchIndex, id: int) -> bool:
         """Whether that row is in the index, with a text that is about to change. It may also be another form of it."""
-        if "docsize" in index.parts and not rows(writer, f"SELECT 1 FROM {index.shadow('docsize')} WHERE rowid = ?", id):
+        if "docsize" in index.parts and not rows(
+            writer, f"SELECT 1 FROM {index.shadow('docsize')} WHERE rowid = ?", id
+        ):
             return False
         return bool(rows(writer, f"SELECT 1 FROM {index.rows} WHERE id = ?", id))
 

@@ -1,6 +1,7 @@
 """Searching bytes, with no regard for what they mean."""
 
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +9,13 @@ from pathlib import Path
 from maintd.errors import BadCopyError
 from maintd.forget.task import Task
 from maintd.points import Chain
-from maintd.repository.container import CHUNK_BYTES, zstd
+from maintd.repository.container import CHUNK_BYTES
 from maintd.sqlite import raw
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 def in_chunks(task: Task, chunks: Iterable[bytes], needles: Collection[bytes]) -> set[bytes]:
@@ -26,7 +32,9 @@ def in_chunks(task: Task, chunks: Iterable[bytes], needles: Collection[bytes]) -
 
 def in_chain(task: Task, chain: Chain, needles: Collection[bytes]) -> set[bytes]:
     bodies = (frame.body() for _, _, frame in chain.frames())
-    return in_chunks(task, (b"".join(entry for edit in body.edits for entry in edit.entries) for body in bodies), needles)
+    return in_chunks(
+        task, (b"".join(entry for edit in body.edits for entry in edit.entries) for body in bodies), needles
+    )
 
 
 def in_database(task: Task, path: Path, needles: Collection[bytes]) -> set[bytes]:

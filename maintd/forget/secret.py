@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import quote as url_quoted
 
@@ -22,7 +22,7 @@ from maintd.points.frames import ROWID, Body, Edit
 from maintd.repository.notes import Notes, Texts
 from maintd.rows.contents import Scan
 from maintd.sqlite import fts, sqltext
-from maintd.sqlite.connection import Connection, open_memory, quote, rows, value
+from maintd.sqlite.connection import Connection, quote, rows, value
 from maintd.sqlite.schema import Schema, Shape
 from maintd.visit import Visit
 
@@ -34,13 +34,19 @@ _SHORTEST_IN_MANY_ROWS = 20
 _MANY_ROWS = 100
 _WHOLE_SECRET = "Give the whole secret. Nothing has been changed."
 _FIRST_TEXT_SERIAL = 12
+_SHOWN_MARKER = 13
 
 
-def checked(text: str) -> str:
+def checked(given: bytes) -> str:
     """What was typed or piped, as the secret that it means."""
-    text = text.strip().replace("\r\n", "\n")
-    if len(text.encode(errors="surrogateescape")) > MAX_BYTES:
+    if len(given) > MAX_BYTES:
         raise UsageError(f"That text has more than {MAX_BYTES:,} bytes.", "Give one secret, or use --session.")
+    try:
+        text = given.decode("utf-8-sig").strip().replace("\r\n", "\n")
+    except UnicodeError:
+        raise UsageError("That text is not UTF-8.", "Save it as UTF-8. Nothing has been changed.") from None
+    if not text:
+        raise UsageError("No text was given.", "Pipe the secret in, or run this in a terminal, which asks for it.")
     is_a_word = text.replace(" ", "").isalpha() and text[1:] == text[1:].lower() and len(text) < _SHORTEST_OF_LETTERS
     if len(text) < _SHORTEST or is_a_word or len(set(text)) < 3:
         raise UsageError("That text is so short or plain that it would hit ordinary rows.", _WHOLE_SECRET)
@@ -55,7 +61,8 @@ class Secret:
         self._number = noted.unfinished.get(self._tag, noted.begun + 1)
         self.name = f"text-{self._number}"
         self.private = _spellings(text)
-        self.marker = self._marker(len(text.encode()))
+        self.shown_marker = self._marker(_SHOWN_MARKER) + "..."
+        """Not even its length goes into a log."""
         self._markers = {spelling.encode(): self._marker(len(spelling.encode())).encode() for spelling in self.private}
         for encoding in ("utf-16-le", "utf-16-be"):
             for spelling in (spelling.encode(encoding) for spelling in self.private):
@@ -64,8 +71,10 @@ class Secret:
         self._sql = Needles(self.needles)
 
     def _marker(self, length: int) -> str:
-        """It has a number, so that two keys in a UNIQUE column stay different."""
+        """It has a number, so that two keys in a UNIQUE column stay different. A number in JSON stays one."""
         number = str(self._number)
+        if self._text.isdecimal():
+            return f"0{number}".rjust(length, "9")
         return f"{'FORGOTTEN'[: length - len(number)]}{number}".ljust(length, "x")
 
     @property
@@ -170,7 +179,9 @@ class Secret:
         new = ", ".join(f"new.{each} COLLATE BINARY, typeof(new.{each})" for each in columns)
         old = ", ".join(f"{replaced(f'old.{each}')}, typeof(old.{each})" for each in columns)
         twin = f"SELECT 1 FROM main.{name} AS new WHERE {' AND '.join([*same_key, f'({new}) IS ({old})'])}"
-        return bool(rows(after, f"SELECT 1 FROM {EARLIER}.{name} AS old WHERE NOT EXISTS ({twin}) LIMIT 1", *self.needles))
+        return bool(
+            rows(after, f"SELECT 1 FROM {EARLIER}.{name} AS old WHERE NOT EXISTS ({twin}) LIMIT 1", *self.needles)
+        )
 
     def frame_filter(self, readings: Iterable[Reading], schemas: dict[int, Facts]) -> FrameFilter | None:
         """Entries can be changed one by one, unless that changes their order or what is computed from them."""
