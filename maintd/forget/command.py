@@ -214,6 +214,6 @@ def _scrub_live(task: Task) -> None:
 def _optimize(visit: Visit, index: SearchIndex) -> None:
     """FTS3 and FTS4 merge in steps only within a level, and drop a deleted row only when all levels are merged."""
     name, limit_s = quote(index.name), visit.target.vacuum.max_stall_s if visit.held() else 0
-    with gate.writing(visit, "rebuild"), visit.db.slice() as writer:
-        with visit.db.stalling(writer, f"Merging {index.name}", limit_s):
-            writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
+    work = f"Merging {index.name}"
+    with gate.writing(visit, "rebuild"), visit.db.slice() as writer, visit.db.stalling(writer, work, limit_s):
+        writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
