@@ -53,6 +53,8 @@ class CopyNote(Struct, omit_defaults=True):
     """Of a chain: nothing is added to it."""
     inherited: bool = False
     """It came from another installation, so it is not sent. A backup or archive is not removed either."""
+    borrowed: bool = False
+    """Only the remote had it. `forget` keeps it here until its replacement has arrived there."""
 
 
 class CapturesStopped(Struct, frozen=True):
@@ -82,6 +84,14 @@ class Upgrade(Struct):
     before_at: datetime
     """The time of that backup, or of the point in that chain."""
     seen_at: datetime
+
+
+class Texts(Struct, omit_defaults=True):
+    """The secrets that `forget --text` was asked for. Each has a number, which its marker bears."""
+
+    begun: int = 0
+    unfinished: dict[str, int] = {}
+    """By two digits of a digest, which are too few to check a guess."""
 
 
 class Rules(Struct, frozen=True):
@@ -123,6 +133,9 @@ class Notes(Struct, omit_defaults=True):
     """The serial of the oldest backup whose rows should still be in the database, but for those that are `gone`."""
     forgotten: dict[str, list[str]] = {}
     """From each session that `forget` was asked for to those of its conversation."""
+    texts: Texts = msgspec.field(default_factory=Texts)
+    forgotten_on: dict[str, list[str]] = {}
+    """From each of those sessions and secrets to the logs, in `sent/`, of the remotes on which it was erased."""
     stayed: dict[str, int] = {}
     """From the mark of a session to the serial of the last archive from which the agent may not recall it."""
     clock: Reading | None = None
