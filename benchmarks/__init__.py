@@ -1,1 +1,1 @@
-"""maintd beside the plain cron script and Hermes's own upkeep, measured in one run. See docs/performance.md."""
+"""maintd beside a cron script, Litestream and Hermes's own upkeep. See docs/internals/performance.md."""

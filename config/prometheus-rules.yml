@@ -28,7 +28,7 @@ groups:
           summary: "The points of {{ $labels.database }} on {{ $labels.instance }} are behind. Run `maintd status`."
 
       - alert: MaintdNeedsAttention
-        expr: maintd_problems{kind=~"damage|job_failed|job_deferred|low_disk|bad_copy|rows_vanished|surroundings"} > 0
+        expr: maintd_problems{kind!~"backup_overdue|points_behind"} > 0
         for: 30m
         labels:
           severity: warning

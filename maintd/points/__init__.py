@@ -1,4 +1,4 @@
-"""Continuous backup: changes are found by page and stored by row. docs/continuous.md has the design and the bytes."""
+"""Continuous backup: changes are found by page and stored by row. docs/internals/points.md has the design."""
 
 from maintd.points.capture import Captured, Capturer
 from maintd.points.chain import Chain, Point, describe

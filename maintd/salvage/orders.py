@@ -121,7 +121,7 @@ class Orders:
     def _refusal(self, index: str) -> AttentionError:
         lacks = self._model.orderings[index].lacks
         why = f"it needs {lacks}" if lacks else "it follows the application's own rules for text or numbers"
-        drop = "" if index.startswith("sqlite_") else ", or go without that index as docs/salvage.md describes"
+        drop = "" if index.startswith("sqlite_") else ", or go without that index: see docs/internals/salvage.md"
         return AttentionError(
             f"The index {index} of {self._table.name} lacks entries that no backup has, "
             f"and only the application can make them: {why}. No row has been changed.",

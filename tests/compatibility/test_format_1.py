@@ -59,7 +59,7 @@ def test_the_configuration():
 
 
 def test_the_manual_lists_the_manifests_fields():
-    page = (Path(__file__).parents[2] / "docs" / "formats.md").read_text().partition("## Points")[0]
+    page = (Path(__file__).parents[2] / "docs/internals/formats.md").read_text().partition("## Points")[0]
     assert [line.split("`")[1] for line in page.splitlines() if line.startswith("| `")] == list(
         Manifest.__struct_fields__
     )

@@ -22,13 +22,13 @@ Options follow the command. Every command takes these:
 | `--db PATH` | Only this database: a path, which needs no configuration file, or its name. Repeatable. |
 | `--json` | Print one JSON document. Its fields are only ever added to. |
 
-Results go to standard output and [logs](log-events.md) to standard error. With `--json`, a command that cannot
+Results go to standard output and [logs](monitoring.md#log-events) to standard error. With `--json`, a command that cannot
 start prints `{"error": {"cause": ..., "next_step": ...}, "exit_code": ...}`.
 
 | Exit code | Meaning |
 |---|---|
 | 0 | Done, or healthy |
-| 1 | A job failed |
+| 1 | A job failed, or a part was left undone |
 | 2 | Usage or configuration, including a path that does not exist |
 | 3 | The database needs attention: it is damaged, history went missing, or a holder is unsafe |
 | 75 | Busy or interrupted: try again later |

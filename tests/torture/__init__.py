@@ -1,1 +1,1 @@
-"""The fault harness. docs/faults.md says what it injects and what it checks."""
+"""The fault harness. docs/internals/testing.md says what it injects and what it checks."""
