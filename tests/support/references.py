@@ -22,8 +22,8 @@ Options follow the command. Every command takes these:
 | `--db PATH` | Only this database: a path, which needs no configuration file, or its name. Repeatable. |
 | `--json` | Print one JSON document. Its fields are only ever added to. |
 
-Results go to standard output and [logs](monitoring.md#log-events) to standard error. With `--json`, a command that cannot
-start prints `{"error": {"cause": ..., "next_step": ...}, "exit_code": ...}`.
+Results go to standard output and [logs](monitoring.md#log-events) to standard error. With `--json`, a command
+that cannot start prints `{"error": {"cause": ..., "next_step": ...}, "exit_code": ...}`.
 
 | Exit code | Meaning |
 |---|---|
