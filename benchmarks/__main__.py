@@ -16,6 +16,7 @@ import psutil
 import structlog
 
 from benchmarks import bench
+from benchmarks.adding import adding
 from benchmarks.bench import baseline, compare, fresh, maintd, profile, row
 from benchmarks.past import past
 from benchmarks.points import continuous, continuous_large
@@ -125,12 +126,13 @@ def large(scale=20):
     path = fresh(scale, incremental=True)
     size = path.stat().st_size
     big = maintd(path, "run-now")
-    ratio, limit = big.seconds / small.seconds, 1.5 * size / bench.original(1, True).stat().st_size
+    small_bytes = bench.original(1, True).stat().st_size
+    ratio, limit = big.seconds / small.seconds, 1.5 * size / small_bytes
     row(
         f"{size / 1e9:.1f} GB store, time",
         f"{big.seconds:.0f} s; {profile(big)}",
         "",
-        f"{ratio:.3g}x that at 515 MB",
+        f"{ratio:.3g}x that at {small_bytes / 1e6:.0f} MB",
         f"{limit:.3g}x",
         ratio <= limit,
     )
@@ -147,15 +149,26 @@ def large(scale=20):
     )
 
 
+def prepare():
+    """Only build the store. That measures nothing, so the machine may be busy."""
+    row("The store", f"{bench.original(1, False).stat().st_size / 1e6:.0f} MB")
+
+
 def main():
-    every = (targets, weekly, week, small_rows, vacuum, hermes, backup, probe, recovery, past)
-    every += (continuous, idle, large, continuous_large)
-    parts = {part.__name__: part for part in (*every, upkeep, live_salvage, restore, capture)}
+    usual = (targets, weekly, week, small_rows, vacuum, hermes, backup, probe, recovery, past, adding, continuous, idle)
+    groups = {
+        "By default": usual,
+        "Within targets": (upkeep, live_salvage, restore, capture),
+        "Only by name": (large, continuous_large, prepare),
+    }
+    parts = {part.__name__: part for group in groups.values() for part in group}
+    listing = ". ".join(f"{title}: {', '.join(part.__name__ for part in group)}" for title, group in groups.items())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; all by default, the last four within targets"
-    )
-    chosen = [parts[name] for name in parser.parse_args().parts] or every
+    parser.add_argument("parts", nargs="*", metavar="PART", help=listing)
+    names = parser.parse_args().parts
+    if unknown := [name for name in names if name not in parts]:
+        parser.error(f"there is no part {unknown[0]}. {listing}.")
+    chosen = [parts[name] for name in names] or usual
     compileall.compile_dir(bench.ROOT / "maintd", quiet=1)  # as an installed package is
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     theirs = app.value(":memory:", "SELECT sqlite_version()")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from maintd.errors import Exit
 from maintd.sqlite import raw
 from tests.support import app, stores
 
@@ -113,25 +114,31 @@ def script():
     return baseline("script", fresh())
 
 
-def maintd(path, *args, live=True):
-    """The whole command is timed, interpreter start included. Its steps go to standard error."""
+def maintd(path, *args, live=True, until=""):
+    """The whole command is timed, interpreter start included. Its steps go to standard error.
+
+    It is stopped if it comes to the step named by `until`.
+    """
     noted, steps = FOLDER / "steps.json", []
     command = [sys.executable, Path(__file__).with_name("steps.py"), noted, *args, "--db", path, "--json"]
 
     def work():
         began = time.perf_counter()
         steps.append(("starting", time.time(), 0))
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        environment = os.environ | {"BENCH_UNTIL": until}
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0, output
+        steps.extend(json.loads(noted.read_text()))
+        was_stopped = any(name == until for name, _, _ in steps)
+        assert os.waitstatus_to_exitcode(status) == (Exit.BUSY if was_stopped else Exit.OK), output
         jobs = {job["job"]: job for job in json.loads(output)["runs"][0]["jobs"]}
         return Trial(
             time.perf_counter() - began, peak_bytes=usage.ru_maxrss * 1024, jobs=jobs, blocks_read=usage.ru_inblock
         )
 
     trial = measure(path, work, live)
-    trial.steps = [*steps, *json.loads(noted.read_text())]
+    trial.steps = steps
     _show_steps(args, trial.steps, trial)
     return trial
 

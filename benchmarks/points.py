@@ -25,7 +25,8 @@ from tests.support.cli import MAINTD
 from tests.support.daemon import wait_for
 
 LITESTREAM = bench.ROOT / ".cache" / "litestream" / "bin" / "litestream"
-BUSY_S, IDLE_S, SLICE_S = 40, 60, 10
+SLICE_S = 10
+BUSY_S, IDLE_S = (40, 60) if bench.SIZE >= 1 else (SLICE_S, SLICE_S)
 ONLY_POINTS = '[schedule]\nbackup = "never"\nmaintain = "never"\n'
 
 

@@ -1,6 +1,10 @@
-"""maintd, noting when each step begins and the processor time used so far: steps.py FILE ARGUMENT..."""
+"""maintd, noting when each step begins and the processor time used so far: steps.py FILE ARGUMENT...
+
+It is asked to stop at the step that BENCH_UNTIL names.
+"""
 
 import json
+import os
 import runpy
 import sys
 import time
@@ -17,6 +21,8 @@ def _note(name):
 
 def _noting(control, name, total=None):
     _note(name)
+    if name == os.environ.get("BENCH_UNTIL"):
+        control.stop.set()
     _step(control, name, total)
 
 

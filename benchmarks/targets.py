@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import bench, points
 from benchmarks.bench import compare, fresh, maintd, row
+from maintd.search import backfill
 from maintd.sqlite import raw
 from tests.support import app, copies, stores
 from tests.support.cli import MAINTD
@@ -74,14 +75,18 @@ def _is_refused(idle):
 
 
 def live_salvage():
+    """The worst write waits for the write-back, so only the first run goes on to fill in search, in short slices."""
     script, trials = bench.script(), []
     for _ in range(RUNS):
         path = fresh()
         stores.damage(path, "messages-rowid-order")
-        trials.append(maintd(path, "repair"))
+        trials.append(maintd(path, "repair", until=backfill.STEP if trials else ""))
     compare("Worst write in salvage", median(trials, "worst_write_s"), script.worst_write_s, 10)
     none_of("Its writes failed or missing", sum(trial.lost for trial in trials))
-    row("Its time, until search is whole and checked", f"{median(trials, 'seconds'):.3g} s")
+    row(
+        "Its time, until search is whole and checked",
+        f"{trials[0].seconds:.3g} s, worst write {trials[0].worst_write_s:.3g} s",
+    )
 
 
 def restore():

@@ -43,6 +43,8 @@ class _Salvage:
         self._backup_is_point = False
         self._search_later = False
         self._pin = ExitStack()
+        self._kept_early: Path | None = None
+        """A raw copy in the repository that differs from our own only in its WAL."""
         self._locked = False
         """While the application waits, so it is no time to ask a remote."""
 
@@ -65,7 +67,7 @@ class _Salvage:
     def _attempt(self, *, may_start_again: bool) -> bool:
         """False if no row survives."""
         case, visit = self._case, self._visit
-        self._may_start_again, self._locked = may_start_again, False
+        self._may_start_again, self._locked, self._kept_early = may_start_again, False, None
         visit.reopen()
         visit.control.step("copying bytes")
         self._steady = raw.copy(visit.target.path, self._copy, visit.control)
@@ -87,23 +89,27 @@ class _Salvage:
             self._new, visit.record.cuts_at_nul, visit.record.unreproducible, visit.control
         )
         with self._pin:
-            self._pin_wal()
+            is_pinned = self._pin_wal()
             is_quick = self._take_late_writes(None)
             locked_s = files.size_of(self._new) / WRITE_BYTES_PER_S + (0 if is_quick else salvage_s)
-            if is_quick:  # once more, for what came during that
-                self._take_late_writes(None)
             with case.stalling(locked_s, "Writing the repaired store back", self._pin.close):
+                if is_quick and is_pinned and holders.is_open(visit.target.path) and self._needs_keeping():
+                    self._kept_early = raw_copies.keep(visit.repository, "damaged", self._copy)
+                if is_quick:  # once more, for what came during that
+                    self._take_late_writes(None)
                 wal_mode = bool(visit.record.wal if report.wal is None else report.wal)
                 write_back(visit, self._new, self._under_lock, wal_mode=wal_mode)
         return True
 
-    def _pin_wal(self) -> None:
+    def _pin_wal(self) -> bool:
         """While we read, the WAL does not start over. So from one copy to the next, only the WAL is new."""
         path = self._visit.target.path
         if files.size_of(raw.sidecar(path, "-wal")) and holders.is_open(path):
             with suppress(SqliteError):
                 reader = self._pin.enter_context(closing(open_reader(path)))
                 rows(reader, "BEGIN; PRAGMA schema_version")
+                return True
+        return False
 
     def _salvage(self, out: Path) -> SalvageReport:
         raw.remove(out)
@@ -153,6 +159,8 @@ class _Salvage:
         is_extended = self._steady and true_header is None and raw.extend_copy(path, earlier, later)
         if not (is_extended or raw.copy(path, later, visit.control) or self._locked):
             return False
+        if not is_extended:
+            self._kept_early = None
         if true_header is not None:
             overwrite.put_header(later, true_header)
         was_steady, self._steady = self._steady, True
@@ -203,15 +211,27 @@ class _Salvage:
         self._pin.close()
         if self._search_later:
             backfill.mark_again(self._new)
-        earlier = visit.record.undo
-        kept_already = self._report.lossless or (earlier and raw.same(Path(earlier.raw_copy), self._copy))
-        if not (kept_already or self._case.options.no_backup):
-            # The incident's copy may be days old, and what we could not read of the rows since then is not in it.
-            undo.offer(visit, "repair", raw_copies.keep(visit.repository, "damaged", self._copy))
+        if self._needs_keeping():
+            undo.offer(visit, "repair", self._keep_damaged())
         if files.size_of(self._rejects):
             kept = raw_copies.keep_files(visit.repository, "rejected", [self._rejects]) / self._rejects.name
             self._case.figures["rejected_rows_file"] = str(kept)
             self._case.remarks.append(f"Rows that could not be placed are in {kept}.")
+
+    def _needs_keeping(self) -> bool:
+        """The incident's copy may be days old, and what we could not read of the rows since then is not in it."""
+        if self._report.lossless or self._case.options.no_backup:
+            return False
+        earlier = self._visit.record.undo
+        return not (earlier and raw.same(Path(earlier.raw_copy), self._copy))
+
+    def _keep_damaged(self) -> Path:
+        """The application is waiting, so only the WAL is copied where that is enough."""
+        if not (self._kept_early and self._kept_early.exists()):
+            return raw_copies.keep(self._visit.repository, "damaged", self._copy)
+        wal, kept_wal = (raw.sidecar(copy, "-wal") for copy in (self._copy, self._kept_early))
+        files.copy(wal, kept_wal, like=self._visit.target.path)
+        return self._kept_early
 
     def _needs_consent(self, report: SalvageReport) -> AttentionError:
         best = next(self._visit.repository.at(None, offsite=False), None)

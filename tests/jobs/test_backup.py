@@ -37,14 +37,14 @@ ODDITIES = """
 
 
 @pytest.mark.parametrize("encoding", ["UTF-8", "UTF-16le"])
-@pytest.mark.parametrize("indexes", ["false", "true"])
-def test_everything_comes_back_exactly(tmp_path, configure, encoding, indexes):
+@pytest.mark.parametrize("by_rows", [False, True], ids=["by pages", "by rows"])
+def test_everything_comes_back_exactly(tmp_path, make_target, monkeypatch, encoding, by_rows):
     source, restored = tmp_path / "odd.db", tmp_path / "restored.db"
     app.script(source, ODDITIES.format(encoding=encoding))
-    configure(f"[backup]\nindexes = {indexes}")
-    taken = maintd("run-now", "backup", "--db", source, "--json").jobs["backup"]
-    assert taken["figures"]["left_out"] == ([] if indexes == "true" else ["derived"])
-    maintd("restore", "--db", source, "--to", restored)
+    monkeypatch.setattr("maintd.apps.base.App.builds_missing_search", by_rows)  # as also past a damaged index
+    taken = managed.run(make_target(source), "backup")["backup"].figures
+    assert taken["left_out"] == (["derived"] if by_rows else [])
+    maintd("restore", taken["file"], "--db", source, "--to", restored)
 
     def view(path):
         with App(path) as reader:
@@ -84,6 +84,44 @@ def test_zstd_alone_yields_a_plain_database(store, tmp_path):
     assert stores.contents(tmp_path / "plain.db") == stores.contents(store)
     with App(tmp_path / "plain.db").open_hermes() as hermes:
         assert hermes.python("result = len(hermes.search_messages('object'))") > 0
+
+
+DELETIONS = """
+    PRAGMA page_size={page_size}; PRAGMA auto_vacuum={auto_vacuum}; PRAGMA secure_delete=OFF;
+    CREATE TABLE dbstat (body);
+    CREATE INDEX by_body ON dbstat (body);
+    CREATE TABLE notes (id INTEGER PRIMARY KEY, body);
+    CREATE VIRTUAL TABLE search USING fts5(body, content=notes, content_rowid=id);
+    CREATE TRIGGER feed AFTER INSERT ON notes BEGIN
+        INSERT INTO search (rowid, body) VALUES (new.id, new.body); INSERT INTO dbstat VALUES (new.body);
+    END;
+    CREATE TRIGGER take AFTER DELETE ON notes BEGIN
+        INSERT INTO search (search, rowid, body) VALUES ('delete', old.id, old.body);
+        DELETE FROM dbstat WHERE body = old.body;
+    END;
+    WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 300)
+    INSERT INTO notes
+        SELECT i, 'n' || i || replace(hex(zeroblob(i * i % 997)), '00', iif(i % 3, ' kept', ' zqxj7731')) FROM n;
+    DELETE FROM notes WHERE id % 3 = 0;
+    UPDATE dbstat SET body = body || ' more' WHERE rowid % 5 = 0;
+"""
+
+
+@pytest.mark.parametrize(("page_size", "auto_vacuum"), [(512, "incremental"), (4096, "none"), (65536, "full")])
+def test_another_applications_backup_works_when_unpacked_and_has_no_deleted_text(
+    tmp_path, make_target, page_size, auto_vacuum
+):
+    path, plain = tmp_path / "app.db", tmp_path / "plain.db"
+    app.script(path, DELETIONS.format(page_size=page_size, auto_vacuum=auto_vacuum))
+    before = path.read_bytes()
+    backup = managed.run(make_target(path), "backup")["backup"].figures["file"]
+    subprocess.run([tools.require("zstd"), "-d", "-q", backup, "-o", plain], check=True)
+    assert b"qxj7" in before and b"qxj7" not in plain.read_bytes()
+    assert path.read_bytes() == before
+    for query in ("SELECT * FROM notes", "SELECT rowid, * FROM dbstat", "SELECT rowid FROM search('kept')"):
+        assert app.sql(plain, query) == app.sql(path, query) != []
+    app.sql(plain, "INSERT INTO search (search, rank) VALUES ('integrity-check', 1)")
+    assert app.value(plain, "PRAGMA integrity_check") == "ok"
 
 
 def test_a_schema_that_needs_the_applications_own_collation(tmp_path, make_target):

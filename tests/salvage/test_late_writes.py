@@ -1,13 +1,17 @@
 """What the application commits while salvage runs."""
 
+from pathlib import Path
+
 import pytest
 
+from maintd import state
 from maintd.control import Control
 from maintd.repair import on_copy
 from tests.salvage import bench
 from tests.salvage.bench import numbers
 from tests.salvage.test_fidelity import application
 from tests.support import managed, points
+from tests.support.app import App
 
 NOTES = f"""CREATE TABLE notes (id INTEGER PRIMARY KEY AUTOINCREMENT, body TEXT, n INTEGER);
     INSERT INTO notes SELECT i, printf('note %d %.*c', i, iif(i % 100, 90, 20000), '.'), 2 FROM {numbers(400)};
@@ -101,3 +105,30 @@ def test_a_point_knows_which_rows_between_two_found_pages_were_deleted(tmp_path,
     bench.File(path).zero(bench.pages(path, "notes", "internal")[0], bench.pages(path, "notes")[2])
     assert managed.repair(target, allow_loss=True).figures["copy_asked"].startswith("the point")
     assert application(path, "SELECT * FROM notes") == truth
+
+
+def test_the_raw_copy_for_undo_is_made_before_the_lock_and_has_the_last_write(tmp_path, make_target, monkeypatch):
+    target = make_target(path := tmp_path / "app.db")
+    application(path, f"PRAGMA journal_mode=wal; {NOTES}")
+    bench.File(path).zero(bench.pages(path, "notes")[2])
+    steps, write_back = [], on_copy.write_back
+
+    class Watching(Control):
+        def step(self, name, total=None):
+            steps.append(name)
+            if name == "copying bytes":
+                holder.sql("INSERT INTO pairs VALUES ('early', 1)")
+
+    def late(*args, **options):
+        steps.append("taking the lock")
+        holder.sql("INSERT INTO pairs VALUES ('late', 1)")
+        write_back(*args, **options)
+
+    monkeypatch.setattr(on_copy, "write_back", late)
+    with App(path) as holder:
+        holder.sql("INSERT INTO pairs VALUES ('first', 1)")
+        managed.repair(target, control=Watching(), allow_loss=True)
+    assert "keeping a raw copy" not in steps[steps.index("taking the lock") :]
+    query = "SELECT k FROM pairs WHERE k > 'a'"
+    for file in (path, Path(state.load(target).undo.raw_copy)):
+        assert application(file, query) == [("early",), ("first",), ("late",)]
