@@ -4,9 +4,8 @@ import logging
 
 import click
 import structlog
-from rich.console import Console
 
-from maintd.cli import output
+from maintd.cli import long_output, output, past_text
 from maintd.cli.common import Invocation
 from maintd.demo import story
 
@@ -20,11 +19,9 @@ def demo(as_json: bool) -> None:
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
 
     def tell(news: story.News) -> None:
-        def render(console: Console) -> None:
-            console.print(news)
-
         if not as_json:
-            invocation.emit(None, render)
+            invocation.clear_progress()
+            long_output.print_lines(_lines(news))
 
     try:
         outcome = story.play(invocation.control, tell)
@@ -33,3 +30,10 @@ def demo(as_json: bool) -> None:
     if as_json:
         output.print_json(outcome)
     invocation.exit(outcome.exit_code)
+
+
+def _lines(news: story.News) -> list[str]:
+    if isinstance(news, str):
+        return news.split("\n")
+    when = past_text.Times(change.at for change in news)
+    return [f"   {line}" for line in past_text.change_lines(news, when, folded=True)]
