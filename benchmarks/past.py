@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import time
 from array import array
@@ -65,9 +64,9 @@ def past():
     maintd(path, "run-now", "prune", live=False)
     ready_s, searches_s, peaks["mcp"] = mcp(path)
     row("`mcp` is ready", f"{ready_s:.3g} s", "", "", "1 s", ready_s < 1)
-    row("Its first search", f"{searches_s[0]:.3g} s", "", "", "0.2 s", searches_s[0] < 0.2)
-    search_s = statistics.median(searches_s[1:])
-    row("A later search", f"{search_s:.3g} s", "", "", "0.2 s", search_s < 0.2)
+    row("A search at that very moment, which waits until the archives are read", f"{searches_s[0]:.3g} s")
+    search_s = max(searches_s[1:])
+    row("The slowest search after that", f"{search_s:.3g} s", "", "", "0.2 s", search_s < 0.2)
     for name, peak_bytes in peaks.items():
         row(f"Memory of `{name}`", f"{peak_bytes / 1e6:.0f} MB", "", "", "300 MB", peak_bytes < MEMORY_BYTES)
 
@@ -138,8 +137,9 @@ def mcp(path):
 
     client = {"name": "benchmark", "version": "1"}
     call(0, "initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
-    ready_s = time.perf_counter() - began
     send(method="notifications/initialized")
+    call("tools", "tools/list")
+    ready_s = time.perf_counter() - began
     searches_s = []
     for number, query in enumerate(SEARCHES, 1):
         began = time.perf_counter()

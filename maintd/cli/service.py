@@ -55,14 +55,17 @@ def _require_named_databases(invocation: Invocation) -> None:
 @click.command()
 @system_option
 @click.option("--user", "account", metavar="NAME", help="With --system: whom to run as. Default: who ran sudo.")
+@click.option("--recall/--no-recall", default=None, help="Let Hermes search what is pruned, or not. Default: ask.")
 @dry_run_option
 @common_options
-def install(invocation: Invocation, system: bool, account: str | None, dry_run: bool) -> None:
+def install(invocation: Invocation, system: bool, account: str | None, recall: bool | None, dry_run: bool) -> None:
     """Install the systemd unit and start the daemon.
 
     Waits for each database's first backup, and says what the first weekly run will prune. Exits 1 if a database is
     left unprotected, or the daemon would stop at logout. With --dry-run, prints the unit instead.
     """
+    from maintd.cli import mcp
+
     if account and not system:
         raise UsageError("--user applies only to a system unit.", "Add --system, or leave --user out.")
     if system:
@@ -83,6 +86,7 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
     variables = installation.variables_for(config)
     manager.install(unit, variables)
     lingering = system or installation.linger()
+    recall_lines, recall_code = mcp.registered(invocation, targets, agreed=recall)
     seen = [_once_backed_up(invocation, target) for target in targets]
     verdict = protection.verdict(seen)
 
@@ -102,6 +106,7 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
             )
         else:
             lines.append("There is no database yet. Hermes's stores are picked up as they appear.")
+        lines += recall_lines
         if not lingering:
             command = f"sudo loginctl enable-linger {installation.login()}"
             lines.append(f"Lingering could not be turned on, so the daemon stops when you log out. Run `{command}`.")
@@ -109,8 +114,8 @@ def install(invocation: Invocation, system: bool, account: str | None, dry_run: 
 
     facts = {"ready": True, "lingering": lingering, "first_prune": first_prune, "variables": list(variables)}
     is_protected = all(database.watched and not _threats(database) for database in seen)
-    code = Exit.OK if lingering and is_protected else Exit.FAILED
-    invocation.emit(document | facts | {"verdict": verdict, "exit_code": code}, render)
+    code = recall_code if lingering and is_protected else Exit.FAILED
+    invocation.emit(document | facts | {"recall": recall_lines, "verdict": verdict, "exit_code": code}, render)
     invocation.exit(code)
 
 

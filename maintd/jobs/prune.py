@@ -13,6 +13,7 @@ from maintd.base import files, units, workfiles
 from maintd.config.settings import Target
 from maintd.errors import DeferredError, Exit, MaintdError
 from maintd.model import Figures, JobResult, Status
+from maintd.past import recallable
 from maintd.repository import container, keep, opening, pins
 from maintd.repository.notes import Notes
 from maintd.rows.retention import BACKUP, Retention
@@ -67,7 +68,7 @@ def _prune(visit: Visit, layout: Layout, retention: Retention, backup: Path) -> 
             f"{layout.lost[0].name} is missing.", "The next run prunes, once the index has been rebuilt."
         )
     pins.expect(visit.repository, +retention.planned)
-    with gate.writing(visit, "prune", +retention.planned):
+    with gate.writing(visit, "prune", +retention.planned), recallable.pruning(visit.repository, retention):
         figures |= _archive(visit, retention, backup)
         _delete(visit, layout, retention, backup)
         visit.control.step("removing pruned files")
@@ -112,7 +113,10 @@ def _write_archive(visit: Visit, retention: Retention, backup: Path) -> Path:
     findings, rows = opening.inspect(plain, visit.control)
     if findings or any(rows.get(table, 0) < count for table, count in expected.items() if table in rows):
         raise MaintdError("The archive failed its check, so nothing was pruned.", "Run `maintd doctor`.")
-    path, manifest = visit.repository.next_container("archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul)
+    stayed = recallable.only_preserved(visit.repository, plain, retention)
+    path, manifest = visit.repository.next_container(
+        "archive", rows=rows, cuts_at_nul=visit.record.cuts_at_nul, stayed=stayed
+    )
     container.pack(plain, path, manifest, visit.control, like=target.path)
     workfiles.discard(plain)
     return path

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -18,7 +18,8 @@ import msgspec
 from maintd import apps
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.past.recallable import Recallable, mark_of
+from maintd.errors import BadCopyError
+from maintd.past.recallable import Recallable, mark_of, unpacked
 from maintd.repository.copy import Copy
 from maintd.repository.repository import Repository
 from maintd.rows.contents import Transcript
@@ -117,10 +118,9 @@ class Recall:
     def _load(self, repository: Repository, copy: Copy) -> list[_Held] | None:
         """Newest first. None if it cannot be read."""
         room = _UNPACKED_BYTES - sum(len(held.letters) for archive in self._archives.values() for held in archive)
-        compressor, loaded = zstd.ZstdCompressor(level=1), None
-        for opened in repository.each([copy], inspected=False):
-            loaded = []
-            for transcript in apps.detect(Schema.read(opened.connection)).contents.transcripts(opened.connection):
+        compressor, loaded = zstd.ZstdCompressor(level=1), []
+        with suppress(BadCopyError), unpacked(repository, copy) as archive:
+            for transcript in apps.detect(Schema.read(archive)).contents.transcripts(archive):
                 self._control.check()
                 letters = b" %b " % b" ".join(map(_letters, _texts(transcript)))
                 room -= len(letters)
@@ -129,8 +129,8 @@ class Recall:
                 packed = compressor.compress(msgspec.msgpack.encode(transcript), compressor.FLUSH_FRAME)
                 about = (transcript.id, mark_of(transcript.id), transcript.source, transcript.last_active_s)
                 loaded.append(_Held(*about, letters, room < 0, packed))
-            loaded.sort(key=lambda held: held.last_active_s or 0, reverse=True)
-        return loaded
+            return sorted(loaded, key=lambda held: held.last_active_s or 0, reverse=True)
+        return None
 
 
 def _texts(transcript: Transcript) -> list[str]:

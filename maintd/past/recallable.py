@@ -7,13 +7,17 @@ later, and nothing would tell us. So whenever an archived session is known to be
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
 
 from maintd import apps, state
+from maintd.errors import BadCopyError
+from maintd.repository import container
 from maintd.repository.copy import Copy
 from maintd.repository.repository import Repository
 from maintd.rows.retention import Retention
+from maintd.sqlite import raw
 from maintd.sqlite.connection import Connection, open_frozen
 from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.schema import Schema
@@ -45,24 +49,59 @@ def note_put_back(repository: Repository, sessions: Iterable[str]) -> None:
     _note(repository, set(sessions), _newest_archive(repository))
 
 
-def note_store(repository: Repository, present: set[str]) -> None:
-    """These are the sessions of a database that takes the place of ours. It may be older than some archives."""
-    archives = repository.known("archive") if present else []
-    archived, read = set(), 0
-    passed_over = dict(repository.unreadable)
-    for archive in repository.each([copy for copy in archives if copy.path], inspected=False):
-        archived |= sessions_in(archive.connection)
-        read += 1
-    repository.unreadable = passed_over
-    # One that could not be looked into may hold any of them, and be healed or fetched later.
-    note_put_back(repository, present & archived if read == len(archives) else present)
+def note_store(repository: Repository, present: set[str], since: datetime | None = None) -> None:
+    """These are the sessions of a database that takes the place of ours. Archives since its time may hold some."""
+    archived = set()
+    for copy in _archives(repository, since) if present else ():
+        try:
+            with unpacked(repository, copy) as archive:
+                archived |= sessions_in(archive)
+        except BadCopyError:  # it may hold any of them, and be healed or fetched later
+            archived = present
+            break
+    note_put_back(repository, present & archived)
 
 
-def note_file(repository: Repository, plain: Path) -> None:
+def note_file(repository: Repository, plain: Path, since: datetime | None) -> None:
     """As `note_store`, for a file that nobody has open. `undo` may return to one that is damaged."""
-    if repository.known("archive"):
+    if _archives(repository, since):
         with catching_damage(), closing(open_frozen(plain)) as store:
-            note_store(repository, sessions_in(store))
+            note_store(repository, sessions_in(store), since)
+
+
+def _archives(repository: Repository, since: datetime | None) -> list[Copy]:
+    return [copy for copy in repository.known("archive") if since is None or copy.taken_at >= since]
+
+
+def take_from_remote(repository: Repository) -> None:
+    """On a new machine: what the lost one had noted, as its last backup tells."""
+    for backup in repository.copies("backup", offsite=True)[:1]:
+        manifest = backup.manifest or container.read_manifest(repository.fetched(backup).file)
+        with repository.changing_notes() as noted:
+            noted.stayed = _latest([noted.stayed, manifest.stayed])
+
+
+def _latest(sources: Iterable[dict[str, int] | None]) -> dict[str, int]:
+    stayed: dict[str, int] = {}
+    for source in filter(None, sources):
+        stayed |= {mark: serial for mark, serial in source.items() if serial > stayed.get(mark, 0)}
+    return stayed
+
+
+@contextmanager
+def unpacked(repository: Repository, archive: Copy) -> Iterator[Connection]:
+    """Its checksum is checked, and no verdict is noted. Raises BadCopyError, also if only the remote has it."""
+    if archive.path is None:
+        raise BadCopyError(f"{archive.name} is not on this machine.")
+    plain = repository.scratch("recalled.db")
+    try:
+        container.unpack(archive.path, plain, repository.control)
+        with closing(open_frozen(plain)) as connection:
+            yield connection
+    except FileNotFoundError:
+        raise BadCopyError(f"{archive.name} has just been removed.") from None
+    finally:
+        raw.remove(plain)
 
 
 def only_preserved(repository: Repository, archive: Path, retention: Retention) -> dict[str, int]:
@@ -91,9 +130,10 @@ class Recallable:
     """What is known at one moment. It only reads, and never opens the database."""
 
     def __init__(self, repository: Repository) -> None:
-        forgotten = repository.notes().forgotten
+        noted = repository.notes()
+        forgotten, copies = noted.forgotten, repository.local("backup", "archive")
         self._forgotten = set(forgotten).union(*forgotten.values())
-        self._stayed = repository.stayed("backup", "archive")
+        self._stayed = _latest([noted.stayed, *(copy.manifest.stayed for copy in copies if copy.manifest)])
         self._record = state.load(repository.target)
         self._prune = repository.target.prune
 

@@ -15,6 +15,7 @@ from maintd.config.settings import Access, BackupSettings, Target
 from maintd.control import Control
 from maintd.errors import Exit, MaintdError
 from maintd.model import JobResult, Status
+from maintd.past import recallable
 from maintd.repository import remotes
 from maintd.repository.stored import Stored
 from maintd.repository.transfer import Transfer
@@ -114,7 +115,7 @@ def machines(found: list[Stored]) -> dict[str, datetime]:
 def bring_back(visit: Visit, *, yes: bool, at: str | None = None) -> JobResult:
     """The database, and then the archives and points that this machine lacks. No failure of those hides the first."""
     result = store.restore(visit, None, None, yes=yes, at=at)
-    for fetch in (_fetch_archives, _fetch_points):
+    for fetch in (_fetch_archives, _limit_recall, _fetch_points):
         with _noting_failure(visit, result):
             fetch(visit, result)
     return result
@@ -142,6 +143,17 @@ def _fetch_archives(visit: Visit, result: JobResult) -> None:
     result.figures["archives"] = fetched
     if fetched:
         result.summary += f" {'Would fetch' if visit.dry_run else 'Fetched'} {units.count(fetched, 'archive')}."
+
+
+def _limit_recall(visit: Visit, result: JobResult) -> None:
+    """The archives also hold conversations that had not left the store, or had come back to it."""
+    if visit.dry_run or not (result.figures.get("archives") and visit.layout().app.sessions):
+        return
+    with visit.db.read() as reader:
+        present = recallable.sessions_in(reader)
+    visit.reopen()
+    recallable.note_store(visit.repository, present)
+    recallable.take_from_remote(visit.repository)
 
 
 def _fetch_points(visit: Visit, result: JobResult) -> None:

@@ -16,6 +16,7 @@ from maintd.apps.sessions import Outcome
 from maintd.base import units
 from maintd.errors import AttentionError, BusyError, Exit
 from maintd.model import Figures, JobResult, Status
+from maintd.past import recallable
 from maintd.restore import undo
 from maintd.restore.asking import confirm
 from maintd.rows.put_back import RowPutBack
@@ -68,7 +69,10 @@ def adding(visit: Visit, layout: Layout, tables: Iterable[str], names: Iterable[
         if not visit.private:
             stack.enter_context(gate.writing(visit, "add rows", tables))
         # Saved before the first write: a session that came back only in part must not be pruned either.
-        visit.record.restored_sessions |= dict.fromkeys(names, time.time())
+        restored = dict.fromkeys(names, time.time())
+        visit.record.restored_sessions |= restored
+        if layout.app.sessions and not visit.private:
+            recallable.note_put_back(visit.repository, restored)
         undo.overtake(visit)
         visit.save()
         yield

@@ -83,8 +83,9 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
     # Undo must still reach what the first replaced.
     last, same = visit.record.undo, changes is not None and not any(changes.values())
     repeated = last if last and last.command == "restore" and same and origin.taken_at <= last.at else None
+    since = None if origin.copy.kind == "file" else origin.taken_at
     with visit.repository.captures_paused():
-        kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated)
+        kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated, since=since)
     kept = Path(repeated.raw_copy) if repeated and kept else kept
     if origin.copy.inherited and origin.copy.offsite:
         repository.go_on_from_remote()

@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
+from datetime import datetime
 from pathlib import Path
 
 from maintd import app_service, gate
@@ -11,6 +12,7 @@ from maintd.base import files
 from maintd.base.clock import now, stamp
 from maintd.errors import BusyError, MaintdError, UsageError
 from maintd.health import continuity
+from maintd.past import recallable
 from maintd.repository import raw_copies
 from maintd.restore import undo
 from maintd.search import notes
@@ -48,13 +50,24 @@ def write_back(visit: Visit, new: Path, under_lock: Callable[[bytes | None], Non
 
 
 def replace_store(
-    visit: Visit, new: Path, command: str, *, wal_mode: bool, keep: bool = True, pending: Undo | None = None
+    visit: Visit,
+    new: Path,
+    command: str,
+    *,
+    wal_mode: bool,
+    keep: bool = True,
+    pending: Undo | None = None,
+    since: datetime | None = None,
 ) -> Path | None:
     """Put `new` in the place of a database that nobody holds. Returns the raw copy of what was there.
 
     That copy becomes what `undo` returns to, unless a `pending` one is to stay on record.
+    `since` is the time of the state in `new`, where that is certain.
     """
     path, kept = visit.target.path, None
+    with suppress(MaintdError, OSError):  # a restore must not depend on writing to the backups' disk
+        recallable.note_file(visit.repository, new, since)
+    visit.control.check()
 
     def under_lock(true_header: bytes | None) -> None:
         nonlocal kept

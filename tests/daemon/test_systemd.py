@@ -103,7 +103,10 @@ def test_install_reload_watchdog_and_uninstall(store):
         wait_for(lambda: logged("config.reloaded"))
 
         override("WatchdogSec=4\nWatchdogSignal=SIGKILL")
-        maintd("install", *options, expect=1)
+        hermes_settings = systemd.outside(f"{folder}/config.yaml")
+        assert "mcp --register" in said and not hermes_settings.exists()
+        maintd("install", "--recall", *options, expect=1)
+        assert "mcp_servers" in hermes_settings.read_text()
         pid, pings = systemd.show("MainPID"), set()
         wait_for(lambda: pings.add(systemd.show("WatchdogTimestampMonotonic")) or len(pings) > 6)
         assert systemd.show("MainPID") == pid

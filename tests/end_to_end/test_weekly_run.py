@@ -117,6 +117,7 @@ def test_the_demo():
     assert (probe["diagnosis"]["health"], repair["diagnosis"]["health"]) == ("damaged", "healthy")
     assert outcome["writer"]["writes"] > 0 == outcome["writer"]["failed"]
     assert outcome["writer_during_damage"]["failed"] > 0
+    assert outcome["revert_runs"][0]["jobs"][0]["figures"]["edited"] == {"messages": 400}
     assert list(outcome["undelete_runs"][-1]["jobs"][0]["figures"]["sessions"].values()) == [8]
 
 

@@ -1,11 +1,14 @@
 """The entry in Hermes's config.yaml, and all else in that file."""
 
 import difflib
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from maintd import config
 from maintd.apps.hermes.registering import ServerEntry
+from maintd.cli.mcp import registered
 from maintd.errors import MaintdError
 from tests.support.cli import maintd
 
@@ -74,3 +77,14 @@ def test_each_profile_gets_its_own_store_through_a_link_and_with_its_mode(make_s
         entry = yaml.safe_load(store.with_name("config.yaml").read_text())["mcp_servers"]["maintd"]
         assert entry["args"][-3:] == ["mcp", "--db", str(store)]
     assert stores[0].with_name("config.yaml").is_symlink() and real.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("answer", [True, False])
+def test_install_asks_before_it_registers(store, answer):
+    questions = []
+    control = SimpleNamespace(confirm=lambda question: questions.append(question) or answer)
+    invocation, targets = SimpleNamespace(control=control), config.load(None, [store]).targets
+    assert registered(invocation, targets, agreed=False) == ([], 0) and not questions
+    (line,), code = registered(invocation, targets, agreed=None)
+    assert len(questions) == 1 and code == 0
+    assert store.with_name("config.yaml").exists() == answer == ("mcp --register" not in line)
