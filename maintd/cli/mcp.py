@@ -87,10 +87,9 @@ def registered(
         command = [*installation.program(), "mcp", "--db", str(target.path)]
         command += ["--config", str(target.config_file)] if target.config_file else []
         places = {name: os.environ[name] for name in installation.XDG_FOLDERS if os.environ.get(name)}
-        app = apps.of_file(target.path, state.load(target).schema)
-        is_wanted = bool(agreed)
+        environment, is_wanted = places | {ASKING_HOME: "${HERMES_HOME}"}, bool(agreed)
         try:
-            entry = app.registration(target.path, command, places | {ASKING_HOME: "${HERMES_HOME}"})
+            entry = apps.server_entry(target.path, state.load(target).schema, command, environment)
             if entry is None:
                 continue
             question = (

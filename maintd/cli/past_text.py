@@ -109,6 +109,7 @@ def next_steps(changes: list[Change], when: Times, target: Target) -> Iterator[s
 def version_lines(versions: list[Version], when: Times, first_state: datetime) -> Iterator[str]:
     """`first_state` is the time of the first that was read, in which a row may be much older."""
     last: dict[tuple[str, str], Row | None] = {}
+    width = max(len(when(version.at)) for version in versions)
     has_several_rows = len({(version.table, version.key) for version in versions}) > 1
     for version in versions:
         before = last.get((version.table, version.key))
@@ -120,7 +121,7 @@ def version_lines(versions: list[Version], when: Times, first_state: datetime) -
         else:
             said = f"{'was    ' if version.at <= first_state else 'added  '}  {_values(version.row)}"
         name = f"{version.table}:{version.key}  " if has_several_rows else ""
-        yield f"  {when(version.at)}  {name}{said}"
+        yield f"  {when(version.at):{width}}  {name}{said}"
 
 
 def difference_lines(difference: Difference) -> Iterator[str]:

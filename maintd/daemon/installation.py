@@ -164,10 +164,14 @@ def linger() -> bool:
     return lingers()
 
 
-def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Unit:
+def program() -> list[str]:
+    """What starts this maintd, whatever the PATH."""
     script = Path(sys.executable).with_name("maintd")
-    command = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "maintd"]
-    command += ["daemon", *(["--config", str(config.file)] if name_the_file else [])]
+    return [str(script)] if script.exists() else [sys.executable, "-P", "-m", "maintd"]
+
+
+def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Unit:
+    command = [*program(), "daemon", *(["--config", str(config.file)] if name_the_file else [])]
     command += [word for path in config.selected for word in ("--db", str(path))]
     environment = {name: os.environ[name] for name in LOCATIONS if os.environ.get(name)}
     if "HERMES_HOME" in environment:

@@ -180,6 +180,8 @@ class _Asking:
         if said.startswith("no such table: "):
             return UsageError(cause, what_there_is(said.removeprefix("no such table: "), "tables", tables))
         words = self._sql.lower()
+        if words.lstrip().startswith((".", "\\", "show ")):  # another program's way to list them
+            return UsageError(cause, f"Only SQL is understood here. {what_there_is('', 'tables', tables)}")
         named = [table.name for table in schema.tables if table.name in tables and table.name.lower() in words]
         if said.startswith("no such column: ") and named:
             columns = [name for table in named for name in Shape.of(connection, table).columns]
