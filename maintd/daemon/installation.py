@@ -188,8 +188,8 @@ def unit_for(config: Config, account: str | None, *, name_the_file: bool) -> Uni
 def _unusual_folders(programs: list[str]) -> list[str]:
     """Where this shell finds those that a service would not find, or would find in another version."""
     folders = []
-    for program in programs:
-        found, usual = shutil.which(program), shutil.which(program, path=USUAL_PATH)
+    for name in programs:
+        found, usual = shutil.which(name), shutil.which(name, path=USUAL_PATH)
         if found and not (usual and Path(found).samefile(usual)):
             folders.append(str(Path(found).absolute().parent))
     return list(dict.fromkeys(folders))

@@ -26,7 +26,7 @@ from maintd.errors import UsageError
 from maintd.past import diff, history, log, sql
 from maintd.past.timeline import Timeline
 from maintd.points import append
-from maintd.sqlite import on_demand
+from maintd.sqlite import holders, on_demand
 from maintd.sqlite.connection import open_frozen
 from tests.schemas.application import quote
 from tests.schemas.generate import generate
@@ -49,6 +49,8 @@ def check(seed):
         # These tables are small, and would otherwise fit one frame and one page.
         mock.patch.object(append, "_FRAME_BYTES", rng.choice((2_000, 20_000))),
         mock.patch.object(on_demand, "_PIECE_BYTES", rng.choice((100, 2_000))),
+        # Nobody else opens these files, and looking into every process of the machine takes a seventh of the time.
+        mock.patch.object(holders, "_everybody", lambda *_: []),
     ):
         folder = Path(name).resolve()
         app = generate(folder / "app.db", rng)
