@@ -78,8 +78,9 @@ def empty_home():
     home = FOLDER / "home"
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
-    for name in ("HOME", "HERMES_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME"):
-        os.environ[name] = str(home)
+    os.environ["HOME"] = os.environ["HERMES_HOME"] = str(home)
+    for kind in ("CONFIG", "STATE", "DATA"):
+        os.environ[f"XDG_{kind}_HOME"] = str(home / kind.lower())
     return home
 
 

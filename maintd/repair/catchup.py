@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from maintd.apps.layout import Layout
@@ -25,7 +25,7 @@ from maintd.sqlite.edits import Editor
 from maintd.sqlite.faults import SIGNS_OF_DAMAGE, Catching, Fault
 from maintd.sqlite.fts import SearchIndex, Source
 from maintd.sqlite.pages import difference, image
-from maintd.sqlite.pages.difference import Changes
+from maintd.sqlite.pages.difference import Branches, Changes
 from maintd.sqlite.pages.logs import Log
 from maintd.sqlite.pages.mount import mounted
 from maintd.sqlite.relations import differences
@@ -64,6 +64,7 @@ class Follower:
     unreproducible: Mapping[str, str]
     control: Control
     _log: Log | None = None
+    _branches: Branches = field(default_factory=dict)
 
     def follow(self, before: Path, after: Path, salvaged: Collection[str]) -> int:
         """`salvaged` are the tables whose rows the store has from `before`. Returns the number of rows."""
@@ -74,7 +75,7 @@ class Follower:
             self._log = new.log
             if not difference.has_same_schema(old, new, self.control):
                 raise MigratedError
-            changes = difference.changed_rows(old, new, self.control, same_file=before.samefile(after))
+            changes = difference.changed_rows(old, new, self.control, self._branches, same_file=before.samefile(after))
             if changes is None:
                 raise CannotFollowError
             with closing(open_scratch(self.store)) as db, mounted(db, new, value(db, "PRAGMA encoding"), LATE):

@@ -4,9 +4,9 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
+import click
 import pytest
 
 from tests.support import stores
@@ -30,7 +30,7 @@ def test_run_now_and_the_data_files(store, tmp_path, origin):
 
     def installed(*args):
         # -S keeps the editable install of the checkout out of sight.
-        path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+        path = os.pathsep.join([str(tmp_path / "site"), str(Path(click.__file__).parents[1])])
         command = [sys.executable, "-S", tmp_path / "site" / "bin" / "maintd", *args]
         return subprocess.run(
             command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True, capture_output=True

@@ -156,7 +156,14 @@ def test_damage_to_derived_things_does_not_stop_a_backup(store, tmp_path, kind):
 
 
 @pytest.mark.parametrize("forget", [False, True], ids=["record kept", "state folder lost"])
-def test_a_recreated_store_stops_backups_until_accepted(store, make_store, make_target, home, forget):
+def test_the_backup_from_before_a_recreated_store_stays_until_accepted(
+    store, make_store, make_target, home, configure, forget
+):
+    configure("[backup]\nkeep_last = 1\nkeep_weekly = 0")
+
+    def messages_by_backup():
+        return [backup.manifest.rows["messages"] for backup in copies.backups(make_target(store))]
+
     maintd("run-now", "backup")
     for file in store.parent.glob("state.db*"):
         file.unlink()
@@ -167,10 +174,10 @@ def test_a_recreated_store_stops_backups_until_accepted(store, make_store, make_
     app.script(store, "INSERT INTO sqlite_sequence VALUES ('messages', 5000)")  # catching up heals nothing
     maintd("run-now", "backup", expect=3)
     maintd("accept", expect=2)
-    assert len(copies.backups(make_target(store))) == 1
+    assert messages_by_backup() == [0, 1200]
     maintd("accept", "--yes")
     maintd("run-now", "backup")
-    assert len(copies.backups(make_target(store))) == 2
+    assert messages_by_backup() == [0]
 
 
 def test_a_falling_count_is_normal(store, make_target):

@@ -12,18 +12,22 @@ from maintd.base import files
 from maintd.base.clock import now
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
-from maintd.repository import catalog, raw_copies
-from tests.support import app, managed, stores, wounds
+from tests.support import app, copies, managed, stores, wounds
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
 from tests.support.managed import At, add_message, add_session
+
+
+def raw_copies(target):
+    """Their folders, oldest first."""
+    return [copy.file for copy in reversed(copies.backups(target, "raw"))]
 
 
 def test_a_healthy_store_ends_at_once(store, make_target):
     before = store.read_bytes()
     assert managed.repair(make_target(store)).figures == {"rung": "already_healthy", "sessions": 150, "messages": 1200}
     assert store.read_bytes() == before
-    assert raw_copies.copies(make_target(store)) == []
+    assert raw_copies(make_target(store)) == []
 
 
 def test_a_store_that_cannot_be_checked_in_full_is_not_called_healthy(store, make_target, monkeypatch):
@@ -50,10 +54,10 @@ def test_the_mildest_rung_that_fits(store, make_target, kind, rung):
     damaged = store.read_bytes()
     planned = managed.repair(target, check_only=True, expect=3).figures["rungs"]
     assert planned[0] == rung.replace("rebuild_store", "salvage")
-    assert (store.read_bytes(), raw_copies.copies(target)) == (damaged, [])
+    assert (store.read_bytes(), raw_copies(target)) == (damaged, [])
     assert managed.repair(target).figures["rungs"] == [rung]
-    assert len(raw_copies.copies(target)) == 1
-    assert catalog.backups(target) == []
+    assert len(raw_copies(target)) == 1
+    assert copies.backups(target) == []
 
 
 @pytest.mark.parametrize("job", ["checkpoint", "truncate"])
@@ -82,8 +86,8 @@ def test_a_foreign_wal_is_kept_though_the_incident_has_an_older_copy(store, make
     stores.damage(store, "file-stale-wal")
     frames = wal.read_bytes()
     kept = managed.repair(target).figures["raw_copy"]
-    assert (raw_copies.copies(target)[-1] / wal.name).read_bytes() == frames
-    assert state.load(target).undo.raw_copy == kept == str(raw_copies.copies(target)[-1] / store.name)
+    assert (raw_copies(target)[-1] / wal.name).read_bytes() == frames
+    assert state.load(target).undo.raw_copy == kept == str(raw_copies(target)[-1] / store.name)
 
 
 @pytest.mark.parametrize(("kind", "failing"), [("schema-dup-vtable", True), ("index-entries-missing", False)])
@@ -101,7 +105,7 @@ def test_the_report_says_when_writes_were_failing(store, make_target, kind, fail
 def test_no_backup_skips_the_raw_copy(store, make_target):
     stores.damage(store, "fts-leaves")
     assert "raw_copy" not in managed.repair(make_target(store), no_backup=True).figures
-    assert raw_copies.copies(make_target(store)) == []
+    assert raw_copies(make_target(store)) == []
 
 
 def test_a_repair_that_loses_rows_needs_consent(store, make_target):
@@ -125,7 +129,7 @@ def test_the_daemon_tries_three_times_with_back_off_and_one_raw_copy(store, make
                 runner.auto_repair(target, Control())
                 tried.append(minutes)
     assert tried == [0, 6, 70]
-    assert len(raw_copies.copies(target)) == 1
+    assert len(raw_copies(target)) == 1
     managed.repair(target, allow_loss=True)
     assert state.load(target).incident is None
 
@@ -144,7 +148,7 @@ def test_raw_copies_are_capped(store, make_target):
     for _ in range(5):
         app.sql(store, "DELETE FROM messages_fts_config")
         managed.repair(make_target(store))
-    assert [copy.name[-1] for copy in raw_copies.copies(make_target(store))] == ["3", "4", "5"]
+    assert [copy.name[-1] for copy in raw_copies(make_target(store))] == ["3", "4", "5"]
 
 
 def test_a_genuine_wal_that_holds_the_damage_is_not_set_aside(store, make_target):

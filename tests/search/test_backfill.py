@@ -110,6 +110,7 @@ def test_with_nobody_there_the_indexes_are_built_aside_and_copied_in(store, targ
 def test_a_restore_that_is_cut_off_is_known_and_goes_on(store, hermes, target, then):
     back_up_and_lose(target)
     run_restore(target, Meddling(hermes, stop_after=2), expect=1)
+    add_session(hermes, "more", 0, texts=["hello"] * 9)  # with no record, a new file with fewer rows is a loss
     hermes.kill()
     shutil.rmtree(target.state_home)
     for quick in (True, False):

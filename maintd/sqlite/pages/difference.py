@@ -14,6 +14,8 @@ _FIRST_TRUNK = 32
 
 Changes = dict[str, set[int] | None]
 """By table, the rowids that were added, changed or removed. None for a table without rowids that was written to."""
+Branches = dict[int, tuple[bytes, list[int]]]
+"""By page number: the bytes that the page had when it was last taken apart, and its children."""
 
 
 class _ObscuredError(Exception):
@@ -28,8 +30,13 @@ def has_same_schema(before: Image, after: Image, control: Control) -> bool:
     return outline(before) == outline(after)
 
 
-def changed_rows(before: Image, after: Image, control: Control, *, same_file: bool = False) -> Changes | None:
-    """For two images with the same schema. None if the pages do not tell. With `same_file`, only their logs differ."""
+def changed_rows(
+    before: Image, after: Image, control: Control, branches: Branches, *, same_file: bool = False
+) -> Changes | None:
+    """For two images with the same schema. None if the pages do not tell. With `same_file`, only their logs differ.
+
+    It adds to `branches`, so that the next call takes apart only the pages that have changed since.
+    """
     found = master.read(Survey(after, control), search=False)
     if not found.intact:
         return None
@@ -41,7 +48,7 @@ def changed_rows(before: Image, after: Image, control: Control, *, same_file: bo
         if before.data(number) != after.data(number):
             changed.add(number)
     roots = {row.root_page: row.definition for row in reversed(found.rows) if row.root_page}
-    old, new = _Side(before, changed), _Side(after, changed)
+    old, new = _Side(before, changed, branches), _Side(after, changed, branches)
     try:
         trees = {root: (old.pages(root), new.pages(root)) for root in roots}
         cells = {
@@ -70,6 +77,7 @@ def changed_rows(before: Image, after: Image, control: Control, *, same_file: bo
 class _Side:
     image: Image
     changed: set[int]
+    branches: Branches
     reached: set[int] = field(default_factory=set)
 
     def pages(self, root: int) -> set[int]:
@@ -77,16 +85,25 @@ class _Side:
         found, level = {root}, [root]
         for _ in range(MAX_DEPTH):
             below: list[int] = []
-            for page in filter(None, map(self.image.page, level)):
-                if page.is_leaf and not below:
+            for children in map(self._children, level):
+                if children == [] and not below:
                     break
-                below += page.children
+                below += children or ()
             level = [number for number in below if number not in found]
             found.update(level)
         if not self.changed.isdisjoint(found & self.reached):
             raise _ObscuredError
         self.reached |= found
         return found
+
+    def _children(self, number: int) -> list[int] | None:
+        """A leaf has none. None if it is no b-tree page."""
+        data = self.image.data(number)
+        if number not in self.branches or self.branches[number][0] != data:
+            if (page := btree.parse(number, data, self.image.usable)) is None:
+                return None
+            self.branches[number] = data, page.children
+        return self.branches[number][1]
 
     def cells(self, numbers: set[int]) -> set[tuple[int, bytes, bool]]:
         """For each record: its rowid, its bytes on the page, and whether any of its overflow pages has changed."""

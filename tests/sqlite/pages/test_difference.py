@@ -36,7 +36,7 @@ def test_every_changed_row_is_found(tmp_path, seed):
             CREATE TABLE a (id INTEGER PRIMARY KEY, body, n); CREATE INDEX by_body ON a (body);
             CREATE TABLE b (id INTEGER PRIMARY KEY, body, n)"""
         ).fetchall()
-        then, log = write(db, rng, 700), None
+        then, log, branches = write(db, rng, 700), None, {}
         raw.copy(path, copies[0], Control())
         for _ in range(6):
             now = write(db, rng, rng.choice((1, 3, 40)))
@@ -45,7 +45,7 @@ def test_every_changed_row_is_found(tmp_path, seed):
                 image.opened(copies[0], Control(), earlier=log) as old,
                 image.opened(copies[1], Control(), earlier=old.log) as new,
             ):
-                changes, log = difference.changed_rows(old, new, Control()), new.log
+                changes, log = difference.changed_rows(old, new, Control(), branches), new.log
             for table in "ab":
                 truth, found = {row[0] for row in then[table] ^ now[table]}, changes.get(table, set())
                 assert truth <= found and len(found) <= len(truth) + 40
