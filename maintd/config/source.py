@@ -75,6 +75,8 @@ def _hint(text: str, message: str) -> str:
         return 'Replace the curly quotes with straight ones (").'
     if re.search("[\u00a0\u200b\ufeff]", line):
         return "Retype that line: it holds an invisible character, such as a non-breaking space."
+    if line.lstrip().startswith("```"):
+        return "Remove the lines of backticks, which were copied along from a page."
     if "\\" in line:
         return "Put text that holds a backslash in single quotes."
     if "twice" in message or "overwrite" in message:

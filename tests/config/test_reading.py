@@ -104,6 +104,7 @@ def test_spellings(configure, line, attribute, expected):
         ('prune.older_than = "99999999999y"', ["thousand years"]),
         ('prune.sources = { cron = "1m" }', ["prune.sources.cron", "ambiguous"]),
         ('prune.sources = { cron = "1d", Cron = "never" }', ["two spellings"]),
+        ("```toml\ndiscover = false\n```", ["line 1", "backticks"]),
         ('prune.sources = "cron"', ["not a table"]),
         ('prune = "60d"', ["is a section"]),
         ('prune.archive = "perhaps"', ["neither true nor false"]),

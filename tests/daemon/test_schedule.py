@@ -167,17 +167,18 @@ def test_a_run_by_hand_makes_the_retry_needless(clock):
 
 
 @pytest.mark.parametrize(
-    ("exit_code", "figures", "runs_in_all"),
-    [(Exit.OK, {}, 1), (Exit.FAILED, {"bad": {"a": "b"}}, 1), (Exit.FAILED, {"bad": {}, "unfinished": True}, 5)],
+    ("exit_code", "finished", "runs_in_all"),
+    [(Exit.OK, True, 1), (Exit.FAILED, True, 1), (Exit.FAILED, False, 5)],
 )
-def test_the_scrub_comes_monthly_and_again_only_if_it_was_cut_short(clock, exit_code, figures, runs_in_all):
+def test_the_scrub_comes_monthly_and_again_only_if_it_was_cut_short(clock, exit_code, finished, runs_in_all):
     settings = Schedule(backup=None, maintain=None, timezone="UTC")
     db_status, started = Machine(clock).db_status, []
     schedule.begin(db_status, now())
     for _ in range(40 * 24):
         if work := schedule.due(settings, db_status, now()):
             started.append((f"{now():%m-%d %H}", work))
-            result = runs.job("verify", Status.FAILED if exit_code else Status.OK, exit_code, **figures)
+            result = runs.job("verify", Status.FAILED if exit_code else Status.OK, exit_code)
+            result.finished = finished
             schedule.settle(db_status, work, runs.run(result), now())
         clock.tick(3600)
     assert started[0] == ("07-01 00", schedule.VERIFY) and len(started) == runs_in_all

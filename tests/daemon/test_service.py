@@ -162,7 +162,7 @@ def test_a_file_that_is_cut_to_nothing_is_told_of_by_the_settings_that_it_had(ho
 
 
 def test_a_newly_installed_version_takes_over_once_it_works(store, configure, tmp_path):
-    configure(QUIET + "backup.keep_last = 2")
+    configure(QUIET.replace("{", "{ capture = 'never',"))  # a worker that is still starting would meet the half
     package = shutil.copytree(Path(config.__file__).parents[1], tmp_path / "site" / "maintd")
     environment = {"PYTHONPATH": str(package.parent)}
     with Daemon(program=[sys.executable, "-P", "-m", "maintd"], environment=environment) as daemon:

@@ -97,7 +97,8 @@ def test_install_reload_watchdog_and_uninstall(store):
         environment = systemd.run("cat", f"/proc/{systemd.show('MainPID')}/environ").stdout
         assert f"BEAT={secret}" in environment.split("\0")
         wait_for(lambda: logged("run.finished"))
-        assert json.loads(maintd("status", "--json", *options))["databases"][0]["last_backup_at"]
+        (seen,) = json.loads(maintd("status", "--json", *options, expect=3))["databases"]
+        assert seen["last_backup_at"] and [problem["job"] for problem in seen["problems"]] == ["linger"]
 
         systemd.run("systemctl", "--user", "reload", "maintd")
         wait_for(lambda: logged("config.reloaded"))
