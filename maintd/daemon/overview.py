@@ -1,6 +1,5 @@
 """All that `status` says about one database, gathered without opening it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -72,7 +71,8 @@ def gather(target: Target, daemon: Presence) -> Overview:
     if recorded and (db_status.diagnosis is None or not (recorded.healthy or db_status.unhealthy)):
         db_status.diagnosis = recorded
     watched = daemon.alive and target.key in daemon.databases
-    found = [*_around(target, db_status, daemon, at), *problems.find(target, db_status, at)]
+    found = _around(target, db_status, daemon, at)
+    found += [one for one in problems.find(target, db_status, at) if one != problems.missing(target, "job_failed")]
     points, reached = _points(target, db_status), reach.gather(target, db_status)
     has_copy = bool(db_status.measures.backup_at or points.first_at)
     if not has_copy and all(problem.kind != "backup_overdue" for problem in found):  # no schedule asks for one
@@ -144,9 +144,8 @@ def _points(target: Target, db_status: DatabaseStatus) -> Points:
 def _around(target: Target, db_status: DatabaseStatus, daemon: Presence, at: datetime) -> list[Problem]:
     """What no run can report, because the trouble is that nothing runs or that nobody is told."""
     found = []
-    if not os.access(target.path, os.F_OK):
-        detail = f"If that was intended, run `{problems.command(target, 'accept')}`."
-        found.append(Problem("missing", "the database is not there", detail, problems.command(target, "restore")))
+    if db_status.measures.is_missing:
+        found.append(problems.missing(target, "missing"))
     found += _of_the_daemon(target, daemon)
     if target.key in daemon.databases and daemon.started_at:
         last = max(

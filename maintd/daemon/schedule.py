@@ -42,6 +42,11 @@ def begin(db_status: DatabaseStatus, at: datetime) -> None:
     db_status.slots = {name: at if served > at + CLOCK_SLACK else served for name, served in db_status.slots.items()}
 
 
+def back_up_at_once(db_status: DatabaseStatus) -> None:
+    """As at the daemon's first start."""
+    db_status.slots.pop("backup", None)
+
+
 def needs_beginning(db_status: DatabaseStatus, at: datetime) -> bool:
     return not {"maintain", "verify"} <= db_status.slots.keys() or max(db_status.slots.values()) > at + CLOCK_SLACK
 

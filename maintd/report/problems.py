@@ -121,10 +121,18 @@ def _points(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator
             yield Problem("points_behind", title, seen.trouble, command(target, "run-now capture"), place)
 
 
+def missing(target: Target, kind: str) -> Problem:
+    detail = f"If its disk is not mounted, mount it. If it is meant to be gone, run `{command(target, 'accept')}`."
+    return Problem(kind, "the database is not there", detail, command(target, "restore"), "file")
+
+
 def _jobs(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator[Problem]:
-    for job in ROUTINE:
-        outcome = db_status.jobs.get(job)
-        if not outcome or outcome.status in (Status.OK, Status.SKIPPED):
+    outcomes = {job: db_status.jobs[job] for job in ROUTINE if job in db_status.jobs}
+    in_vain = [job for job in outcomes if db_status.measures.is_missing and outcomes[job].exit_code is Exit.USAGE]
+    if in_vain:
+        yield missing(target, "job_failed")
+    for job, outcome in outcomes.items():
+        if job in in_vain or outcome.status in (Status.OK, Status.SKIPPED):
             continue
         # Damage is one problem, however many jobs it stops.
         row, is_remote = tasks.JOBS.get(job), job in tasks.FOLLOWERS

@@ -1,5 +1,6 @@
 """One finished run, passed on to the history, the log, alerts, metrics and the heartbeat."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
@@ -30,7 +31,7 @@ _failing: set[tuple[Path, str]] = set()
 
 def measure(target: Target) -> Measures:
     """The figures that need no connection. What cannot be seen counts as absent."""
-    measures, repository = Measures(), Folder(target, Control())
+    measures, repository = Measures(is_missing=not os.access(target.path, os.F_OK)), Folder(target, Control())
     with suppress(OSError, MaintdError):
         measures.size_bytes = files.size_of(target.path) + files.size_of(Path(f"{target.path}-wal"))
         measures.free_bytes = min(files.free_bytes(target.path), files.free_bytes(repository.folder))

@@ -51,6 +51,7 @@ class Retry(Struct):
 
 
 class Measures(Struct):
+    is_missing: bool = False
     size_bytes: int = 0
     free_bytes: int | None = None
     """On the fuller of the database's and the backups' filesystems."""

@@ -105,6 +105,15 @@ def test_add_and_remove_beside_a_daemon(home, configure, store):
     assert [(target.name, target.upkeep) for target in load().targets] == [("hermes", True)]
 
 
+def test_a_new_remote_gets_a_backup_without_waiting_for_the_night(home, tmp_path, monkeypatch, configure):
+    remotes.put_on_path(monkeypatch)
+    configure(f"schedule.probe = '200ms'\ndatabase = [{{ path = '{database(home / 'a.db')}' }}]")
+    with Daemon() as daemon:
+        daemon.wait_for("run.finished", command="run")
+        maintd("config", "offsite", tmp_path / "far", "--yes")
+        daemon.wait_for("job.finished", job="offsite", status="ok")
+
+
 def test_a_remote_that_the_installed_daemon_could_not_reach(tmp_path, monkeypatch):
     remotes.put_on_path(monkeypatch)
     manager = installation.Manager(system=False)

@@ -214,3 +214,11 @@ def test_an_alert_waits_for_a_process_that_can_see_any_url(alerted, receiver, cl
     clock.tick(120)
     report.publish(alerted(receiver.url), runs.probe())
     assert receiver.titles == ["the database is damaged", "all clear"]
+
+
+def test_a_vanished_database_is_one_alert_that_says_how_to_get_it_back(alerted, receiver, database):
+    database.unlink()
+    for job in ("probe", "backup"):
+        report.publish(alerted(receiver.url), runs.run(runs.job(job, Status.FAILED, Exit.USAGE)))
+    assert receiver.titles == ["the database is not there"]
+    assert f"Next: maintd restore --db {database}" in receiver.alerts[0]["message"]
