@@ -221,17 +221,20 @@ def _render(console: Console, one: Addition, runs: list[Run], *, dry_run: bool) 
 
 
 @click.command()
-@click.argument("which", metavar="NAME_OR_PATH")
+@click.argument("which", metavar="NAME_OR_PATH", required=False)
 @yes_option
 @dry_run_option
 @common_options
-def remove(invocation: Invocation, which: str, yes: bool, dry_run: bool) -> None:
+def remove(invocation: Invocation, which: str | None, yes: bool, dry_run: bool) -> None:
     """Stop managing a database. The database and its copies stay."""
     config = invocation.config
-    (target,) = load(invocation.config_file, [Path(which)]).targets
+    named = [*([Path(which)] if which else []), *invocation.databases]
+    if len(named) != 1:
+        raise UsageError("`remove` takes one database.", "Give its name or its path.")
+    (target,) = load(invocation.config_file, named).targets
     if target.path not in {managed.path for managed in config.targets}:
         managed = _some([managed.name for managed in config.targets]) or "none"
-        raise UsageError(f"maintd manages no database {which!r}.", f"It manages {managed}.")
+        raise UsageError(f"maintd manages no database {str(named[0])!r}.", f"It manages {managed}.")
     again = hints.command(target, "restore")
     notes = [f"Its copies stay, and `{again}` still finds them."]
     code = Exit.OK
@@ -244,6 +247,7 @@ def remove(invocation: Invocation, which: str, yes: bool, dry_run: bool) -> None
         history.update(target, _leave_the_metrics)
         if failure := _tell_remote(invocation, target):
             notes.append(failure)
+            code = Exit.FAILED
     said = f"maintd {'would no longer manage' if dry_run else 'no longer manages'} {target.name} ({target.path})."
     document = {"name": target.name, "path": target.path, "dry_run": dry_run, "notes": notes, "exit_code": code}
     invocation.emit(document, lambda console: console.print(" ".join([said, *notes])))

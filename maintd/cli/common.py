@@ -47,7 +47,7 @@ class Invocation:
         reason = f"{usual} does not exist" if config.discover else f"{config.file} says discover = false and lists none"
         raise UsageError(
             f"There is no database to manage: {reason}.",
-            "Name one with --db PATH, or add a [[database]] to the file that `maintd config init` writes.",
+            "`maintd add` finds those of known applications, and `maintd add PATH` any other. Or name one with --db.",
         )
 
     def one_target(self) -> Target:

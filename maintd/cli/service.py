@@ -13,11 +13,11 @@ from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import cron
 from maintd.config.settings import Target
-from maintd.daemon import installation, overview, presence, protection
+from maintd.daemon import installation, overview, presence, protection, schedule
 from maintd.daemon.overview import Overview
 from maintd.errors import Exit, UsageError
 from maintd.model import Problem
-from maintd.report import log
+from maintd.report import alerts, history, log
 from maintd.report.problems import sentence
 
 FIRST_BACKUP_S = 1800
@@ -80,10 +80,14 @@ def install(invocation: Invocation, system: bool, account: str | None, recall: b
         invocation.emit(document, lambda console: console.print(output.verbatim(unit.text()), soft_wrap=True))
         return
 
+    alerts.require_valid_urls(config)
     manager.require()
     targets = config.targets if config.discover else invocation.targets
     first_prune = {target.name: _first_prune(invocation, target) for target in targets}
     variables = installation.variables_for(config)
+    for target in targets:
+        if history.db_status(target).slots and _lacks_a_copy(target, overview.gather(target, presence.Presence())):
+            history.update(target, schedule.back_up_at_once)
     manager.install(unit, variables)
     lingering = system or installation.linger()
     recall_lines, recall_code = mcp.registered(invocation, targets, agreed=recall)
@@ -120,16 +124,20 @@ def install(invocation: Invocation, system: bool, account: str | None, recall: b
 
 
 def _once_backed_up(invocation: Invocation, target: Target) -> Overview:
-    """Wait for the daemon's first backup, or for a reason why there will be none."""
+    """Wait for the daemon's first backup, here and off-site, or for a reason why there will be none."""
     invocation.control.step(f"waiting for the first backup of {target.name}")
     deadline = time.monotonic() + FIRST_BACKUP_S
     while True:
         seen = overview.gather(target, presence.look(target.state_home))
-        is_coming = seen.watched and [problem.kind for problem in _threats(seen)] == ["backup_overdue"]
-        is_scheduled = target.schedule.backup or target.schedule.maintain
-        if not (is_coming and is_scheduled) or "backup" in seen.deferred or time.monotonic() > deadline:
+        is_coming = "backup" in seen.next_runs and seen.next_runs["backup"] <= now()
+        if not (is_coming and _lacks_a_copy(target, seen)) or time.monotonic() > deadline:
             return seen
         invocation.control.sleep(0.5)
+
+
+def _lacks_a_copy(target: Target, seen: Overview) -> bool:
+    is_overdue = any(problem.kind == "backup_overdue" for problem in seen.problems)
+    return is_overdue or (target.backup.offsite is not None and not seen.offsite)
 
 
 def _threats(seen: Overview) -> list[Problem]:

@@ -12,7 +12,7 @@ from maintd.base.clock import now
 from maintd.cli import output
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.cli.offsite import offsite
-from maintd.config import display, source
+from maintd.config import display, hints, source
 from maintd.config.secrets import mask
 from maintd.errors import Exit, UsageError
 from maintd.report import alerts as alerting
@@ -62,7 +62,7 @@ def check(invocation: Invocation) -> None:
         if not target.path.is_file():
             raise UsageError(
                 f"The database {target.path} {'is not a file' if target.path.exists() else 'does not exist'}.",
-                "Correct the path or, if the file was lost, run `maintd restore`.",
+                f"Correct the path or, if the file was lost, run `{hints.command(target, 'restore')}`.",
             )
     alerting.require_valid_urls(loaded)
 

@@ -108,7 +108,7 @@ class Config:
             if "name" not in entry and (usual.casefold() in taken or spoken_for.get(usual.casefold(), real) != real):
                 target = replace(target, name=f"{usual}-{target.key[:6]}")
             taken.add(target.name.casefold())
-            found[identity] = replace(target, ad_hoc=not entry and identity not in stores)
+            found[identity] = replace(target, listed=bool(entry), ad_hoc=not entry and identity not in stores)
         implied = self._implied({key: target for key, target in found.items() if not target.ad_hoc}, entries)
         file = self.file if self.named else None
         return {key: replace(target, config_file=file, needs_naming=key != implied) for key, target in found.items()}

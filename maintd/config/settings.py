@@ -143,6 +143,8 @@ class Target:
     """False: left alone, although it would be discovered."""
     ad_hoc: bool = field(default=False, compare=False)
     """Known only from the command line."""
+    listed: bool = field(default=False, compare=False)
+    """It has a [[database]]."""
     stop_command: tuple[str, ...] | None = None
     start_command: tuple[str, ...] | None = None
     """Both or neither, and never beside `service`."""

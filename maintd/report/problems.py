@@ -122,7 +122,8 @@ def _points(target: Target, db_status: DatabaseStatus, at: datetime) -> Iterator
 
 
 def missing(target: Target, kind: str) -> Problem:
-    detail = f"If its disk is not mounted, mount it. If it is meant to be gone, run `{command(target, 'accept')}`."
+    let_go = command(target, "remove" if target.listed else "accept")
+    detail = f"If its disk is not mounted, mount it. If it is meant to be gone, run `{let_go}`."
     return Problem(kind, "the database is not there", detail, command(target, "restore"), "file")
 
 

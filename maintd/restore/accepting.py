@@ -1,11 +1,10 @@
 """Saying that a loss of history was intended."""
 
 import os
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from maintd import config, state
+from maintd import state
 from maintd.base import units
 from maintd.base.clock import now
 from maintd.config import known
@@ -73,8 +72,7 @@ def accept(visit: Visit, *, yes: bool) -> JobResult:
 def _accept_absence(visit: Visit, *, yes: bool) -> JobResult:
     """A store that was discovered, and has gone with or without its folder, is reported until now."""
     target = visit.target
-    listed = (Path(os.path.realpath(entry["path"])) for entry in config.load(target.config_file).entries)
-    if target.path in listed:
+    if target.listed:
         raise UsageError(
             f"{target.path} does not exist, and the configuration names it.",
             "`maintd restore` brings it back, and `maintd remove` stops managing it.",

@@ -38,3 +38,12 @@ def test_the_only_database_needs_no_option_until_there_is_a_profile(store, make_
     assert "`maintd backups list`" in maintd("restore", "nothing.db.zst", expect=2).err
     make_store(path=store.parent / "profiles" / "office" / "state.db")
     assert f"`maintd backups list --db {store}`" in maintd("restore", "nothing.db.zst", "--db", "hermes", expect=2).err
+
+
+def test_a_listed_database_that_is_meant_to_be_gone_is_removed_as_status_says(home):
+    for name in ("a.db", "b.db"):
+        app.script(home / name, "CREATE TABLE t (x)")
+    maintd("add", home, "--yes")
+    (home / "a.db").unlink()
+    maintd(*pasted(maintd("status", expect=3).out, "remove"), "--yes")
+    assert [one["database"] for one in maintd("status", "--json").json["databases"]] == ["b"]

@@ -132,7 +132,7 @@ class Rules:
         if end_reason == "startup_orphan_reap":  # closed by Hermes for being idle: its age counts from then
             activity = max(activity, ended or 0)
         activity = max(activity, self._restored.get(id, 0))
-        window = settings.sources.get(source, settings.older_than_s)
+        window = settings.age_for(source)
         if window is None or activity >= self._context.now_s - window:
             return RECENT
         is_abandoned = settings.abandoned or source == PLACEHOLDER_SOURCE  # nothing would ever end a placeholder
