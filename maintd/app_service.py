@@ -33,6 +33,9 @@ def can_stop(target: Target) -> bool:
 @contextmanager
 def stopped(visit: Visit) -> Iterator[None]:
     """It is on record before it is stopped, so if we are killed the next visit starts it again."""
+    if visit.stopping:
+        yield
+        return
     target, unit = visit.target, visit.target.service
     scope = next((scope for scope in SCOPES if unit and _is_running(scope, unit)), None)
     if unit and scope:
@@ -43,6 +46,7 @@ def stopped(visit: Visit) -> Iterator[None]:
         yield
         return
     visit.save()
+    visit.stopping = True
     try:
         _stop(visit, stop)
         deadline = time.monotonic() + LET_GO_S
@@ -50,6 +54,7 @@ def stopped(visit: Visit) -> Iterator[None]:
             visit.control.sleep(_POLL_S)
         yield
     finally:
+        visit.stopping = False
         visit.reopen()
         resume(visit)
 

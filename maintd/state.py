@@ -37,7 +37,9 @@ class Undo(Struct, frozen=True):
     overtaken: bool = False
     """Sessions or rows have been brought back since."""
     earlier: "Undo | None" = None
-    """If this is of some rows: the last that was of the whole store."""
+    """If this is of some rows or files: the last that was of the whole store."""
+    files: str | None = None
+    """The bundle of the other files that were replaced. If nothing else was, that is `raw_copy` too."""
 
 
 class DoomedFile(Struct, frozen=True):
@@ -107,7 +109,8 @@ class Record(Struct):
     def wanted_copies(self) -> set[Path]:
         """The folders of the raw copies that the open incident and `undo` rest on."""
         users = (self.incident, self.undo, self.undo and self.undo.earlier)
-        return {Path(user.raw_copy).parent for user in users if user and user.raw_copy}
+        bundles = [user.files for user in users if isinstance(user, Undo)]
+        return {Path(file).parent for file in (*(user.raw_copy for user in users if user), *bundles) if file}
 
 
 class _Versioned(Struct):

@@ -40,6 +40,8 @@ class Visit:
         """It holds the run lock, without which the record is not saved."""
         self.repairing = False
         """We hold the application's repair locks ourselves."""
+        self.stopping = False
+        """We keep the application stopped, if it can be."""
         self.file = access.SameFile(target.path)
         self.db = Database(target.path, control, target.vacuum.max_stall_s, private=private, file=self.file)
         self.jobs: tuple[str, ...] = ()

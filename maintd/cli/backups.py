@@ -17,12 +17,11 @@ from maintd.config import hints
 from maintd.config.settings import Target
 from maintd.errors import MaintdError, UsageError
 from maintd.repository.container import Manifest
-from maintd.repository.copy import Copy
+from maintd.repository.copy import NOUNS, PACKS, Copy
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 _TABLE_WIDTH = 160
-_NOUNS = {"points": "chain of points", "raw": "raw copy"}
 
 
 @dataclass
@@ -84,6 +83,8 @@ def _described(copy: Copy) -> dict[str, Any]:
     return {
         "kind": copy.kind,
         "name": copy.name,
+        "snapshot": copy.label,
+        "kept_until": copy.kept_until,
         "file": str(copy.path) if copy.path else None,
         "created_at": copy.taken_at,
         "size_bytes": copy.size_bytes,
@@ -98,6 +99,8 @@ def _described(copy: Copy) -> dict[str, Any]:
 
 def _counted(manifest: Manifest) -> dict[str, int]:
     """The tables that people care about, where those are known."""
+    if manifest.kind == "files" or manifest.kind in PACKS:
+        return {"entries": manifest.rows.get("files", 0) + manifest.rows.get("contents", 0)}
     tables = apps.detect(Schema(manifest.schema)).counted
     return {table: manifest.rows.get(table, 0) for table in tables} or {"rows": sum(manifest.rows.values())}
 
@@ -106,8 +109,12 @@ def _render(console: Console, listing: _Listing) -> None:
     target, count = listing.target, sum(copy["kind"] == "backup" for copy in listing.copies)
     also = " and off-site" if any(copy["offsite"] for copy in listing.copies) else ""
     console.print(f"{target.name}: {units.count(count, 'backup')} in {listing.folder}{also}")
-    if listing.copies:
-        _print_copies(console, listing.copies)
+    packs = [copy for copy in listing.copies if copy["kind"] in PACKS and copy["good"] is not False]
+    if shown := [copy for copy in listing.copies if copy not in packs]:
+        _print_copies(console, shown)
+    if packs:
+        size = units.size(sum(pack["size_bytes"] for pack in packs))
+        console.print(f"The contents of the application's other files: {size} in {units.count(len(packs), 'pack')}.")
     if not count:
         console.print(hints.aimed("Take one with `maintd run-now backup`.", target))
     for kept in listing.points:
@@ -123,7 +130,7 @@ def _print_copies(console: Console, copies: list[dict[str, Any]]) -> None:
         state = {True: "good", False: "BAD", None: "not fetched"}[copy["good"]]
         where = ", ".join(place for place, key in (("local", "file"), ("off-site", "offsite")) if copy[key])
         rows = ", ".join(f"{count:,} {noun}" for noun, count in (copy["counted"] or {}).items())
-        kind = _NOUNS.get(copy["kind"], copy["kind"])
+        kind = NOUNS.get(copy["kind"], copy["kind"])
         about = (copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state)
         table.add_row(*about, kind, where, copy["host"] or "", rows, copy["kept_as"])
         more = (f"{kind}, kept as {copy['kept_as']}", where, copy["host"], rows)

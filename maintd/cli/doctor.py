@@ -64,7 +64,7 @@ def size(invocation: Invocation, top: int, prunable: bool) -> None:
 
 def _render_size(console: Console, size: Size) -> None:
     console.print(Text.assemble((size.database, "bold"), f"  {size.path}"), soft_wrap=True)
-    names = {"backup": "backups", "archive": "archives", "raw": "raw copies"}
+    names = {"backup": "backups", "archive": "archives", "raw": "raw copies", "files": "other files"}
     copies = [f"{names.get(kind, kind)} {units.size(count)}" for kind, count in size.copies_bytes.items()]
     console.print(", ".join([f"  File {units.size(size.file_bytes)}", f"WAL {units.size(size.wal_bytes)}", *copies]))
     total = sum(part.size_bytes for part in size.parts) + size.free_bytes

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from maintd import runner
-from maintd.cli import lost_machine
+from maintd.cli import lost_machine, restoring
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import discovery
 from maintd.config.settings import Access, Target
@@ -19,8 +19,8 @@ from maintd.model import Status
 from maintd.repair import ladder
 from maintd.repair.case import Options
 from maintd.repository import container, encryption
-from maintd.restore import accepting, new_machine, sessions
-from maintd.restore import store as restoring
+from maintd.repository.repository import is_label
+from maintd.restore import accepting, new_machine, sessions, store
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -55,6 +55,15 @@ def repair(
     metavar="ID",
     help="Bring back, live, one session (its id, the start of that, or its title) or expired row (TABLE:KEY).",
 )
+@click.option("--keep-new-rows", is_flag=True, help="Keep the rows that have been added since.")
+@click.option(
+    "--file",
+    "other_files",
+    metavar="PATH",
+    multiple=True,
+    help="Only this one of the application's other files, or this folder. Repeatable.",
+)
+@click.option("--if-missing", is_flag=True, help="For a container's start: only if the database is gone. Never asks.")
 @click.option("--all", "everything", is_flag=True, help="Every database of a lost machine, with files and settings.")
 @click.option("--from", "remote", metavar="REMOTE", help="Take the copies from there. It needs no configuration.")
 @click.option("--host", metavar="NAME", help="Whose off-site copies, if there are several: as the refusal lists them.")
@@ -74,11 +83,16 @@ def restore(
     remote: str | None = None,
     host: str | None = None,
     identity: Path | None = None,
+    keep_new_rows: bool = False,
+    other_files: tuple[str, ...] = (),
+    if_missing: bool = False,
 ) -> None:
-    """Return to a moment, or to BACKUP: a file or a name from `backups list`.
+    """Return to a moment, or to BACKUP: a snapshot's name, `before-upgrade`, a file, or a name from `backups list`.
 
     With neither, the database gets its newest good state, whether a point or a backup has it.
     TIME is ISO 8601, 14:05, "yesterday 18:00" or "2h ago", and local unless it names a zone.
+
+    Those of the application's other files that are missing come back too. A snapshot also replaces those that differ.
 
     What it replaces is kept, for `undo`. The application must be stopped, unless its `service` is configured.
 
@@ -90,6 +104,10 @@ def restore(
         raise UsageError(f"Both the backup {backup} and --at were given.", "Give one. Quote a time that has spaces.")
     if session is not None and to:
         raise UsageError("--session restores into the database itself.", "`maintd archive export` prints one.")
+    modes = {"--file": other_files, "--if-missing": if_missing, "--keep-new-rows": keep_new_rows}
+    if mode := next((name for name, given in modes.items() if given), None):
+        others = {"--to": to, "--session": session is not None, "--all": everything} | modes | {mode: False}
+        restoring.refuse_beside(mode, others | ({"BACKUP": backup, "--at": at is not None} if if_missing else {}))
     control, address = invocation.control, None if remote is None else lost_machine.address_of(remote)
     keys = encryption.read_identities(identity) if identity else ()
     access = Access(keys, host, only_offsite=bool(everything or address or host))
@@ -98,25 +116,35 @@ def restore(
             raise UsageError("--all takes no BACKUP, --session or --db.", "Leave it out to restore one database.")
         lost_machine.restore_all(invocation, address, access, at, to, yes=yes, dry_run=dry_run)
 
-    targets = [replace(target, access=access) for target in _candidates(invocation, backup, address)]
+    targets = [replace(target, access=access) for target in _candidates(invocation, backup, address, if_missing)]
+    if if_missing:
+        invocation.finish([restoring.restore_if_missing(invocation, target, dry_run=dry_run) for target in targets])
+    if other_files:
+        restoring.restore_files(invocation, targets, other_files, backup or at, yes=yes, dry_run=dry_run)
+    if len(targets) > 1 and is_label(name := backup or at or ""):
+        targets = restoring.having_snapshot(invocation, targets, name)
     if session is not None:
         work = partial(sessions.restore_session, session=session, backup=backup or at)
         target = targets[0] if len(targets) == 1 else _holder_of(invocation, targets, session, work)
         _attend(invocation, [target], "restore-session", work, dry_run=dry_run)
     target = targets[0] if len(targets) == 1 else invocation.one_target()
     was_missing = not target.path.exists()
-    work = partial(restoring.restore, backup=backup, to=to.expanduser().absolute() if to else None, yes=yes, at=at)
+    left_out: list[str] = []
+    to = to and to.expanduser().absolute()
+    work = partial(
+        store.restore, backup=backup, to=to, yes=yes, at=at, keep_new_rows=keep_new_rows, listener=left_out.extend
+    )
     run = runner.run(target, control, "restore-to" if to else "restore", work, dry_run=dry_run)
     if was_missing and not (run.exit_code or backup):
         run.jobs[-1].summary += lost_machine.what_else(invocation, target)
-    invocation.finish([run])
+    invocation.finish([run], notes=left_out)
 
 
-def _candidates(invocation: Invocation, backup: str | None, address: str | None) -> list[Target]:
+def _candidates(invocation: Invocation, backup: str | None, address: str | None, if_missing: bool) -> list[Target]:
     """On a new machine, or among several databases, the backup says whose it is."""
     config, file = invocation.config, Path(backup).expanduser().absolute() if backup else None
     is_file = file is not None and file.is_file()
-    if config.targets or not (is_file or address):
+    if config.targets or not (is_file or address or if_missing):
         targets = [invocation.one_target()] if invocation.databases else invocation.targets
     else:
         targets = [config.target_for(discovery.hermes_home() / discovery.STORE)]
@@ -126,7 +154,9 @@ def _candidates(invocation: Invocation, backup: str | None, address: str | None)
                 manifest = container.read_manifest(file)
                 targets = [new_machine.target_of(config, manifest.database, Path(manifest.source))]
         else:
-            targets = [target for target in targets if target.name == file.name.rsplit("-", 2)[0]] or targets
+            targets = [
+                target for target in targets if target.name == file.name.partition("@")[0].rsplit("-", 2)[0]
+            ] or targets
     return [new_machine.looking_at(target, address) for target in targets] if address else targets
 
 
@@ -162,7 +192,7 @@ def _holder_of(invocation: Invocation, targets: list[Target], session: str, work
 def undo(invocation: Invocation, yes: bool, dry_run: bool, whole_store: bool = False) -> None:
     """Take back the last repair, restore, undelete or revert. It says first what that would cost."""
     left_out: list[str] = []
-    work = partial(restoring.undo, yes=yes, whole_store=whole_store, listener=left_out.extend)
+    work = partial(store.undo, yes=yes, whole_store=whole_store, listener=left_out.extend)
     run = runner.run(invocation.one_target(), invocation.control, "undo", work, dry_run=dry_run)
     invocation.finish([run], notes=left_out)
 

@@ -9,6 +9,7 @@ from maintd.apps.layout import Layout
 from maintd.base import files
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
+from maintd.repository.copy import PACKS
 from maintd.rows.contents import Entry
 from maintd.sqlite import raw
 from maintd.sqlite.connection import quote, rows, value
@@ -65,7 +66,7 @@ def measure(visit: Visit, top: int, *, prunable: bool = False) -> Size:
         source.size_bytes += entry.size_bytes or 0
     copies_bytes: Counter[str] = Counter(backup=0, archive=0)
     for copy in visit.repository.local():
-        copies_bytes[copy.kind] += copy.size_bytes
+        copies_bytes["files" if copy.kind in PACKS else copy.kind] += copy.size_bytes
     size = Size(
         database=target.name,
         path=str(target.path),

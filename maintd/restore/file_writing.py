@@ -38,6 +38,8 @@ class Writing:
         self._folder = AppFolder(folder)
         self._key = visit.repository.notes().digest_key
         self._replacing = replacing
+        self._entries = list(entries)
+        self.same: set[str] = set()
         self.missing: list[Entry] = []
         self.differing: list[Entry] = []
         self.newer_logins: list[str] = []
@@ -46,7 +48,7 @@ class Writing:
         self.written: list[str] = []
         self.replaced: list[str] = []
         """Those of `written` that were there before."""
-        for entry in entries:
+        for entry in self._entries:
             visit.control.check()
             try:
                 self._consider(entry)
@@ -54,6 +56,13 @@ class Writing:
                 if replacing or not os.path.lexists(folder / entry.name):
                     self._fail(entry, error)
         self._present = {entry.name for entry in self.differing}
+
+    def again(self) -> "Writing":
+        """After a fresh look. What had no place in the folder still has none."""
+        fresh, names = Writing(self._visit, self._path, self._entries, replacing=self._replacing), set(self.failed)
+        names -= {entry.name for entry in self._entries}
+        fresh.failed |= {name: self.failed[name] for name in sorted(names)}
+        return fresh
 
     def _fail(self, entry: Entry, error: MaintdError | OSError | SqliteError) -> None:
         self._visit.control.check()
@@ -79,7 +88,7 @@ class Writing:
         elif stat.S_ISDIR(status.st_mode) != (entry.type == "folder"):
             self.failed[entry.name] = "it is no folder now" if entry.type == "folder" else "a folder is in its place"
         elif entry.type == "folder" or self._is_same(entry, status):
-            return
+            self.same.add(entry.name)
         elif entry.unsaved:
             self.failed[entry.name] = f"it was not saved then: {entry.unsaved}"
         elif entry.login and (status.st_mtime_ns > entry.modified_ns or stat.S_ISLNK(status.st_mode)):

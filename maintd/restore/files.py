@@ -4,12 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from maintd.base import clock, files, units
-from maintd.config import moments
+from maintd.base import files, units
 from maintd.config.discovery import known
 from maintd.config.discovery.other_files import rules_for
 from maintd.errors import BadCopyError, Exit, MaintdError, NotHeldError, UsageError
@@ -24,8 +24,6 @@ from maintd.restore.asking import confirm
 from maintd.restore.file_writing import KEPT, NEVER_SENT, Writing
 from maintd.state import Undo
 from maintd.visit import Visit
-
-COMMAND = "restore --file"
 
 
 def _folder_of(visit: Visit, inside: str) -> Path | None:
@@ -52,10 +50,8 @@ def _placed(visit: Visit, found: FileList) -> tuple[Path, list[Entry], list[str]
 
 
 def _lists(visit: Visit, *, ask_remote: bool) -> list[Copy]:
-    """The remote is asked only if this machine knows of none."""
     repository = visit.repository
-    here = [] if visit.target.access.only_offsite else repository.known("files")
-    return here or (repository.copies("files", offsite=True) if ask_remote else [])
+    return repository.copies("files", offsite=True) if ask_remote else repository.known("files")
 
 
 def _sentences(writing: Writing, *, done: bool) -> str:
@@ -91,21 +87,23 @@ def _report(writing: Writing, result: JobResult, *, done: bool) -> JobResult:
 class WithStore:
     """The files that come with a whole store. Nothing that goes wrong with them keeps the store from coming back."""
 
-    def __init__(self, visit: Visit, limit: Copy | datetime | None, *, ask_remote: bool, wanted: bool = True) -> None:
+    def __init__(self, visit: Visit, origin: Copy | None) -> None:
+        """With no `origin`, none comes."""
         self._visit = visit
         self._writing: Writing | None = None
         self._trouble = ""
         self._caveat = ""
         try:
-            if wanted:
-                self._look(limit, ask_remote)
-        except MaintdError as error:
+            if origin:
+                self._look(origin)
+        except (MaintdError, OSError) as error:
             self._fail(error)
 
-    def _look(self, limit: Copy | datetime | None, ask_remote: bool) -> None:
+    def _look(self, origin: Copy) -> None:
         visit, repository = self._visit, self._visit.repository
-        copies = _lists(visit, ask_remote=ask_remote)
-        exact = next(file_lists.up_to(repository, copies, limit), None)
+        is_from_afar = bool(origin.offsite) and (bool(origin.inherited) or not repository.known("backup"))
+        copies = _lists(visit, ask_remote=visit.target.access.only_offsite or is_from_afar)
+        exact = next(file_lists.up_to(repository, copies, origin), None)
         found = exact or next(file_lists.opened(repository, reversed(copies)), None)
         passed_over = [repository.unreadable.pop(copy.name) for copy in copies if copy.name in repository.unreadable]
         if found is None:
@@ -115,11 +113,14 @@ class WithStore:
         if passed_over or not exact:
             self._caveat = f" The files are those of {units.when(found.copy.taken_at)}."
         # What maintd keeps unasked has no files of its own moment, only those of the backup before.
-        is_snapshot = isinstance(limit, Copy) and limit.label not in (None, BEFORE_UPGRADE)
-        if is_snapshot and passed_over:
-            self._trouble = f" The snapshot's own files cannot be read, so none is replaced. {passed_over[0]}"
+        is_snapshot = origin.label not in (None, BEFORE_UPGRADE)
+        is_its_own = exact is not None and exact.copy.serial == origin.serial
+        if is_snapshot and not is_its_own and (exact or passed_over):
+            self._trouble = " ".join(
+                [" The snapshot's own files cannot be read, so none is replaced.", *passed_over[:1]]
+            )
         folder, entries, homeless = _placed(visit, found)
-        self._writing = Writing(visit, folder, entries, replacing=is_snapshot and bool(exact) and not passed_over)
+        self._writing = Writing(visit, folder, entries, replacing=is_snapshot and is_its_own)
         self._writing.failed |= dict.fromkeys(homeless, f"the database no longer lies in a folder {found.inside}")
 
     def _fail(self, error: MaintdError | OSError) -> None:
@@ -134,11 +135,21 @@ class WithStore:
         """While the application is stopped, and once the store's own undo is on record."""
         try:
             if self._writing:
-                if kept := self._writing.keep_replaced(always=False):
+                self._writing = self._writing.again()  # the application may have written as it stopped
+                if not self._is_on_record(self._writing) and (kept := self._writing.keep_replaced(always=False)):
                     undo.add_files(self._visit, kept)
                 self._writing.write()
         except (MaintdError, OSError) as error:
             self._fail(error)
+
+    def _is_on_record(self, writing: Writing) -> bool:
+        """Whether the same restore was cut off, having kept all that is still to be replaced."""
+        last = self._visit.record.undo
+        kept = self._visit.repository.raw_file(last.files) if last else None
+        if not (kept and kept.exists() and writing.differing):
+            return False
+        going_back = _writing_of_kept(self._visit, kept)
+        return {entry.name for entry in writing.differing} <= going_back.same
 
     def report(self, result: JobResult) -> JobResult:
         if self._writing:
@@ -155,19 +166,7 @@ def _limit(visit: Visit, wanted: str | None) -> Copy | datetime | None:
         return None
     if copy := next(iter(visit.repository.named(wanted)), None):
         return copy
-    return moments.parse(wanted, clock.now())
-
-
-def put_back_missing(visit: Visit, at: str | None = None) -> JobResult:
-    """As a restore of the whole store does, and nothing else."""
-    with_store = WithStore(visit, _limit(visit, at), ask_remote=True)
-    if not visit.dry_run:
-        with_store.write()
-    result = with_store.report(JobResult())
-    result.summary = result.summary.strip()
-    if not result.summary:
-        result.status, result.summary = Status.SKIPPED, "None of the application's other files is missing."
-    return result
+    return visit.repository.moment(wanted)
 
 
 def _name_in(folder: Path, path: Path) -> str | None:
@@ -199,21 +198,22 @@ def _chosen(visit: Visit, found: FileList, paths: Sequence[Path]) -> tuple[Path,
 def restore(visit: Visit, paths: Sequence[Path], wanted: str | None, *, yes: bool) -> JobResult:
     """Some files or folders, and nothing else. With no time or name, from the newest list that has them all."""
     repository, limit = visit.repository, _limit(visit, wanted)
-    if not (copies := _lists(visit, ask_remote=True)):
+    lacking, when = list(paths), f" at {wanted}" if limit else ""
+    is_from_afar = visit.target.access.only_offsite or (isinstance(limit, Copy) and limit.inherited and limit.offsite)
+    for ask_remote in (True,) if is_from_afar else (False, True):
+        copies = _lists(visit, ask_remote=ask_remote)
+        for found in islice(file_lists.up_to(repository, copies, limit), 1 if limit else None):
+            folder, chosen = _chosen(visit, found, paths)
+            lacking = [path for path, entries in chosen.items() if not entries]
+            if not lacking:
+                entries = {entry.name: entry for its_entries in chosen.values() for entry in its_entries}
+                writing = Writing(visit, folder, entries.values(), replacing=True)
+                return _write_alone(visit, writing, f"the files of {units.when(found.copy.taken_at)}", yes)
+    if not copies:
         raise NotHeldError(
             f"No other files of {visit.target.name} have been saved.",
             "Name them with `files` in its [[database]], and run `maintd run-now backup`.",
         )
-    lacking, when = list(paths), f" at {wanted}" if limit else ""
-    for found in file_lists.up_to(repository, copies, limit):
-        folder, chosen = _chosen(visit, found, paths)
-        lacking = [path for path, entries in chosen.items() if not entries]
-        if not lacking:
-            entries = {entry.name: entry for its_entries in chosen.values() for entry in its_entries}
-            writing = Writing(visit, folder, entries.values(), replacing=True)
-            return _write_alone(visit, writing, f"the files of {units.when(found.copy.taken_at)}", yes)
-        if limit:
-            break
     first = units.when(copies[-1].taken_at)
     raise NotHeldError(
         f"No copy has {listing(map(str, lacking))}{when}. Files are kept from {first}.{repository.caveat()}",
@@ -233,7 +233,7 @@ def _write_alone(visit: Visit, writing: Writing, title: str, yes: bool, own_bund
     if visit.dry_run:
         return _report(writing, JobResult(summary=f"Would go back to {title}."), done=False)
     if kept := writing.keep_replaced(always=True):
-        undo.offer_files(visit, COMMAND, kept)
+        undo.offer_files(visit, kept)
     writing.write(own_bundle)
     result = _report(writing, JobResult(summary=f"From {title}:{visit.repository.caveat()}"), done=True)
     if writing.written:
@@ -305,6 +305,6 @@ def take_back(visit: Visit, last: Undo, *, yes: bool) -> JobResult:
         return taking_back.report(JobResult(summary=f"Would take back {what}."))
     taking_back.write()
     result = taking_back.report(JobResult(summary=f"Took back {what}."))
-    if taking_back.replaced and not result.exit_code:
-        undo.offer_files(visit, "undo", taking_back.replaced)
+    if not result.exit_code:
+        undo.offer_files(visit, taking_back.replaced or Path(last.raw_copy), undo.FILES_TAKEN_BACK)
     return result

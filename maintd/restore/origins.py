@@ -1,23 +1,27 @@
 """Choosing the copy that a store comes back from, and making a whole store of it."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
 
 from maintd import apps
+from maintd.base.clock import now
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
-from maintd.health import set_aside
+from maintd.health import preflight, set_aside
 from maintd.health.diagnose import diagnose
 from maintd.model import Harm, SearchSettings
-from maintd.repository import identity, remotes
-from maintd.repository.copy import of_file
+from maintd.repository import identity, remotes, upgrades
+from maintd.repository.copy import BEFORE_UPGRADE, of_file
 from maintd.repository.opening import OpenedCopy
 from maintd.salvage import salvage
 from maintd.salvage.hints import Hints
 from maintd.search import backfill, mending, notes
 from maintd.search.complete import complete
 from maintd.sqlite import raw
+from maintd.sqlite.connection import value
+from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
@@ -27,6 +31,8 @@ def origin(visit: Visit, wanted: str | None, plain: Path) -> OpenedCopy:
     file = Path(wanted).expanduser().absolute() if wanted else None
     if file and visit.target.path.parent.is_dir() and file in set_aside.find(visit):
         return _salvaged(visit, file, plain)
+    if wanted == BEFORE_UPGRADE:
+        _notice_upgrade(visit)
     try:
         found = visit.repository.pick(wanted or "latest", plain)
     except NotHeldError as error:
@@ -36,6 +42,17 @@ def origin(visit: Visit, wanted: str | None, plain: Path) -> OpenedCopy:
             f"{found.name} is an archive of pruned rows, not a backup.", "Use `maintd restore --session ID`."
         )
     return found
+
+
+def _notice_upgrade(visit: Visit) -> None:
+    """One that has come since the last copy, which no capture has seen."""
+    with suppress(SqliteError, MaintdError):
+        if visit.target.path.exists() and not preflight.look(visit):
+            definitions = visit.layout().schema.definitions
+            with visit.db.read() as reader:
+                user_version = value(reader, "PRAGMA user_version")
+            upgrades.notice(visit.repository, definitions, user_version, now())
+    visit.reopen()
 
 
 def refuse_if_anothers(visit: Visit, found: OpenedCopy) -> None:

@@ -3,8 +3,10 @@
 import os
 import shlex
 import socket
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,7 +14,7 @@ import structlog
 
 from maintd import app_service, gate
 from maintd.base import workfiles
-from maintd.base.units import when
+from maintd.base.units import count, when
 from maintd.errors import AttentionError, BusyError, DeferredError, MaintdError, NoSpaceError, UsageError
 from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
@@ -21,10 +23,11 @@ from maintd.past.counts import changes_since, describe_loss, row_counts, what_is
 from maintd.repository import opening, pins, raw_copies
 from maintd.repository.copy import named
 from maintd.repository.opening import OpenedCopy
-from maintd.restore import origins, reverse
+from maintd.restore import files, origins, reverse
 from maintd.restore.asking import confirm
-from maintd.restore.undo import OF_ROWS, of_whole_store, offer
-from maintd.restore.writeback import create, replace_store, require_alone
+from maintd.restore.undelete import add_new_rows
+from maintd.restore.undo import FILES_TAKEN_BACK, OF_FILES, OF_ROWS, add_files, of_whole_store, offer
+from maintd.restore.writeback import create, make_place, replace_store, require_alone
 from maintd.search import notes
 from maintd.search.complete import fill_in
 from maintd.sqlite import overwrite, raw
@@ -33,18 +36,30 @@ from maintd.sqlite.faults import catching_damage
 from maintd.visit import Visit
 
 
-def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bool, at: str | None = None) -> JobResult:
+def restore(
+    visit: Visit,
+    backup: Path | str | None,
+    to: Path | None,
+    *,
+    yes: bool,
+    at: str | None = None,
+    keep_new_rows: bool = False,
+    listener: reverse.Listener | None = None,
+) -> JobResult:
     """Either of `backup` and `at` is a time, a name or a file, as a person typed it."""
     path, repository = visit.target.path, visit.repository
     if at is not None and not at.strip():
         raise UsageError("--at is empty.", "Give a time, or leave it out.")
+    wanted = str(backup) if backup else at
+    if to is None and (replaced_files := files.kept_at(visit, wanted)):
+        return files.restore_kept(visit, replaced_files, yes=yes)
     if to is None and not visit.dry_run:
         _refuse_if_held(visit)
     if to is not None and (os.path.lexists(to) or not to.parent.is_dir()):
         problem = "already exists" if to.parent.is_dir() else "lies in a folder that does not exist"
         raise UsageError(f"{to} {problem}.", "Give --to a new file in an existing folder.")
     plain = visit.scratch("restored.db")
-    origin = origins.origin(visit, str(backup) if backup else at, plain)
+    origin = origins.origin(visit, wanted, plain)
     figures: Figures = {"backup": str(_where(visit, origin)), "backup_created_at": origin.taken_at.isoformat()}
     if origin.point:
         figures["point_at"] = origin.taken_at.isoformat()
@@ -56,11 +71,15 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
     changes, better = None, "".join(f" {text}" for text in _caveats(visit, origin))
     if to is None and path.exists():
         changes = changes_since(visit, plain)
-        cost, figures["lost"] = describe_loss(changes, origin.taken_at)
+    if keep_new_rows and changes is None:
+        raise UsageError(f"{path} cannot be read, so it has no new rows to keep.", "Leave out --keep-new-rows.")
+    with_files = files.WithStore(visit, None if to else origin.copy)
+    if to is None and path.exists():
+        cost, figures["lost"] = _cost(changes, origin, keep_new_rows)
         plan += f" {cost}"
-        confirm(visit, f"This restores {plan}{better}", yes)
+        confirm(visit, f"This restores {plan}{with_files.plan}{better}", yes)
     if visit.dry_run:
-        return JobResult(summary=f"Would restore {plan}{better}", figures=figures)
+        return with_files.report(JobResult(summary=f"Would restore {plan}{better}", figures=figures))
 
     origins.make_whole(
         visit,
@@ -69,7 +88,7 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
         origin.cuts_at_nul,
         donor=None if changes is None else path,
         donor_is_sound=True,
-        later=to is None and visit.target.upkeep,  # or nobody would go on after a kill
+        later=to is None and visit.target.upkeep and not keep_new_rows,  # or nobody would go on after a kill
         search_settings=origin.search_settings,
     )
     if to is not None:
@@ -77,16 +96,13 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
         summary = f"Restored {plan} It passes the full check.{better}"
         return JobResult(summary=summary, figures=figures | {"file": str(to)})
     notes.assume_nul_rule(visit.record, origin.cuts_at_nul)
-    with closing(open_frozen(plain)) as copy:
-        pins.expect_going_back(repository, origin.taken_at, opening.count_rows(copy))
-    # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
-    # Undo must still reach what the first replaced.
-    last, same = visit.record.undo, changes is not None and not any(changes.values())
-    repeated = last if last and last.command == "restore" and same and origin.taken_at <= last.at else None
-    since = None if origin.copy.kind == "file" else origin.taken_at
-    with visit.repository.captures_paused():
-        kept = replace_store(visit, plain, "restore", wal_mode=origin.wal, pending=repeated, since=since)
-    kept = Path(repeated.raw_copy) if repeated and kept else kept
+    result = JobResult()
+    with repository.captures_paused(), app_service.stopped(visit):
+        require_alone(visit)
+        if keep_new_rows:  # only now can no more be added
+            result = add_new_rows(visit, plain, listener)
+            changes = changes_since(visit, plain)
+        kept = _put_in_place(visit, origin, with_files, is_same=changes is not None and not any(changes.values()))
     if origin.copy.inherited and origin.copy.offsite:
         repository.go_on_from_remote()
     continuity.forget_schema(visit)
@@ -100,7 +116,38 @@ def restore(visit: Visit, backup: Path | str | None, to: Path | None, *, yes: bo
     summary = f"Restored {origin.title} to {path}; the full check passes.{whose}{better}"
     if kept:
         summary += f" What it replaced is in {kept}: `maintd undo` brings that back."
-    return JobResult(summary=summary, figures=figures | row_counts(visit) | {"replaced_copy": kept and str(kept)})
+    result.summary = f"{summary} {result.summary}".strip()
+    result.figures |= figures | row_counts(visit) | {"replaced_copy": kept and str(kept)}
+    return with_files.report(result)
+
+
+def _cost(changes: dict[str, Counter[str]] | None, origin: OpenedCopy, keep_new_rows: bool) -> tuple[str, object]:
+    if not (keep_new_rows and changes):
+        return describe_loss(changes, origin.taken_at)
+    added = sum(counted["added"] for counted in changes.values())
+    edits = {table: counted - Counter(added=counted["added"]) for table, counted in changes.items()}
+    cost, lost = describe_loss(edits, origin.taken_at)
+    return f"It keeps the {count(added, 'row')} added since, where the old tables can take them. {cost}", lost
+
+
+def _put_in_place(visit: Visit, origin: OpenedCopy, with_files: files.WithStore, *, is_same: bool) -> Path | None:
+    """While the application is stopped. Returns the raw copy that `undo` goes back to."""
+    with closing(open_frozen(origin.plain)) as copy:
+        pins.expect_going_back(visit.repository, origin.taken_at, opening.count_rows(copy))
+    since = None if origin.copy.kind == "file" else origin.taken_at
+    put = partial(replace_store, visit, origin.plain, "restore", wal_mode=origin.wal, since=since)
+    if not visit.target.path.exists():  # the files first: whoever finds the database there takes all to be back
+        make_place(visit)
+        offer(visit, "restore", None)
+        with_files.write()
+        return put(pending=visit.record.undo)
+    # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
+    # Undo must still reach what the first replaced.
+    last = visit.record.undo
+    repeated = last if last and last.command == "restore" and is_same and origin.taken_at <= last.at else None
+    kept = put(pending=repeated)
+    with_files.write()
+    return Path(repeated.raw_copy) if repeated and kept else kept
 
 
 def _fill_search_in(visit: Visit, plain: Path) -> Diagnosis:
@@ -142,10 +189,13 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False, listener: revers
         last = msgspec.structs.replace(last, raw_copy=str(file))
     if last and last.command in OF_ROWS:
         return reverse.take_back(visit, last, yes=yes, listener=listener)
-    if last and last.command == "undo":
+    if last and last.command in OF_FILES and last.command != FILES_TAKEN_BACK:
+        return files.take_back(visit, last, yes=yes)
+    if last and last.command in ("undo", FILES_TAKEN_BACK):
         # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".
-        redo = shlex.quote(last.raw_copy)
-        summary = f"That was already taken back at {when(last.at)}. `maintd restore {redo}` would redo it."
+        copies = dict.fromkeys(filter(None, (last.raw_copy, last.files)))
+        redo = " and ".join(f"`maintd restore {shlex.quote(copy)}`" for copy in copies)
+        summary = f"That was already taken back at {when(last.at)}. {redo} would redo it."
         return JobResult(status=Status.SKIPPED, summary=summary, figures={"replaced_copy": last.raw_copy})
     if last is None or not Path(last.raw_copy).exists():
         reason = f"its raw copy, {last.raw_copy}, is gone" if last else "no repair or restore is on record"
@@ -167,27 +217,32 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False, listener: revers
     plan = f"the {last.command} of {when(last.at)}. {cost}"
     if last.command == "repair":
         plan += " The damage comes back."
-    confirm(visit, f"This takes back {plan}", yes)
+    with_files = files.TakingBack(visit, last)
+    confirm(visit, f"This takes back {plan}{with_files.plan}", yes)
     if visit.dry_run:
-        return JobResult(summary=f"Would take back {plan}", figures={"lost": lost})
+        return with_files.report(JobResult(summary=f"Would take back {plan}", figures={"lost": lost}))
 
     # The record changes last: an undo that is cut off and run again must finish, and not take itself back.
-    if opens:
-        with visit.repository.captures_paused():
+    with visit.repository.captures_paused(), app_service.stopped(visit):
+        if opens:
             kept = replace_store(visit, earlier, "undo", wal_mode=bool(visit.record.wal), pending=last)
-    else:
-        with visit.repository.captures_paused(), app_service.stopped(visit), gate.writing(visit, "replace"):
-            require_alone(visit)
-            kept = raw_copies.keep(visit.repository, "replaced")
-            overwrite.overwrite_bytes(path, Path(last.raw_copy))
-            continuity.start_afresh(visit)
+        else:
+            with gate.writing(visit, "replace"):
+                require_alone(visit)
+                kept = raw_copies.keep(visit.repository, "replaced")
+                overwrite.overwrite_bytes(path, Path(last.raw_copy))
+                continuity.start_afresh(visit)
+        with_files.write()
     if last.command != "repair":
         continuity.forget_schema(visit)
     diagnosis = diagnose(visit, quick=False)
     incident.leave_alone(visit, last.raw_copy)
     offer(visit, "undo", kept)
+    if with_files.replaced:
+        add_files(visit, with_files.replaced)
     summary = f"Took back the {last.command} of {when(last.at)}. What that replaced is in {kept}. {verdict(diagnosis)}"
-    return JobResult(summary=summary, figures={"lost": lost, "replaced_copy": str(kept), "health": diagnosis.health})
+    figures: Figures = {"lost": lost, "replaced_copy": str(kept), "health": diagnosis.health}
+    return with_files.report(JobResult(summary=summary, figures=figures))
 
 
 def _refuse_if_held(visit: Visit) -> None:

@@ -12,11 +12,13 @@ from maintd.visit import Visit
 ROWS_TAKEN_BACK = "undo of rows"
 OF_ROWS = ("undelete", "revert", ROWS_TAKEN_BACK)
 """For these commands the copy holds a plan, and only the rows that it names."""
+FILES_TAKEN_BACK = "undo of files"
+OF_FILES = ("restore of files", FILES_TAKEN_BACK)
 
 
 def of_whole_store(visit: Visit) -> Undo | None:
     last = visit.record.undo
-    return last.earlier if last and last.command in OF_ROWS else last
+    return last.earlier if last and last.command in (*OF_ROWS, *OF_FILES) else last
 
 
 def offer(visit: Visit, command: str, raw_copy: Path | str | None, at: datetime | None = None) -> None:
@@ -24,6 +26,21 @@ def offer(visit: Visit, command: str, raw_copy: Path | str | None, at: datetime 
     earlier = of_whole_store(visit) if command in OF_ROWS else None
     visit.record.undo = Undo(command, at or now(), str(raw_copy), earlier=earlier) if raw_copy else None
     visit.save()
+
+
+def offer_files(visit: Visit, kept: Path, command: str = OF_FILES[0]) -> None:
+    """For a command that leaves the database alone."""
+    visit.record.undo = Undo(command, now(), str(kept), earlier=of_whole_store(visit), files=str(kept))
+    visit.save()
+
+
+def add_files(visit: Visit, kept: Path) -> None:
+    """To what has just been offered for the whole store. Files that it names already stay within reach."""
+    if (last := visit.record.undo) and not last.files:
+        visit.record.undo = replace(last, files=str(kept))
+        visit.save()
+    else:
+        offer_files(visit, kept)
 
 
 def overtake(visit: Visit) -> None:

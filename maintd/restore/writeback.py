@@ -85,13 +85,20 @@ def replace_store(
         if path.exists():
             write_back(visit, new, under_lock, wal_mode=wal_mode)
         else:
-            if not path.parent.is_dir():
-                files.make_folder(path.parent, like=_owned_like(visit, path))
-                _give_permissions(visit, path.parent)
+            make_place(visit)
             create(visit, new, path, wal_mode)
-            undo.offer(visit, command, None)
+            if not pending:
+                undo.offer(visit, command, None)
             continuity.start_afresh(visit)
     return kept
+
+
+def make_place(visit: Visit) -> None:
+    """The folder of a database that is gone, as it was."""
+    path = visit.target.path
+    if not path.parent.is_dir():
+        files.make_folder(path.parent, like=_owned_like(visit, path))
+        _give_permissions(visit, path.parent)
 
 
 def create(visit: Visit, new: Path, path: Path, wal_mode: bool) -> None:
