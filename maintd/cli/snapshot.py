@@ -10,10 +10,12 @@ import click
 from rich.console import Console
 
 from maintd import runner
+from maintd.base import umask
 from maintd.cli import output, restoring
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.config import hints
 from maintd.config.settings import Target
+from maintd.daemon import signals
 from maintd.errors import MaintdError, UsageError, worst_exit
 from maintd.jobs import snapshot as snapshots
 from maintd.model import JobResult, Run, Status
@@ -65,6 +67,7 @@ def snapshot(
     if dry_run or any(run.exit_code for run in runs):
         invocation.finish(runs, notes=[f"{command[0]} was not run."] if command else [])
 
+    invocation.control.check()
     code = _run(invocation, command) if command else None
     for target, run in zip(targets, runs, strict=True):
         if command and not invocation.control.stop.is_set():
@@ -92,9 +95,11 @@ def _run(invocation: Invocation, command: tuple[str, ...]) -> int:
     """No lock is held meanwhile."""
     invocation.clear_progress()
     try:
-        code = subprocess.run(command, stdout=sys.stderr if invocation.json else None, check=False).returncode
+        process = subprocess.Popen(command, stdout=sys.stderr if invocation.json else None, umask=umask.inherited())
     except OSError as error:
         raise MaintdError(f"The snapshot was taken, but {command[0]} could not be run: {error.strerror}.") from None
+    with signals.left_to_child(process.terminate):
+        code = process.wait()
     return code if code >= 0 else _KILLED_BY - code
 
 

@@ -111,7 +111,16 @@ class Config:
             found[identity] = replace(target, listed=bool(entry), ad_hoc=not entry and identity not in stores)
         implied = self._implied({key: target for key, target in found.items() if not target.ad_hoc}, entries)
         file = self.file if self.named else None
-        return {key: replace(target, config_file=file, needs_naming=key != implied) for key, target in found.items()}
+        managed = [target.path for target in found.values() if target.managed and not target.ad_hoc]
+        return {
+            key: replace(
+                target,
+                config_file=file,
+                needs_naming=key != implied,
+                others=tuple(path for path in managed if path != target.path),
+            )
+            for key, target in found.items()
+        }
 
     def _implied(self, candidates: dict[object, Target], listed: Container[object]) -> object:
         """The one database that a command without `--db` means, whatever $HERMES_HOME is in that shell."""

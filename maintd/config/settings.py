@@ -141,6 +141,8 @@ class Target:
     """False: copies and checks only, and no write unless a command asks for it."""
     managed: bool = True
     """False: left alone, although it would be discovered."""
+    others: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+    """The other managed databases. They have copies of their own, and so are not among its files."""
     ad_hoc: bool = field(default=False, compare=False)
     """Known only from the command line."""
     listed: bool = field(default=False, compare=False)

@@ -7,7 +7,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from maintd.errors import Exit
 
@@ -31,6 +32,18 @@ def handle(actions: Mapping[signal.Signals, Callable[[], object]]) -> None:
                 action()
 
     threading.Thread(target=dispatch, name="signals", daemon=True).start()
+
+
+@contextmanager
+def left_to_child(terminate: Callable[[], object]) -> Iterator[None]:
+    """While we wait for a user's program, it decides when to end. A terminal gives it Ctrl-C by itself."""
+    wakeup = signal.set_wakeup_fd(-1)
+    before = signal.signal(signal.SIGTERM, lambda *_: terminate())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
 
 
 def stop_or_exit(stop: threading.Event, last_words: Callable[[], object] = lambda: None) -> None:

@@ -38,6 +38,8 @@ class Writing:
         self._folder = AppFolder(folder)
         self._key = visit.repository.notes().digest_key
         self._replacing = replacing
+        databases = (visit.target.path, *visit.target.others)
+        self._managed = {raw.sidecar(path, suffix) for path in databases for suffix in ("", *raw.SIDECARS)}
         self._entries = list(entries)
         self.same: set[str] = set()
         self.missing: list[Entry] = []
@@ -70,9 +72,9 @@ class Writing:
         self.failed[entry.name] = (cause or "it could not be written").rstrip(".")
 
     def _consider(self, entry: Entry) -> None:
-        database, status = self._visit.target.path, self._folder.status(entry.name)
-        if self._path / entry.name in (raw.sidecar(database, suffix) for suffix in ("", *raw.SIDECARS)):
+        if self._path / entry.name in self._managed:
             return
+        database, status = self._visit.target.path, self._folder.status(entry.name)
         if status is None:
             if entry.type == "file" and not entry.content:
                 self.failed[entry.name] = f"it was not saved: {entry.unsaved}"

@@ -187,8 +187,8 @@ def _chosen(visit: Visit, found: FileList, paths: Sequence[Path]) -> tuple[Path,
         name = _name_in(folder, path)
         if name is None:
             raise UsageError(f"{path} does not lie in the application's folder, {folder}.", "Nothing was changed.")
-        if folder / name == visit.target.path:
-            raise UsageError(f"{path} is the database itself.", "Leave out --file to restore it.")
+        if folder / name in (visit.target.path, *visit.target.others):
+            raise UsageError(f"{path} is a database with copies of its own.", "Give it to --db, and not to --file.")
         own = [one for one in entries if name in (".", one.name) or one.name.startswith(f"{name}/")]
         above = [one for one in entries if one.type == "folder" and name.startswith(f"{one.name}/")]
         chosen[path] = [*above, *own] if own else []

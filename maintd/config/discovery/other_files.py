@@ -15,6 +15,8 @@ from maintd.control import Control
 from maintd.model import Definition
 
 SIDECAR = re.compile(r"-(wal|shm|journal)\Z")
+_OUR_WORK = re.compile(r"\..+\.maintd-(work|lock)|\.maintd-.+|\..+\.partial", re.DOTALL)
+"""What lies beside any database while some maintd is at work on it."""
 SECRETS = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".npmrc", ".pypirc", ".pgpass", ".git-credentials"),
     *(".ssh/", ".gnupg/", ".aws/", "id_rsa", "id_ecdsa", "id_ed25519", "*.pem", "*.key", "*.p12", "*.pfx"),
@@ -46,7 +48,7 @@ class FileRules:
     """These include the logins."""
     logins: tuple[str, ...]
     ours: tuple[Path, ...]
-    """maintd's own folders, which are never listed."""
+    """maintd's own folders and the other managed databases, which are never listed."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def rules_for(target: Target, schema: Iterable[Definition]) -> FileRules:
         folder = target.path.parent
     logins = application.logins if application else ()
     secrets = (*SECRETS, *(application.secrets if application else ()), *logins)
-    ours = [*our_folders(target), target.path.parent / "backups" / "maintd", target.backup.dir]
+    ours = [*our_folders(target), target.path.parent / "backups" / "maintd", target.backup.dir, *target.others]
     if target.backup.offsite and target.backup.offsite.startswith("/"):
         ours.append(Path(target.backup.offsite))
     real = tuple(Path(os.path.realpath(path)) for path in ours if path)
@@ -151,7 +153,7 @@ class _Walk:
             return
         for base, entry in sorted(entries.items()):
             is_sidecar = SIDECAR.search(base) and SIDECAR.sub("", base) in entries
-            if is_sidecar or entry.path in self._never:
+            if is_sidecar or entry.path in self._never or _OUR_WORK.fullmatch(base):
                 continue
             name = folder + base
             try:
