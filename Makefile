@@ -68,7 +68,7 @@ PINS_sqlite-utils := sqlite-utils==4.4
 PINS_django := Django==5.2.20
 PINS_anki := anki==26.9.3
 PINS_sqlite-vec := sqlite-vec==0.1.9 apsw==3.55.0.0
-PINS_hermes := --ignore-requires-python 'hermes-agent[mcp]==0.19.0'
+PINS_hermes := --ignore-requires-python --prefer-binary 'hermes-agent[mcp]==0.19.0'
 PINS_llm := llm==0.36
 PINS_ipython := ipython==9.19.1
 PINS_beets := beets==2.14.1

@@ -141,7 +141,7 @@ def test_a_session_that_was_brought_back_is_recalled_only_as_it_was_pruned_again
     shutil.rmtree(target.state_dir)
     assert agent.ids() == ["left"] and agent.texts("regretted") == []
 
-    managed.run(target, "prune")
+    assert managed.run(target, "prune")["prune"].figures["deleted"]["sessions"] == 1
     assert agent.ids() == ["edited", "left"] and agent.texts("edited") == ["the boiler"]
     copies.backups(target, "archive")[0].path.write_bytes(b"rotten")
     assert agent.ids() == ["left"] and "damaged" in agent.search("boiler")["note"]
@@ -173,10 +173,10 @@ def test_nor_on_a_new_machine(empty, make_target, tmp_path, monkeypatch, home):
 
 
 def test_nor_is_one_that_the_prune_archived_and_did_not_delete(target):
-    """Hermes would delete the open one by itself in time. One is written to during the prune, and one deleted."""
+    """Hermes would delete the shelved one by itself in time. One is written to during the prune, and one deleted."""
     talk(target.path, pruned=["boiler"], resumed=["boiler"], raced=["boiler"])
     with App(target.path) as app:
-        add_session(app, "open", 100, texts=["boiler"], ended=False)
+        add_session(app, "shelved", 100, texts=["boiler"], archived=1)
 
         def meanwhile():
             managed.add_message(app, "resumed", "again")
@@ -184,7 +184,7 @@ def test_nor_is_one_that_the_prune_archived_and_did_not_delete(target):
 
         managed.run(target, "prune", control=managed.At("pruning", meanwhile))
     assert copies.backups(target, "archive")[0].manifest.rows["sessions"] == 4
-    delete(target.path, "open")
+    delete(target.path, "shelved")
     delete(target.path, "resumed")
     assert Agent(target).ids() == ["pruned"]
 
