@@ -68,8 +68,10 @@ def following(before: Reading | None, after: Reading) -> Reading:
         return after
     same_boot = before.boot_id == after.boot_id and after.since_boot_s >= before.since_boot_s
     passed_s = after.since_boot_s - before.since_boot_s if same_boot else after.since_boot_s
-    jumps = [jump for jump in before.jumps if abs(after.wall_s - jump.seen_at_s) < DOUBTED_FOR.total_seconds()]
-    by_s = after.wall_s - before.wall_s - passed_s
+    jumps, by_s = list(before.jumps), after.wall_s - before.wall_s - passed_s
+    if jumps and abs(by_s + jumps[-1].by_s) < abs(by_s):  # it has come back, as after a boot with no battery
+        by_s += jumps.pop().by_s
+    jumps = [jump for jump in jumps if abs(after.wall_s - jump.seen_at_s) < DOUBTED_FOR.total_seconds()]
     if abs(by_s) > _TOLERANCE_S + _DRIFT * passed_s:
         jumps.append(Jump(after.wall_s, by_s))
     return Reading(after.wall_s, after.since_boot_s, after.boot_id, tuple(jumps))

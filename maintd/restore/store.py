@@ -6,6 +6,7 @@ import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from maintd.health import continuity, incident, set_aside
 from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Diagnosis, Figures, JobResult, Status
 from maintd.past.counts import changes_since, describe_loss, row_counts, what_is_lost
+from maintd.points import describe
 from maintd.repository import opening, pins, raw_copies
 from maintd.repository.copy import named
 from maintd.repository.opening import OpenedCopy
@@ -144,10 +146,23 @@ def _put_in_place(visit: Visit, origin: OpenedCopy, with_files: files.WithStore,
     # A restore that repeats the last, perhaps one cut off after its commit, changes no row.
     # Undo must still reach what the first replaced.
     last = visit.record.undo
-    repeated = last if last and last.command == "restore" and is_same and origin.taken_at <= last.at else None
+    repeated = last if last and last.command == "restore" and is_same and _is_as_left(visit, origin, last.at) else None
     kept = put(pending=repeated)
     with_files.write()
     return Path(repeated.raw_copy) if repeated and kept else kept
+
+
+def _is_as_left(visit: Visit, origin: OpenedCopy, restored_at: datetime) -> bool:
+    """Whether it holds nothing that was written after that restore. Each restore stores a point, in a new era."""
+    if origin.point is None:
+        return origin.taken_at <= restored_at
+    eras = set()
+    for point in visit.repository.points.points():
+        if restored_at < point.time <= origin.taken_at:
+            if (era := describe(point).era) in eras:
+                return False
+            eras.add(era)
+    return True
 
 
 def _fill_search_in(visit: Visit, plain: Path) -> Diagnosis:

@@ -60,10 +60,11 @@ def test_an_rclone_crypt_needs_no_key_of_ours(notes, tmp_path):
 
 def test_a_key_that_may_neither_delete_nor_create_buckets_is_enough(on_s3, s3):
     s3.refuse = lambda method, key: bucket.DENIED if method == "DELETE" or (method, key) == ("PUT", "") else None
-    app.script(on_s3.path, "ALTER TABLE notes ADD at; UPDATE notes SET at = 1e9 WHERE id < 9")
-    few = replace(sending(on_s3, keep_last=1, keep_weekly=0), expire=(ExpireRule("notes", "at", "s", 1),))
+    app.script(on_s3.path, "ALTER TABLE notes ADD at; UPDATE notes SET at = iif(id < 9, 1.7e9, unixepoch())")
+    few = replace(sending(on_s3, keep_last=1, keep_weekly=0), expire=(ExpireRule("notes", "at", "s", managed.DAY),))
     managed.run(few, "backup")
-    assert "stays" in managed.run(few, "prune")["offsite"].summary
+    results = managed.run(few, "prune")
+    assert "Pruned 8" in results["prune"].summary and "stays" in results["offsite"].summary
     assert sum(key.endswith(".db.zst") for key in s3.objects) == 3
 
 

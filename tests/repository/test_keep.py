@@ -157,7 +157,15 @@ def test_a_jump_is_believed_once_it_has_stood_for_three_days():
     assert jumped.trusted.timestamp() == 60
     assert clock.following(jumped, at(401, "third")).trusted.timestamp() == 120
     assert clock.following(jumped, at(407, "third")).trusted.timestamp() == 400 * managed.DAY + 60
-    assert clock.following(jumped, at(1, "third")).trusted.timestamp() == managed.DAY
+    assert clock.following(jumped, at(1, "third")).trusted.timestamp() == 120
+
+
+def test_a_boot_with_no_battery_costs_no_more_doubt_than_the_time_that_the_machine_was_off():
+    before, unset, corrected = (
+        clock.Reading(wall_s, since_boot_s, boot)
+        for wall_s, since_boot_s, boot in ((2e9, 500, "first"), (10, 10, "second"), (2e9 + 3620, 20, "second"))
+    )
+    assert clock.following(clock.following(before, unset), corrected).doubted_s == 3600
 
 
 @pytest.mark.parametrize("mishap", ["no --config", "another file", "an emptied file"])

@@ -18,6 +18,7 @@ from maintd.jobs import fts, prune
 from maintd.model import Finding, Harm
 from maintd.repair import on_copy
 from maintd.repository import keep
+from maintd.search import backfill
 from maintd.sqlite import connection, holders, leftovers, raw, wal
 from maintd.sqlite.database import Database
 
@@ -65,6 +66,7 @@ def waiting_for_readers():
 def rebuilding_every_week():
     fts._is_fresh = lambda visit, layout, index: False
     fts.to_rebuild = lambda visit, layout, indexes: indexes
+    backfill.group = lambda layout, indexes: []
 
 
 @removal
@@ -168,4 +170,5 @@ def trusting_the_clock():
 
 @removal
 def no_sweeping():
+    rebuilding_every_week()  # nothing else leaves objects of ours
     leftovers.sweep = lambda db, may_drop=None: 0
