@@ -36,7 +36,8 @@ def stored(home):
         for file in home.rglob(pattern):
             if not any(part.endswith(".partial") for part in file.parts):
                 is_backup = file.name.endswith(".zst") and file.parent.name != "archives"
-                found.setdefault(file.name if is_backup else f"{file.parent.name}/{file.name}", []).append(file.read_bytes())
+                name = file.name if is_backup else f"{file.parent.name}/{file.name}"
+                found.setdefault(name, []).append(file.read_bytes())
     return found
 
 

@@ -33,17 +33,17 @@ class Outcome:
         return [json.loads(line) for line in self.err.splitlines()]
 
 
-def maintd(*args, expect=0):
+def maintd(*args, expect=0, typed=""):
     """`expect=None` accepts any exit code. A crash is never accepted, though it exits 1 like any failure."""
     words = list(map(str, args))
-    done = Outcome(*(starter.run(words) or _started_afresh(words)))
+    done = Outcome(*((not typed and starter.run(words)) or _started_afresh(words, typed)))
     assert not any(sign in done.out + done.err for sign in CRASH_SIGNS), done.out + done.err
     assert expect in (None, done.code), f"exit {done.code}\n{done.out}\n{done.err}"
     return done
 
 
-def _started_afresh(words):
-    done = subprocess.run([*MAINTD, *words], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+def _started_afresh(words, typed):
+    done = subprocess.run([*MAINTD, *words], input=typed, capture_output=True, text=True)
     return done.returncode, done.stdout, done.stderr
 
 
