@@ -3,11 +3,10 @@
 import re
 import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 from maintd.config import load
-from tests.support import managed, remotes, stores, tools
+from tests.support import managed, remotes, stores
 from tests.support.app import App
 from tests.support.cli import in_terminal
 
@@ -39,7 +38,7 @@ def sessions_that_mention(store, word):
         return app.open_hermes().python(f"result = [hit['session_id'] for hit in hermes.search_messages({word!r})]")
 
 
-def test_two_profiles_come_back(home, configure, tmp_path, monkeypatch):
+def test_two_profiles_come_back(home, tmp_path, monkeypatch):
     remotes.put_on_path(monkeypatch)
     monkeypatch.chdir(tmp_path)
     main, office = home / ".hermes" / "state.db", home / ".hermes" / "profiles" / "office" / "state.db"
@@ -47,15 +46,14 @@ def test_two_profiles_come_back(home, configure, tmp_path, monkeypatch):
     talk(office, "contract", "the terms are agreed")
     with App(office) as app:
         managed.add_session(app, "old-invoice", 100, texts=["the boiler was paid for"])
-    subprocess.run([tools.require("age-keygen"), "-o", "key.txt"], check=True, capture_output=True)
-    public_key = re.search(r"age1\w+", Path("key.txt").read_text())[0]
 
     with remotes.serving("s3", tmp_path / "served") as served:
         for option in served.address.removeprefix(":").removesuffix(":bucket/copies").split(","):
             name, _, said = option.rpartition("=")  # as `rclone config` would store them
             monkeypatch.setenv(f"RCLONE_CONFIG_REMOTE_{(name or 'type').upper()}", said.strip("'"))
-        encrypt_to = line_of_readme("backup.encrypt_to").replace("age1...", public_key)
-        configure(f"{line_of_readme('backup.offsite')}\n{encrypt_to}\n")
+        sheet = type_in(line_of_readme("maintd config offsite"), "y\n")
+        public_key = re.search(r"age1\w+", sheet)[0]
+        Path("sheet.txt").write_text(re.search(r"AGE-SECRET-KEY-\w+", sheet)[0])
         type_in("maintd run-now prune")
         talk(main, "late", "said after the last backup")
         type_in("maintd run-now capture")

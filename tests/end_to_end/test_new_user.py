@@ -11,10 +11,10 @@ from tests.support.remotes import SECRET, s3_address
 from tests.support.systemd import HOME, Systemd
 
 STORE, ELSEWHERE = f"{HOME}/.hermes/state.db", "/run/u/elsewhere"
-CONFIGURATION = f"""
+REMOTE, SHEET = s3_address(8002), f"{ELSEWHERE}/sheet.txt"
+CONFIGURATION = """
 schedule.probe = "1s"
 alerts.urls = ["json://127.0.0.1:8001/"]
-backup.offsite = "{s3_address(8002)}"
 """
 PHONE = f"""
 import sys
@@ -45,16 +45,14 @@ def test_the_whole_path(store, tmp_path):
         def alerts():
             return json.loads(machine.outside(f"{ELSEWHERE}/alerts").read_text())
 
-        def configure():
-            machine.write(f"{HOME}/.config/maintd/config.toml", CONFIGURATION.encode())
-
         machine.start_loopback()
         machine.run("mkdir", "-p", f"{ELSEWHERE}/bucket")
         machine.spawn(sys.executable, "-c", PHONE)
         machine.spawn(rclone, "serve", "s3", ELSEWHERE, "--addr=127.0.0.1:8002", "--auth-key", f"tester,{SECRET}")
         machine.wait_for_servers(8001, 8002)
         machine.write(STORE, store.read_bytes())
-        configure()
+        machine.write(f"{HOME}/.config/maintd/config.toml", CONFIGURATION.encode())
+        maintd("config", "offsite", REMOTE, "--sheet", SHEET, "--yes")
         quiet = f"[Service]\nStandardOutput=append:{ELSEWHERE}/log\nStandardError=inherit\n"
         machine.write(f"{HOME}/.config/systemd/user/maintd.service.d/no-journal.conf", quiet.encode())
         log = machine.outside(f"{ELSEWHERE}/log").read_text
@@ -63,7 +61,7 @@ def test_the_whole_path(store, tmp_path):
         assert "Would prune" in maintd("install")
         wait_for(lambda: '"offsite"' in maintd("history", "--json"), describe=log)
         assert "healthy" in maintd("status")
-        assert list(machine.outside(f"{ELSEWHERE}/bucket").rglob("*.zst")), log()
+        assert list(machine.outside(f"{ELSEWHERE}/bucket").rglob("*.db.zst.age")), log()
 
         machine.run(sys.executable, "-c", BREAK)
         wait_for(lambda: any("repaired" in alert["title"].lower() for alert in alerts()), describe=log)
@@ -75,8 +73,7 @@ def test_the_whole_path(store, tmp_path):
 
         maintd("uninstall")
         machine.run("find", HOME, "-mindepth", "1", "-delete")
-        configure()
-        maintd("restore")
+        maintd("restore", "--all", "--from", REMOTE, "--identity", SHEET, "--yes")
         (tmp_path / "restored.db").write_bytes(machine.outside(STORE).read_bytes())
     assert stores.contents(tmp_path / "restored.db") == stores.contents(store)
     stores.assert_sound(tmp_path / "restored.db")
