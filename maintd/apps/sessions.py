@@ -135,8 +135,11 @@ class Sessions(Protocol):
     def erase(self, writer: Connection, context: EditContext, doomed: Erasure) -> Iterator[None]:
         """Delete in small steps, with the application's triggers. Any yield may be a commit."""
 
-    def files_of(self, database: Path, sessions: Collection[str], others: Collection[str]) -> list[Path]:
-        """Those beside the database that hold these sessions, and none of the others."""
+    def session_files(self, database: Path) -> list[Path]:
+        """Those beside the database that hold a session's text."""
+
+    def owner_of(self, file: Path, sessions: Collection[str]) -> str | None:
+        """The one of these sessions whose file it is, by its path alone. None where several could claim it."""
 
     def other_places(self, database: Path) -> list[Path]:
         """Where the application may have repeated what was said."""

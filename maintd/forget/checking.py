@@ -11,6 +11,7 @@ import msgspec
 
 from maintd import scratch
 from maintd.base import files
+from maintd.config.discovery.other_files import rules_for
 from maintd.errors import DeferredError, MaintdError
 from maintd.forget import kinds, search
 from maintd.forget.replacing import Needles
@@ -126,8 +127,21 @@ class Search:
             self.holding.add(copy.file)
 
     def require_clean(self, copy: Copy) -> None:
-        if found := search.under(self._task, copy.file, self._needles):
-            self._judge(found, kinds.of(copy).readings(self._task, copy))
+        task, in_files = self._task, kinds.in_files(self._task, copy, self._needles)
+        if only_saved := [name for name, found in in_files.items() if not self._is_still_in(name, found)]:
+            remedy = "`maintd forget --text` erases a passage from the saved files too."
+            raise MaintdError(f"Some of the text is in its copy of {', '.join(only_saved)}.", remedy)
+        if found := search.under(task, copy.file, self._needles.difference(*in_files.values())):
+            self._judge(found, kinds.of(copy).readings(task, copy))
+
+    def _is_still_in(self, name: str, found: set[bytes]) -> bool:
+        """A file in which the application keeps some of a conversation's words, as in its memory, is its own."""
+        task = self._task
+        file = rules_for(task.visit.target, task.visit.record.schema).folder / name
+        if found.isdisjoint(task.subject.proofs) and search.under(task, file, found) == found:
+            task.not_ours.append(f"{file} with its saved copies")
+            return True
+        return False
 
     def the_rest(self) -> None:
         """Whatever else lies in a repository, and in the state folder."""

@@ -4,6 +4,7 @@ The live database comes first, so that no new copy can take the text in. Every s
 """
 
 import shlex
+import stat
 from pathlib import Path
 
 from maintd import gate
@@ -11,26 +12,23 @@ from maintd.apps.layout import Layout
 from maintd.apps.permits import Operation, Permits
 from maintd.base import units
 from maintd.config import hints
-from maintd.errors import AttentionError, DeferredError, Exit, UsageError
-from maintd.forget import checking, copies, search
+from maintd.config.discovery.other_files import list_files, rules_for
+from maintd.errors import AttentionError, BadCopyError, Exit, UsageError
+from maintd.forget import checking, copies, scrubbing, search
 from maintd.forget.conversation import Conversation
 from maintd.forget.secret import Secret
 from maintd.forget.task import Subject, Task
 from maintd.health import preflight
 from maintd.health.diagnose import refuse_on
-from maintd.jobs import fts, vacuum
 from maintd.model import Figures, JobResult, Problem, Status
 from maintd.report.problems import UNERASED
 from maintd.restore import undo
 from maintd.restore.asking import confirm
-from maintd.sqlite import wal
 from maintd.sqlite.connection import quote
-from maintd.sqlite.fts import SearchIndex
 from maintd.visit import Visit
 
 WHOLE_ID = "Give a whole id. `maintd find TEXT` shows them."
 AS_STORED = "Give it exactly as it was stored. If it has been erased already, there is nothing to do."
-_INDEXES, _FREE_SPACE, _LOG = "the search indexes", "the database's free space", "the database's log"
 
 
 def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) -> JobResult:
@@ -72,10 +70,7 @@ def forget_text(visit: Visit, text: str, *, yes: bool, one_of_many: bool = False
     secret.require_telling(values)
     holders, unread = _survey(visit, secret)
     task = Task(visit, secret)
-    for place in _beyond_reach(path, layout):
-        with task.trying(str(place)):
-            if place.suffix == ".zip" or search.under(task, place, secret.needles):
-                task.not_ours.append(str(place))
+    _name_files_with(task, secret, layout)
     if not (holders or unread or secret.is_unfinished):
         return _unknown(f"Neither {path} nor a copy of it has that text.{_caveat(task)}", AS_STORED, one_of_many)
     _require_erasable(visit, layout)
@@ -84,6 +79,7 @@ def forget_text(visit: Visit, text: str, *, yes: bool, one_of_many: bool = False
         f"that text from {_extent(path, holders)}. In {units.count(values, 'value')} of the database "
         f"it becomes {secret.shown_marker} There is no undo.{unread}"
     )
+    task.not_ours = list(map(task.masked, task.not_ours))
     figures: Figures = {"values": values, "held_by": holders, "not_ours": task.not_ours}
     if visit.dry_run:
         return JobResult(summary=f"Would erase {plan}{_caveat(task)}", figures=figures)
@@ -127,6 +123,21 @@ def _beyond_reach(path: Path, layout: Layout) -> list[Path]:
     return [*theirs, *layout.app.own_backups(path), *sorted(debris)]
 
 
+def _name_files_with(task: Task, secret: Secret, layout: Layout) -> None:
+    """Only the transcripts are changed: in any other file of the application's, it may be a key in use."""
+    target, control, sessions = task.visit.target, task.visit.control, layout.app.sessions
+    rules = rules_for(target, layout.stored.definitions)
+    saved = [rules.folder / one.name for one in list_files(rules, control).entries if stat.S_ISREG(one.status.st_mode)]
+    transcripts = set(sessions.session_files(target.path) if sessions else ())
+    task.visit.reopen()  # one of them may be the database by another name
+    for place in (*_beyond_reach(target.path, layout), *(file for file in saved if file not in transcripts)):
+        try:
+            if place.suffix == ".zip" or search.under(task, place, secret.needles):
+                task.not_ours.append(f"{place} (which the next backup saves again)" if place in saved else str(place))
+        except (OSError, BadCopyError):
+            task.not_ours.append(str(place))
+
+
 def _caveat(task: Task) -> str:
     places = ", ".join(dict.fromkeys(task.not_ours))
     return f" Not maintd's to change, and may hold it: {task.masked(places)}." if places else ""
@@ -136,18 +147,23 @@ def _carry_out(task: Task, what: str, again: list[str], figures: Figures) -> Job
     visit, subject = task.visit, task.subject
     task.repository.prepare()
     with task.repository.changing_notes() as noted:
+        knows_the_text = subject.name not in noted.forgotten or subject.name in noted.scrubbed
+        noted.scrubbed = [name for name in noted.scrubbed if name != subject.name]
         subject.begin(noted)
     undo.overtake(visit)
     visit.save()
     with task.trying("the rows"):
         subject.erase(visit)
     subject.erase_beside(task)
-    _scrub_live(task)
+    scrubbing.scrub(task, knows_the_text=knows_the_text)
+    if task.left.keys().isdisjoint(["the rows", scrubbing.INDEXES, scrubbing.FREE_SPACE]):
+        with task.repository.changing_notes() as noted:
+            noted.scrubbed += [subject.name] if subject.name in noted.forgotten else []
     visit.reopen()  # the copies can take long, and need no connection
     copies.erase_here(task)
     checking.erase_from_records(task)
     last_search = checking.Search(task)
-    last_search.database(is_scrubbed=not task.left.keys() & {_INDEXES, _FREE_SPACE, _LOG})
+    last_search.database(is_scrubbed=task.left.keys().isdisjoint(scrubbing.PLACES))
     visit.reopen()
     last_search.copies()
     copies.erase_offsite(task, last_search)
@@ -175,7 +191,7 @@ def _result(task: Task, what: str, again: list[str], figures: Figures, *, is_rep
         did = f"Could not erase all of {what} from the database, but {done}."
     else:
         did = f"Deleted {what} from the database, and {done}."
-    left = "".join(f"\n{name}: {why}" for name, why in task.left.items())
+    left = "".join(f" {name}: {why}" for name, why in task.left.items())
     detail = (
         f"These may still hold {what if again[-1] == '--text' else f'the text of {again[-1]}'}: {', '.join(task.left)}."
     )
@@ -183,37 +199,9 @@ def _result(task: Task, what: str, again: list[str], figures: Figures, *, is_rep
     return JobResult(
         status=Status.DEFERRED if task.exit_code is Exit.BUSY else Status.FAILED,
         exit_code=task.exit_code,
-        summary=f"{did} These may still hold its text:{left}\n"
+        summary=f"{did} These may still hold its text:{left} "
         f"Remove the cause, or delete a copy that you can do without, and run this again.{caveat}",
         figures=figures,
         raised=[Problem("job_failed", title, detail, hints.command(task.visit.target, shlex.join(again)), check)],
         cleared=[check],
     )
-
-
-def _scrub_live(task: Task) -> None:
-    """A deleted row stays in the search indexes until they are rebuilt or merged, and in its pages until those are."""
-    visit = task.visit
-    with task.trying(_INDEXES):
-        figures = fts.run(visit).figures
-        for index in visit.layout().indexes:
-            if index.name in figures["merged"] and index.module != "fts5":
-                _optimize(visit, index)
-        if kept := figures["held"]:
-            raise DeferredError(f"maintd cannot build {' or '.join(kept)} again.", "`maintd run-now fts` says why.")
-    with task.trying(_FREE_SPACE):
-        vacuum.rewrite(visit)
-    with task.trying(_LOG):
-        if visit.db.wal and visit.db.replicated:
-            raise DeferredError("Litestream manages it, and has copies of its own.")
-        with gate.writing(visit, "checkpoint"):
-            if visit.db.wal and not wal.truncate(visit.db):
-                raise DeferredError("Another process is in a transaction.", "If that never ends, restart it.")
-
-
-def _optimize(visit: Visit, index: SearchIndex) -> None:
-    """FTS3 and FTS4 merge in steps only within a level, and drop a deleted row only when all levels are merged."""
-    name, limit_s = quote(index.name), visit.target.vacuum.max_stall_s if visit.held() else 0
-    work = f"Merging {index.name}"
-    with gate.writing(visit, "rebuild"), visit.db.slice() as writer, visit.db.stalling(writer, work, limit_s):
-        writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from maintd import apps, gate
 from maintd.apps import editing
@@ -28,6 +29,7 @@ from maintd.visit import Visit
 _QUOTATIONS = 12
 """Each costs a pass over every byte of every copy."""
 _QUOTATION_BYTES = 48
+_MOST_TEXT_BYTES = 16_000_000
 _SHORTEST_TELLING = 10
 """Fewer characters than this are found by chance."""
 
@@ -42,7 +44,10 @@ class Conversation:
         self._parts = application.conversation(session)
         self._noted = noted
         self._every_title: set[str] = set()
+        self._every_session: set[str] = set()
         self._quotations: list[bytes] = []
+        self._texts: set[bytes] = set()
+        self._texts_bytes = 0
         self._lasting: dict[Field, set[Key]] = defaultdict(set)
 
     @property
@@ -65,8 +70,23 @@ class Conversation:
     def hints(self) -> list[bytes]:
         return [*self.needles, *(id.encode(errors="replace") for id in self.sessions)]
 
+    @property
+    def texts(self) -> list[bytes] | None:
+        return None if self._texts_bytes > _MOST_TEXT_BYTES else list(self._texts)
+
+    def may_be_in(self, schema: Schema) -> bool:
+        return apps.sessions_of(schema) is not None
+
+    def owns_file(self, name: str) -> bool:
+        self._every_session.update(self.sessions)
+        return self._application.owner_of(Path(name), self._every_session) in self.sessions
+
+    def erase_in_file(self, path: Path) -> bool:
+        return False
+
     def learn(self, copy: Connection, scan: Scan) -> bool:
         held, titles = self._parts.held_by(copy), self._application.titles(copy, scan)
+        self._every_session.update(titles)
         its_titles = {id: titles[id] for id in held if titles.get(id)}
         self.titles = its_titles | self.titles
         self._every_title.update(its_titles.values())
@@ -75,11 +95,22 @@ class Conversation:
         doomed = self._read([(copy, scan)])
         for field in doomed.ties.lasting:
             self._lasting[field] |= doomed.keys[field]
+        self._learn_texts(doomed, copy, scan)
         if not self._quotations:
             texts = doomed.beginnings(copy, scan, _QUOTATION_BYTES)
             texts = [text for text in texts if len(text) >= 2 * _SHORTEST_TELLING]
             self._quotations = texts[:: len(texts) // _QUOTATIONS + 1]
         return True
+
+    def _learn_texts(self, doomed: Erasure, copy: Connection, scan: Scan) -> None:
+        for table in doomed.ties.tables:
+            columns = map(quote, Shape.of(copy, table).columns)
+            texts = ", ".join(f"iif(typeof({name}) IN ('text', 'blob'), CAST({name} AS BLOB), x'')" for name in columns)
+            query = f"SELECT {texts} FROM {scan(table)} WHERE {doomed.where(table)}"
+            for row in copy.execute(query, (doomed.parameter,)):
+                if self._texts_bytes <= _MOST_TEXT_BYTES:
+                    self._texts_bytes += sum(map(len, set(row) - self._texts))
+                    self._texts.update(row)
 
     def begin(self, notes: Notes) -> None:
         notes.forgotten[self.name] = self.sessions
@@ -117,13 +148,13 @@ class Conversation:
             doomed = self._read([(reader, quote)])
         with nullcontext() if visit.private else gate.writing(visit, "forget", doomed.ties.tables):
             visit.control.step("deleting the conversation")
+            visit.db.wiping = not visit.private
             visit.db.drain(lambda writer: self._application.erase(writer, context, doomed), expecting=layout.stored)
             statistics.drop_samples(visit.db)
 
     def erase_beside(self, task: Task) -> None:
-        with task.visit.db.read() as reader:
-            others = self._application.titles(reader)
-        for file in self._application.files_of(task.visit.target.path, self.sessions, others):
+        every_file = self._application.session_files(task.visit.target.path)
+        for file in (file for file in every_file if self.owns_file(str(file))):
             with task.trying(str(file)):
                 file.unlink(missing_ok=True)
                 files.sync(file.parent)
@@ -147,7 +178,7 @@ class Conversation:
             if any(id in row.get("values", ()) for id in self.sessions):
                 return b""
             # A row of these tables names its session before any of its text.
-            if "values" not in row or row["table"] in self._application.listing_tables:
+            if "values" not in row or row["table"] in dict(self._application.id_columns):
                 return line
         raise MaintdError("maintd cannot tell whose text is in the rows that salvage set aside.")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from maintd.config import known
 from maintd.errors import DeferredError, MaintdError
-from maintd.forget import chains, kinds, search
+from maintd.forget import chains, kinds
 from maintd.forget.checking import Search
 from maintd.forget.offsite import Offsite, Remote, maker_of
 from maintd.forget.task import Task
@@ -46,12 +46,12 @@ def survey(task: Task) -> list[str]:
 
 def _learn(task: Task, copy: Copy) -> bool:
     has_rows = sum(task.subject.learn(*reading) for reading in kinds.of(copy).readings(task, copy))
-    return bool(has_rows or search.under(task, copy.file, task.subject.proofs))
+    return bool(has_rows or kinds.has_proof(task, copy))
 
 
 def _holds(task: Task, copy: Copy) -> bool:
     has_rows = task.subject.count(kinds.of(copy).readings(task, copy))
-    return bool(has_rows or search.under(task, copy.file, task.subject.proofs))
+    return bool(has_rows or kinds.has_proof(task, copy))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """How each kind of copy is read and rewritten. Each is replaced by one rename, once its replacement is proven."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,25 +10,28 @@ import msgspec
 
 from maintd.base import files
 from maintd.errors import MaintdError
-from maintd.forget import chains, plain, search
+from maintd.forget import bundles, chains, plain, search
 from maintd.forget.task import Reading, Task
-from maintd.repository import container
-from maintd.repository.copy import Copy
+from maintd.repository import bundle, container, opening
+from maintd.repository.copy import FILE_KINDS, Copy
 from maintd.repository.opening import OpenedCopy, open_copy
 from maintd.sqlite import fts, raw
-from maintd.sqlite.connection import open_scratch, open_writer, rows, value
+from maintd.sqlite.connection import open_writer, rows, value
+from maintd.sqlite.schema import Schema
 
 DELETE_IT = "Delete it once you can do without it."
 
 
 @dataclass(frozen=True)
 class Rewriter:
-    """Both are given a copy that is on this disk: in a repository, or fetched to the work folder."""
+    """Each is given a copy that is on this disk: in a repository, or fetched to the work folder."""
 
     readings: Callable[[Task, Copy], Iterator[Reading]]
     """The application's rows in it."""
     rewrite: Callable[[Task, Copy], Copy | None]
     """Returns the copy that has taken its place, or None if it needs no change."""
+    bundle: Callable[[Task, Copy], Path | None] = lambda _task, _copy: None
+    """The bundle of the application's other files that it is, as a plain file to read."""
 
 
 def _opened(task: Task, copy: Copy) -> OpenedCopy:
@@ -62,6 +65,31 @@ def _repack(task: Task, copy: Copy, clean: Path, counts: dict[str, int]) -> Copy
     return copy
 
 
+def _unpacked_bundle(task: Task, copy: Copy) -> Path:
+    return _opened(task, copy).plain
+
+
+def _read_bundle(task: Task, copy: Copy) -> Iterator[Reading]:
+    return bundles.readings(task, _unpacked_bundle(task, copy))
+
+
+def _rewrite_bundle(task: Task, copy: Copy) -> Copy | None:
+    clean = bundles.without(task, _unpacked_bundle(task, copy))
+    return _repack(task, copy, clean, _checked_rows(task, clean)) if clean else None
+
+
+def _checked_rows(task: Task, clean: Path) -> dict[str, int]:
+    findings, counts = opening.inspect(clean, task.visit.control)
+    if findings:
+        raise MaintdError(f"Its replacement fails its check ({findings[0]}), so it was left as it was.")
+    return counts
+
+
+def _raw_bundle(task: Task, copy: Copy) -> Path | None:
+    """What a restore has replaced."""
+    return next(filter(bundle.is_bundle, copy.file.glob("[!.]*")), None) if copy.name.startswith("files") else None
+
+
 def _raw_database(task: Task, copy: Copy) -> Path | None:
     """It has the name that the database had at the time."""
     if copy.name.startswith(("orphaned", "rejected")):
@@ -76,14 +104,35 @@ def _open_raw(task: Task, copy: Copy, file: Path) -> OpenedCopy:
 
 
 def _read_raw(task: Task, copy: Copy) -> Iterator[Reading]:
-    file = _raw_database(task, copy)
-    if file and raw.total_bytes(file):
+    if packed := _raw_bundle(task, copy):
+        yield from bundles.readings(task, packed)
+    elif (file := _raw_database(task, copy)) and raw.total_bytes(file) and not _is_strange_plan(task, copy):
         yield from plain.readings(_open_raw(task, copy, file).plain)
+
+
+def _is_strange_plan(task: Task, copy: Copy) -> bool:
+    """It has the rows that an undelete or a revert changed, in tables of its own, where nothing says whose each is."""
+    return copy.name.startswith("reverted") and not task.subject.may_be_in(Schema([]))
+
+
+def _rewrite_replaced_files(task: Task, packed: Path) -> bool:
+    working = task.visit.scratch("copy.db")
+    raw.remove(working)
+    raw.copy(packed, working, task.visit.control)
+    if clean := bundles.without(task, working):
+        _checked_rows(task, clean)
+        files.copy(clean, packed, like=task.visit.target.path)
+    return bool(clean)
 
 
 def _rewrite_raw(task: Task, copy: Copy) -> Copy | None:
     for partial in copy.file.glob(f".*{files.PARTIAL}"):
         partial.unlink()
+    if packed := _raw_bundle(task, copy):
+        return copy if _rewrite_replaced_files(task, packed) else None
+    if _is_strange_plan(task, copy):  # only `undo` reads it, which cannot go back past a forget
+        task.repository.remove(copy)
+        return copy
     database, changed = _raw_database(task, copy), False
     if database and raw.total_bytes(database):
         _rewrite_database(task, _open_raw(task, copy, database), database)
@@ -119,9 +168,7 @@ def _rewrite_rejected(task: Task, file: Path) -> bool:
 def _rewrite_database(task: Task, opened: OpenedCopy, file: Path) -> None:
     status = file.stat()
     clean, _ = plain.without(task, opened.plain)
-    if opened.wal:
-        with closing(open_scratch(clean)) as copy:
-            value(copy, "PRAGMA journal_mode=WAL")
+    plain.set_journal_mode(clean, wal=opened.wal)
     files.need_space(file.parent, files.size_of(clean), "the rewritten copy")
     _settle_logs(file)
     with files.publishing(file, like=task.visit.target.path) as partial:
@@ -150,7 +197,8 @@ REWRITERS: dict[str, Rewriter] = {
     "backup": Rewriter(_read_whole, _rewrite_container),
     "archive": Rewriter(_read_whole, _rewrite_container),
     "points": Rewriter(chains.readings, chains.rewrite),
-    "raw": Rewriter(_read_raw, _rewrite_raw),
+    "raw": Rewriter(_read_raw, _rewrite_raw, _raw_bundle),
+    **dict.fromkeys(FILE_KINDS, Rewriter(_read_bundle, _rewrite_bundle, _unpacked_bundle)),
 }
 
 
@@ -158,3 +206,14 @@ def of(copy: Copy) -> Rewriter:
     if copy.kind not in REWRITERS:
         raise MaintdError(f"maintd cannot rewrite a copy of the kind {copy.kind}.", DELETE_IT)
     return REWRITERS[copy.kind]
+
+
+def in_files(task: Task, copy: Copy, needles: Collection[bytes]) -> dict[str, set[bytes]]:
+    """The needles in each of the application's other files that it holds."""
+    packed = of(copy).bundle(task, copy) if needles else None
+    return bundles.found(task, packed, needles) if packed else {}
+
+
+def has_proof(task: Task, copy: Copy) -> bool:
+    proofs = task.subject.proofs
+    return bool(search.under(task, copy.file, proofs) or in_files(task, copy, proofs))

@@ -10,7 +10,7 @@ from maintd.forget.task import EARLIER, Reading, Task
 from maintd.repository import opening
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, raw
-from maintd.sqlite.connection import attached, open_frozen, open_scratch, quote
+from maintd.sqlite.connection import attached, open_frozen, open_scratch, quote, value
 from maintd.sqlite.schema import Schema
 
 
@@ -57,6 +57,12 @@ def without(task: Task, plain: Path) -> tuple[Path, dict[str, int]]:
         copy.execute("VACUUM INTO ?", (str(clean),))  # which keeps every rowid
     raw.remove(working)
     return clean, prove(task, plain, clean)
+
+
+def set_journal_mode(clean: Path, *, wal: bool) -> None:
+    if wal:
+        with closing(open_scratch(clean)) as copy:
+            value(copy, "PRAGMA journal_mode=WAL")
 
 
 def prove(task: Task, before: Path, after: Path) -> dict[str, int]:

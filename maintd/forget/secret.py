@@ -6,14 +6,14 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from urllib.parse import quote as url_quoted
 
 from maintd import gate
 from maintd.base import files
 from maintd.errors import MaintdError, UsageError
-from maintd.forget import records, replacing, statistics
+from maintd.forget import records, replacing, search, statistics
 from maintd.forget.replacing import Needles, Replacement
 from maintd.forget.task import EARLIER, FrameFilter, Reading, Task
 from maintd.points import Facts
@@ -85,6 +85,16 @@ class Secret:
         middle = word[3:-3] if len(word) >= 12 else word[-5:]
         return [*halves, *filter(None, [middle.encode()])]
 
+    @property
+    def texts(self) -> list[bytes] | None:
+        return self.needles
+
+    def may_be_in(self, schema: Schema) -> bool:
+        return True
+
+    def owns_file(self, name: str) -> bool:
+        return False
+
     def replace(self, data: bytes) -> bytes:
         for needle, marker in self._markers.items():
             data = data.replace(needle, marker)
@@ -125,8 +135,9 @@ class Secret:
             replacement.plan(reader)
         with nullcontext() if visit.private else gate.writing(visit, "forget", ()):
             visit.control.step("replacing the text")
+            visit.db.wiping = not visit.private
             with visit.db.writer() as writer:
-                rows(writer, "PRAGMA foreign_keys=OFF; PRAGMA secure_delete=ON")  # a key changes in each table in turn
+                rows(writer, "PRAGMA foreign_keys=OFF")  # a key changes in each table in turn
                 replacing.lend(writer, self.replace)
             visit.db.drain(replacement.steps, expecting=layout.stored)
             statistics.drop_samples(visit.db, self._is_sample)
@@ -140,14 +151,12 @@ class Secret:
         """In place, as the application may be appending."""
         if (application := task.visit.layout().app.sessions) is None:
             return
-        with task.visit.db.read() as reader:
-            sessions = application.titles(reader)
-        for file in application.files_of(task.visit.target.path, sessions, ()):
-            with task.trying(task.masked(str(file))):
-                self.overwrite(file)
+        for file in application.session_files(task.visit.target.path):
+            with task.trying(str(file)), suppress(FileNotFoundError):
+                if search.under(task, file, self.needles):
+                    self.erase_in_file(file)
 
-    def overwrite(self, path: Path) -> bool:
-        """Says whether the file had it."""
+    def erase_in_file(self, path: Path) -> bool:
         overlap, offset, changed = max(map(len, self.needles)), 0, False
         with path.open("r+b") as file:
             while data := os.pread(file.fileno(), files.FLUSH_BYTES + overlap, offset):

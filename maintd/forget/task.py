@@ -14,6 +14,7 @@ from maintd.repository.repository import Repository
 from maintd.rows.contents import Scan
 from maintd.sqlite.connection import Connection
 from maintd.sqlite.faults import SqliteError, explain
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit
 
 Reading = tuple[Connection, Scan]
@@ -51,6 +52,19 @@ class Subject(Protocol):
     @property
     def private(self) -> list[str]:
         """What maintd's own records and messages must not quote."""
+
+    @property
+    def texts(self) -> list[bytes] | None:
+        """All that was learned of it. None if that is too much to keep."""
+
+    def may_be_in(self, schema: Schema) -> bool:
+        """Whether a database among the application's other files could have rows of it."""
+
+    def owns_file(self, name: str) -> bool:
+        """Whether the whole of one of the application's files goes."""
+
+    def erase_in_file(self, path: Path) -> bool:
+        """From a file that stays, in place. Says whether that changed."""
 
     def learn(self, copy: Connection, scan: Scan) -> bool:
         """Before anything is changed, newest first. Says whether that copy has rows of it."""
@@ -113,7 +127,7 @@ class Task:
                 self.leave(name, error if isinstance(error, MaintdError) else explain(error, Path(name)))
 
     def leave(self, name: str, reason: MaintdError) -> None:
-        self.left.setdefault(name, self.masked(str(reason)))
+        self.left.setdefault(self.masked(name), self.masked(str(reason)))
         waits = isinstance(reason, DeferredError) or reason.exit_code is Exit.BUSY
         self.exit_code = Exit.BUSY if waits and self.exit_code is not Exit.FAILED else Exit.FAILED
 

@@ -162,7 +162,9 @@ class _Saving:
         self._is_last_newest = self._last is not None and [self._last.copy] == repository.local("files")[:1]
         entries = self._last.entries if self._last else []
         self._before = {entry.name: entry for entry in entries}
-        self._usable = _worth_using(entries, [pack for pack in repository.local(*PACKS) if not pack.inherited])
+        noted = repository.notes()  # a pack that `forget` has changed no longer has the files as they are
+        packs = [pack for pack in repository.local(*PACKS) if not (pack.inherited or noted.of(pack.key).rewritten)]
+        self._usable = _worth_using(entries, packs)
         self._stored = {(entry.digest, entry.secret): entry for entry in entries if entry.pack in self._usable}
 
     def run(self, result: JobResult, is_snapshot: bool) -> str:

@@ -131,15 +131,14 @@ def rewrite(visit: Visit) -> None:
     """A full VACUUM whatever it frees, so that no deleted byte is left in any page."""
     space, target = Space.of(visit), visit.target
     held = visit.held()
-    too_long = held and space.stall_s > target.vacuum.max_stall_s
-    if too_long and not (target.vacuum.stop_service and app_service.can_stop(target)):
+    too_long = space.stall_s > target.vacuum.max_stall_s
+    disturbs = held and (too_long or moment.minds_schema_changes(visit.layout().stored))
+    if disturbs and not (target.vacuum.stop_service and app_service.can_stop(target)):
         waiting = holders.names(holders.find(target.path))
-        raise DeferredError(
-            f"A full VACUUM would stall {waiting} for about {units.span(space.stall_s)}.",
-            "Stop the application, or raise vacuum.max_stall.",
-        )
-    with gate.writing(visit, "vacuum"), app_service.stopped(visit) if too_long else nullcontext():
-        _full(visit, visit.layout(), space, beside_holder=held and not too_long)
+        harm = f"stall {waiting} for about {units.span(space.stall_s)}" if too_long else f"fail a write of {waiting}"
+        raise DeferredError(f"It needs a full VACUUM, which could {harm}.", "Stop the application for a moment.")
+    with gate.writing(visit, "vacuum"), app_service.stopped(visit) if disturbs else nullcontext():
+        _full(visit, visit.layout(), space, beside_holder=held and not disturbs)
 
 
 def _require_unpinned(db: Database) -> None:

@@ -134,6 +134,8 @@ class Notes(Struct, omit_defaults=True):
     forgotten: dict[str, list[str]] = {}
     """From each session that `forget` was asked for to those of its conversation."""
     texts: Texts = msgspec.field(default_factory=Texts)
+    scrubbed: list[str] = []
+    """Those of the sessions of which the last run left nothing in the database's free space."""
     forgotten_on: dict[str, list[str]] = {}
     """From each of those sessions and secrets to the logs, in `sent/`, of the remotes on which it was erased."""
     stayed: dict[str, int] = {}

@@ -71,6 +71,8 @@ class Database:
         self._wal_limit_bytes: int | None = None
         self._cut_to: int | None = None
         self._warm_from = sys.maxsize
+        self.wiping = False
+        """What a slice deletes is zeroed."""
         self.still: lockfree.Still | None = None
         """What `read` reads, inside `without_locks`."""
 
@@ -331,7 +333,8 @@ class Database:
         # came back would lack the pages that were cut off.
         synchronous = "OFF" if self.private else "NORMAL" if self.wal else "EXTRA"
         # Wiping freed pages would send each of them through the journal. The vacuum job cuts them off instead.
-        settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000; PRAGMA secure_delete=OFF"
+        settings = f"PRAGMA main.synchronous={synchronous}; PRAGMA main.cache_size=-32000"
+        settings += f"; PRAGMA secure_delete={int(self.wiping)}"
         deadline = time.monotonic() + patience_s
         self._before_writing()
         while True:

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from maintd.control import Control
 from maintd.sqlite import raw, reserved
@@ -16,6 +17,19 @@ _FIRST_TRUNK_AT = 32
 _Span = tuple[int, int]
 
 
+class Unused(NamedTuple):
+    """One page, and where in it no row has a byte."""
+
+    number: int
+    data: bytes
+    spans: list[_Span]
+    is_free: bool = False
+
+    @property
+    def pieces(self) -> list[bytes]:
+        return [self.data[start:end] for start, end in self.spans]
+
+
 def wipe_unused(path: Path, control: Control) -> None:
     """The copy has no log, and we may write to it. No page moves, so every rowid and every order stays.
 
@@ -24,13 +38,8 @@ def wipe_unused(path: Path, control: Control) -> None:
     header = raw.Header.of(path)
     size, usable = header.page_size, header.page_size - header.reserved_bytes
     has_checksums = reserved.use_in(path) is reserved.Use.CHECKSUMS
-    with path.open("r+b", buffering=0) as file, closing(open_frozen(path)) as reader:
-
-        def read(number: int) -> bytes:
-            control.check()
-            return os.pread(file.fileno(), size, (number - 1) * size)
-
-        def wipe(number: int, before: bytes, spans: list[_Span]) -> None:
+    with path.open("r+b", buffering=0) as file:
+        for number, before, spans, _ in unused(path, control):
             page = bytearray(before)
             for start, end in spans:
                 page[start:end] = bytes(end - start)
@@ -39,21 +48,32 @@ def wipe_unused(path: Path, control: Control) -> None:
                     page[usable:] = reserved.checksum(bytes(page))
                 os.pwrite(file.fileno(), page, (number - 1) * size)
 
+
+def unused(path: Path, control: Control) -> Iterator[Unused]:
+    """Of a private copy without a log."""
+    header = raw.Header.of(path)
+    size, usable = header.page_size, header.page_size - header.reserved_bytes
+    with path.open("rb", buffering=0) as file, closing(open_frozen(path)) as reader:
+
+        def read(number: int) -> bytes:
+            control.check()
+            return os.pread(file.fileno(), size, (number - 1) * size)
+
         reader.execute("CREATE VIRTUAL TABLE temp.pages USING dbstat(main)")  # a table may have the usual name
-        for number, kind, unused in reader.execute("SELECT pageno, pagetype, unused FROM temp.pages WHERE unused > 0"):
+        for number, kind, spare in reader.execute("SELECT pageno, pagetype, unused FROM temp.pages WHERE unused > 0"):
             data = read(number)
             if kind == "overflow":
-                wipe(number, data, [(usable - unused, usable)])
+                yield Unused(number, data, [(usable - spare, usable)])
             elif kind in ("leaf", "internal"):
-                wipe(number, data, list(_gaps(number, data)))
+                yield Unused(number, data, list(_gaps(number, data)))
         trunk, seen = u32(header.data, _FIRST_TRUNK_AT), {0}
         while trunk not in seen:
             seen.add(trunk)
             data = read(trunk)
             count = u32(data, 4)
             for leaf in struct.unpack_from(f">{count}I", data, 8):
-                wipe(leaf, read(leaf), [(0, usable)])
-            wipe(trunk, data, [(8 + 4 * count, usable)])
+                yield Unused(leaf, read(leaf), [(0, usable)], is_free=True)
+            yield Unused(trunk, data, [(8 + 4 * count, usable)], is_free=True)
             trunk = u32(data, 0)
 
 

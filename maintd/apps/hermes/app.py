@@ -6,7 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from maintd.apps.base import App, Work
-from maintd.apps.hermes import advice, archived, changes, erasing, importing, locks, preserving, search, settings
+from maintd.apps.hermes import (
+    advice,
+    archived,
+    changes,
+    erasing,
+    importing,
+    locks,
+    preserving,
+    search,
+    settings,
+    transcripts,
+)
 from maintd.apps.hermes.archived import HermesContents
 from maintd.apps.hermes.conversation import Conversation, titles
 from maintd.apps.hermes.home import home_of
@@ -47,7 +58,8 @@ class _Sessions:
     changes = staticmethod(changes.between)
     erasure = staticmethod(erasing.erasure)
     erase = staticmethod(erasing.erase)
-    files_of = staticmethod(erasing.files_of)
+    session_files = staticmethod(transcripts.every_file)
+    owner_of = staticmethod(erasing.owner_of)
     other_places = staticmethod(erasing.other_places)
 
     def conversation(self, session: str) -> Conversation:

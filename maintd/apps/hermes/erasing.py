@@ -111,10 +111,8 @@ def erase(writer: Connection, context: EditContext, doomed: Erasure) -> Iterator
         context.editor.delete(writer, doomed.selection(writer, table), doomed.parameter)
 
 
-def files_of(database: Path, sessions: Collection[str], others: Collection[str]) -> list[Path]:
-    """A name that one of the others could claim is left."""
-    owned = transcripts.by_session(database, {*sessions, *others})
-    return sorted(file for id in sessions for file in owned.get(id, ()))
+def owner_of(file: Path, sessions: Collection[str]) -> str | None:
+    return transcripts.owner_of(file.name, sessions) if file.parent.name == "sessions" else None
 
 
 def other_places(database: Path) -> list[Path]:

@@ -38,12 +38,21 @@ def by_session(database: Path, ids: Collection[str]) -> dict[str, list[Path]]:
     A name that two sessions could claim belongs to neither, and links are not followed.
     """
     owned = defaultdict(list)
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder_of(database)) as entries:
-        for entry in entries:
-            owners = {id for id in _possible_owners(entry.name) if id in ids}
-            if len(owners) == 1 and entry.name != ROUTES and entry.is_file(follow_symlinks=False):
-                owned[owners.pop()].append(Path(entry.path))
+    for file in every_file(database):
+        if (owner := owner_of(file.name, ids)) is not None:
+            owned[owner].append(file)
     return owned
+
+
+def every_file(database: Path) -> list[Path]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder_of(database)) as entries:
+        return [Path(entry.path) for entry in entries if entry.is_file(follow_symlinks=False)]
+    return []
+
+
+def owner_of(name: str, ids: Collection[str]) -> str | None:
+    owners = {id for id in _possible_owners(name) if id in ids}
+    return owners.pop() if len(owners) == 1 and name != ROUTES else None
 
 
 def belongs_to(name: str, session: str) -> bool:
