@@ -10,13 +10,15 @@ from maintd.rows import entries, own_rules
 from maintd.rows.own_rules import OwnRules, UnprovedError
 from maintd.rows.wanted import ID, ROWID, SEEN, Action, Change, Ref, Table
 from maintd.sqlite import fts, integrity, orderings, raw, sqltext
-from maintd.sqlite.connection import Connection, among, listed, open_frozen, quote, rows, value
+from maintd.sqlite.connection import Connection, among, column, listed, open_frozen, quote, rows, value
 from maintd.sqlite.faults import Catching, Fault
 from maintd.sqlite.fts import SearchIndex
 from maintd.sqlite.schema import Schema, name_list
 
 _COPIES_OPENED = 6
 """Each costs as much as a restore. Running the command again goes on with the next ones."""
+_NOT_NULL = 3
+"""In a row of `table_xinfo`."""
 _OLDER_DIGITS = "%!.15g"
 """How SQLite wrote a real number as text before 3.52."""
 
@@ -42,9 +44,9 @@ class Witnesses:
         by_state: dict[int, dict[str, list[Change]]] = defaultdict(lambda: defaultdict(list))
         for name, changes in by_table.items():
             table = self._wanted.tables[name]
-            if self._may_have_own_rules(table, changes) or any(self._indexes_of(table)):
-                for change in changes:
-                    by_state[self._of(change, SEEN)[0]][name].append(change)
+            is_special = self._may_have_own_rules(table, changes) or any(self._indexes_of(table))
+            for change in changes if is_special else self._with_nulls(table, changes):
+                by_state[self._of(change, SEEN)[0]][name].append(change)
         plain = self._scope.visit.scratch("witness.db")
         for number, state in enumerate(sorted(by_state, reverse=True)):
             path = self._scope.states.open(state, plain) if number < _COPIES_OPENED else None
@@ -73,6 +75,13 @@ class Witnesses:
             found = [one for one in orderings.find(reader).values() if one.table == table.name]
         tests = [test for one in found for test in one.differences()]
         return bool(tests and self._any(table, changes, " OR ".join(tests)))
+
+    def _with_nulls(self, table: Table, changes: list[Change]) -> list[Change]:
+        """Those that have a NULL where the table allows none."""
+        tests = [f"{quote(name)} IS NULL" for name in table.shape.columns if table.info[name][_NOT_NULL]]
+        query = f"SELECT {ID} FROM main.{table.in_file} WHERE {ID} {among()} AND ({' OR '.join(tests) or 0})"
+        ids = set(column(self._work, query, listed(change.id for change in changes)))
+        return [change for change in changes if change.id in ids]
 
     def _any(self, table: Table, changes: list[Change], test: str) -> bool:
         query = f"SELECT 1 FROM main.{table.in_file} WHERE {ID} {among()} AND ({test}) LIMIT 1"
@@ -113,6 +122,8 @@ class Witnesses:
                     self._learn_texts(copy, table, index, changes)
                 if differs or table.name in self._unreproducible or self._computes_otherwise(table, changes):
                     self._learn_rules(copy, table, changes)
+                elif with_nulls := self._with_nulls(table, changes):
+                    self._learn_rules(copy, table, with_nulls)
             if failure:
                 raise UnprovedError(f"{table.name} needs what only the application has ({failure})")
         except UnprovedError as error:
@@ -133,7 +144,7 @@ class Witnesses:
         keys = {change.id: self._of(change, key) for change in changes}
         computed = name_list(table.computed) or "NULL"
         stored = {c.id: dict(zip(table.computed, self._of(c, computed), strict=False)) for c in changes}
-        rules = OwnRules(copy, table.name, keys, stored)
+        rules = OwnRules(copy, table.name, keys, stored, has_nulls=bool(self._with_nulls(table, changes)))
         self._wanted.rules |= dict.fromkeys((change.ref for change in changes), rules)
         self.rings.append(changes)
 

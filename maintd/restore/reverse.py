@@ -54,6 +54,10 @@ def write(visit: Visit, layout: Layout, work: PutBack, command: str, *, is_all: 
             reverse.offer()
 
 
+def hint(work: PutBack) -> str:
+    return " `maintd undo` undoes that." if work.tally else ""
+
+
 class _Reverse:
     """The plan that takes another back, in a file of its own."""
 

@@ -47,9 +47,7 @@ def revert(
             opening = f"Would take back the edits and deletions {span}, and so put back {work.tally}."
         if work.tally and not visit.dry_run:
             reverse.write(visit, layout, work, "revert", is_all=not tables)
-            opening = (
-                f"Took back the edits and deletions {span}, and so put back {work.tally}. `maintd undo` undoes that."
-            )
+            opening = f"Took back the edits and deletions {span}, and so put back {work.tally}.{reverse.hint(work)}"
         if listener:
             listener(work.listing())
         figures = {"since": first.isoformat(), "until": last and last.isoformat()}

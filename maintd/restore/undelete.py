@@ -57,7 +57,7 @@ def undelete(
             opening = f"Would put back {work.tally}, {ago}."
             if not visit.dry_run:
                 reverse.write(visit, layout, work, "undelete", is_all=not tables)
-                opening = f"Put back {work.tally}, {ago}. `maintd undo` undoes that."
+                opening = f"Put back {work.tally}, {ago}.{reverse.hint(work)}"
         elif work.failed or wanted.pruned or wanted.notes:
             opening = f"Nothing that was {ago} is put back."
         else:

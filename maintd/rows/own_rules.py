@@ -110,9 +110,19 @@ class OwnRules:
     """What one copy shows of some rows of one table. They return together, in one transaction."""
 
     def __init__(
-        self, copy: Connection, table: str, wanted: dict[int, tuple[Any, ...]], stored: dict[int, Any]
+        self,
+        copy: Connection,
+        table: str,
+        wanted: dict[int, tuple[Any, ...]],
+        stored: dict[int, Any],
+        *,
+        has_nulls: bool,
     ) -> None:
-        """By id in the work file, `wanted` has each row's rowid or key, and `stored` its generated values."""
+        """By id in the work file, `wanted` has each row's rowid or key, and `stored` its generated values.
+
+        `has_nulls` says that the table held them in spite of a NOT NULL.
+        """
+        self._has_nulls = has_nulls
         self.table = table
         self._definitions = definitions(copy, table)
         self._generating = generating(copy, table)
@@ -145,12 +155,13 @@ class OwnRules:
     def in_force(self, writer: Connection) -> Iterator[None]:
         """Inside a savepoint, which the caller rolls back if this raises."""
         if definitions(writer, self.table) != self._definitions:
-            raise UnprovedError(f"{self.table} needs what only the application has, and its definition has changed")
+            raise UnprovedError(f"they do not fit {self.table} as maintd can write it, and its definition has changed")
         expected = {index.name: self._merged(index, index.entries(writer)) for index in self._indexes}
         collations = {name for index in self._indexes for name in index.collations} - {"BINARY"}
         stand_ins = {name: f"{OURS}order_{number}" for number, name in enumerate(sorted(collations))}
         for name, stand_in in stand_ins.items():
             writer.create_collation(stand_in, partial(_compare, self._places(name, expected)))
+        standins.lend_collations(writer, besides=stand_ins.values())
         writer.create_scalar_function(_KNOWN, self._known, 2, deterministic=True)
         _define(writer, {name: self._with_stand_ins(name, stand_ins) for name in self._definitions})
         try:
@@ -204,6 +215,8 @@ class OwnRules:
             is_free = not any(start <= token.start < end for start, end in replaced)
             if word.word == "COLLATE" and token.name.upper() in collations and is_free:
                 edits[token.start, token.end] = collations[token.name.upper()]
+            elif self._has_nulls and name == self.table and (word.word, token.word, word.depth) == ("NOT", "NULL", 1):
+                edits[word.start, word.end] = ""
         for (start, end), text in sorted(edits.items(), reverse=True):
             sql = f"{sql[:start]} {text} {sql[end:]}"
         return sql

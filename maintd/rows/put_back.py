@@ -93,6 +93,8 @@ class RowPutBack:
             found = self._entries.get(name)
             if type(found) is entries.Entries:
                 return "maintd lacks their module"
+            if isinstance(found, entries.Texts) and found.index.option("compress"):
+                return f"only the application can uncompress the text of {found.name}"
             if isinstance(found, entries.Postings) and found.obstacle and found.name not in witnessed:
                 return found.obstacle
             if change.action is Action.ADD and name not in witnessed:
@@ -100,8 +102,8 @@ class RowPutBack:
                     compile_without_checks(
                         live, f"INSERT INTO main.{quote(found.name if found else name)} DEFAULT VALUES"
                     )
-                if lacking:
-                    return f"they need what only the application has ({lacking})"
+                if cause := lacking or self._effects.lacking(name):
+                    return f"they need what only the application has ({cause})"
         return None
 
     def too_large_to_add_live(self) -> bool:

@@ -6,14 +6,16 @@ search index in step. It may not send a welcome mail again, stamp the row with t
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from maintd.rows.purpose import is_passing
 from maintd.rows.wanted import Action, Table, fingerprint
-from maintd.sqlite import sqltext
-from maintd.sqlite.connection import Connection, literal, quote
-from maintd.sqlite.schema import OURS, Schema
+from maintd.sqlite import sqltext, standins
+from maintd.sqlite.connection import Connection, literal, open_memory, quote
+from maintd.sqlite.constraints import compile_without_checks
+from maintd.sqlite.faults import Catching, Fault, catching_damage
+from maintd.sqlite.schema import OURS, Schema, is_virtual
 
 EVENTS = {Action.ADD: "INSERT", Action.EDIT: "UPDATE", Action.REMOVE: "DELETE"}
 _ASK = f"{OURS}may_write"
@@ -51,6 +53,22 @@ class Effects:
                             if (target.name, kind) not in pending:
                                 pending.append((target.name, kind))
         return self._known[table, event]
+
+    def lacking(self, table: str) -> str | None:
+        """What the triggers of an insert need and we lack. A read-only connection would not compile them."""
+        if not self._triggers[table.lower(), "INSERT"]:
+            return None
+        with closing(open_memory()) as model:
+            for definition in sorted(
+                self._schema.definitions, key=lambda one: (one.type == "trigger", not is_virtual(one))
+            ):
+                # A shadow table is there already, and what rests on a table that is not there fails with it.
+                with Catching(Fault.UNSUPPORTED, Fault.STATEMENT), catching_damage():
+                    if definition.type != "index":
+                        standins.execute(model, definition.sql)
+            with Catching(Fault.UNSUPPORTED) as lacking:
+                compile_without_checks(model, f"INSERT INTO {quote(table)} DEFAULT VALUES")
+        return str(lacking) if lacking else None
 
     def kept_columns(self, table: Table) -> dict[str, set[str]]:
         """Its columns that triggers keep up as other rows come and go, such as counts, each with those rows' tables."""

@@ -6,7 +6,7 @@ for a caller who throws those answers away.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import apsw
@@ -15,11 +15,12 @@ BUILT_IN_COLLATIONS = ("BINARY", "NOCASE", "RTRIM")
 _MISSING = re.compile(r"(?:no such|unknown) (collation sequence|function): ?(.+?)(?:\(\))?$")
 
 
-def lend_collations(connection: apsw.Connection, *, lenient: bool = False) -> None:
+def lend_collations(connection: apsw.Connection, *, lenient: bool = False, besides: Container[str] = ()) -> None:
     """Without its key's collation, a WITHOUT ROWID table cannot even be read from end to end."""
 
     def lend(db: apsw.Connection, name: str) -> None:
-        if name.upper() not in BUILT_IN_COLLATIONS:  # in a UTF-16 file SQLite asks for these too, and then finds them
+        # In a UTF-16 file SQLite asks for these too, and then finds them.
+        if name.upper() not in BUILT_IN_COLLATIONS and name not in besides:
             db.create_collation(name, _stand_in("collation", name, lenient))
 
     connection.collation_needed(lend)

@@ -52,7 +52,7 @@ class Application:
             self.run(self.delete)
         else:
             with connect(self.db) as db:
-                db.executescript(f"PRAGMA foreign_keys = ON; DELETE FROM {self.table} WHERE rowid % 3 = 0")
+                db.execute(f"DELETE FROM {self.table} WHERE rowid % 3 = 0")
 
 
 def connect(path):

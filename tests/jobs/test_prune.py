@@ -6,12 +6,11 @@ import pytest
 from freezegun import freeze_time
 
 from maintd import state
+from maintd.base import clock
 from maintd.config.settings import BackupSettings, PruneSettings
 from maintd.control import Control
-from maintd.jobs import clock
-from maintd.repository import catalog, container
-from maintd.state import ClockReading
-from tests.support import app, managed, stores
+from maintd.repository import container
+from tests.support import app, copies, managed, stores
 from tests.support.app import App
 from tests.support.cli import maintd
 from tests.support.managed import DAY, At, add_message, add_session, session_ids
@@ -25,14 +24,14 @@ def test_old_ended_sessions_go_and_the_archive_holds_exactly_them(make_store, ma
     old = app.sql(store, "SELECT id FROM sessions WHERE ended_at < ?", time.time() - 60 * DAY)
     planned = managed.run(target, "prune", dry_run=True)["prune"]
     assert stores.contents(store) == before
-    assert not target.backup_dir.exists()
+    assert not copies.backups(target)
 
     result = managed.run(target, *jobs)["prune"]
     after = stores.contents(store)
     assert result.figures["deleted"] == planned.figures["deleted"]
     assert result.figures["deleted"]["sessions"] == len(old) == len(before["sessions"]) - len(after["sessions"]) > 50
     assert result.figures["spared"]["open"] > 0
-    container.unpack(catalog.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
+    container.unpack(copies.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
     assert sorted(stores.contents(tmp_path / "archive.db")["messages"] + after["messages"]) == before["messages"]
     assert app.sql(store, "PRAGMA foreign_key_check") == []
     stores.assert_sound(store)
@@ -145,7 +144,7 @@ def test_transcripts_go_into_the_archive_and_an_id_is_never_a_path(empty, hermes
     target = make_target(empty)
     managed.run(target, "prune")
     assert [name for name in going + staying if (folder / name).exists()] == staying
-    container.unpack(catalog.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
+    container.unpack(copies.backups(target, "archive")[0].path, tmp_path / "archive.db", Control())
     assert [
         name for (name,) in app.sql(tmp_path / "archive.db", "SELECT name FROM maintd_transcripts ORDER BY 1")
     ] == going
@@ -174,7 +173,10 @@ def test_the_next_run_removes_the_transcripts_that_a_stopped_one_left(empty, her
 
 def test_losing_the_record_between_prune_and_rebuild_is_no_damage(store, make_target):
     target = make_target(store)
+    entries = app.sql(store, "SELECT id FROM messages")
     cut_off(target, "removing pruned files")
+    gone = min(set(entries) - set(app.sql(store, "SELECT id FROM messages")))
+    app.sql(store, "INSERT INTO messages_fts (rowid, content) VALUES (?, 'as an earlier release left it')", *gone)
     surplus = "SELECT (SELECT count(*) FROM messages_fts) - count(*) FROM messages"
     assert app.value(store, surplus) > 0
     shutil.rmtree(target.state_home)
@@ -234,30 +236,34 @@ def test_nothing_is_pruned_without_a_backup(store, make_target, tmp_path):
     assert store.read_bytes() == before
 
 
-def test_a_clock_that_jumps_defers_pruning_for_one_run(empty, hermes, make_target):
+def test_the_time_by_which_the_clock_has_jumped_counts_only_after_some_days(empty, hermes, make_target):
     add_session(hermes, "recent", 1)
+    add_session(hermes, "old", 99)
     target = make_target(empty)
-    managed.run(target, "prune")
+    managed.run(target, "backup")
     with freeze_time("2090-01-01"):
+        for _ in range(2):
+            managed.run(target, "prune")
+    assert session_ids(hermes) == {"recent"}
+    with freeze_time("2090-01-05"):
         managed.run(target, "backup")
-        assert managed.run(target, "prune")["prune"].status == "deferred"
-        assert session_ids(hermes) == {"recent"}
+    with freeze_time("2090-01-09"):
         managed.run(target, "prune")
     assert session_ids(hermes) == set()
 
 
 @pytest.mark.parametrize(
-    ("after", "jumped"),
+    ("after", "is_doubted"),
     [
-        (ClockReading(1e9 + 30 * DAY, 500 + 30 * DAY, "boot"), False),  # suspended
-        (ClockReading(1e9 + 300 * DAY, 20, "another boot"), False),  # switched off
-        (ClockReading(1e9 + DAY, 600, "boot"), True),
-        (ClockReading(1e9 - DAY, 600, "boot"), True),
-        (ClockReading(1e9 - DAY, 20, "another boot"), True),
+        (clock.Reading(1e9 + 30 * DAY, 500 + 30 * DAY, "boot"), False),  # suspended
+        (clock.Reading(1e9 + 300 * DAY, 20, "another boot"), True),  # switched off, or booted into the future
+        (clock.Reading(1e9 + DAY, 600, "boot"), True),
+        (clock.Reading(1e9 - DAY, 600, "boot"), True),
+        (clock.Reading(1e9 - DAY, 20, "another boot"), True),
     ],
 )
-def test_suspend_and_downtime_are_not_jumps(after, jumped):
-    assert clock.jumped(ClockReading(1e9, 500, "boot"), after) is jumped
+def test_only_time_that_the_machine_has_seen_pass_is_believed_at_once(after, is_doubted):
+    assert bool(clock.following(clock.Reading(1e9, 500, "boot"), after).jumps) is is_doubted
 
 
 def test_the_dry_run_says_what_pruning_costs_and_what_would_release_the_rest(empty, hermes, make_target):

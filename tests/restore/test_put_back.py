@@ -11,7 +11,7 @@ from maintd.restore.undelete import undelete as undeleting
 from tests.support import managed, stores
 from tests.support.app import App, LiveWriter, script, sql, value
 from tests.support.cli import maintd
-from tests.support.points import capture, restore
+from tests.support.points import NOTES, capture, restore
 
 THREADS = """
     PRAGMA journal_mode = WAL;
@@ -46,6 +46,12 @@ BOILER_GOES = f"{deleting('thread = 2')} DELETE FROM thread WHERE id = 2;"
 def forum(tmp_path, make_target):
     script(tmp_path / "forum.db", THREADS)
     return make_target(tmp_path / "forum.db")
+
+
+@pytest.fixture
+def notes(tmp_path, make_target):
+    script(tmp_path / "notes.db", NOTES)
+    return make_target(tmp_path / "notes.db")
 
 
 def seen(target):

@@ -60,8 +60,7 @@ class Undeletion(Play):
         later = self.later_work()
         if later or self.rng.random() < 0.5:
             self.copy("capture")
-        for path in (self.path, model):
-            self.execute(path, later, 1)
+        numbers = [self.add(path, later) for path in (self.path, model)]
         expected, before = self.look(model), self.look()
         self.mistaken = before
         run = self.maintd(runner.run, self.command, self.work(since))
@@ -71,8 +70,16 @@ class Undeletion(Play):
         if run.exit_code:
             self.require_no_harm(expected, before, found)
             return LEFT_OUT
+        if numbers[0] != numbers[1]:  # the mistake changed which ids later rows got, so the model lacks those rows
+            self.require_no_harm(expected, before, found)
+            return None
         self.require_back(expected, before, found)
         return DONE
+
+    def add(self, path, statements):
+        """Returns the rowid that each gave its row."""
+        with self.app.connect(path) as db:
+            return [db.execute(statement, {"n": 1}).lastrowid for statement in statements]
 
     def require_back(self, expected, before, found):
         """A log has noted the deletion, and keeps that."""
