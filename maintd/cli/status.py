@@ -59,6 +59,9 @@ def status(invocation: Invocation, remote: str | None, identity: Path | None) ->
         for database in databases:
             if len(databases) <= FULL_VIEW_UP_TO or database.problems or _is_not_captured(database):
                 _render_database(console, database, daemon_alive=daemon.alive)
+            else:
+                for label, line in _waiting(database):
+                    console.print(Text.assemble((database.database, "bold"), (f" {label} ", "yellow"), line))
 
     about = {"alive": daemon.alive, "pid": daemon.pid if daemon.alive else None, "started_at": daemon.started_at}
     invocation.emit({"verdict": verdict, "daemon": about, "databases": databases, "exit_code": code}, render)
@@ -67,6 +70,14 @@ def status(invocation: Invocation, remote: str | None, identity: Path | None) ->
 
 def _is_not_captured(database: Overview) -> bool:
     return bool(database.points and database.points.local and database.points.local.trouble)
+
+
+def _waiting(database: Overview) -> list[tuple[str, str]]:
+    """Work that is not done yet, and needs nobody's attention."""
+    lines = [("deferred", f"{job}: {reason}") for job, reason in database.deferred.items()]
+    if left := database.search_rows_left:
+        lines.append(("search", f"still being filled in: up to {units.count(left, 'older row')} cannot be found yet"))
+    return lines
 
 
 def _health(database: Overview) -> Text:
@@ -120,8 +131,8 @@ def _render_database(console: Console, database: Overview, *, daemon_alive: bool
         rows.add_row("next", "nothing: the daemon does not manage this database")
     for label, line in picture.lines(database.reach or Reach(), now(), ascii_only=console.options.ascii_only):
         rows.add_row(label, line)
-    for job, reason in database.deferred.items():
-        rows.add_row(Text("deferred", "yellow"), f"{job}: {reason}")
+    for label, line in _waiting(database):
+        rows.add_row(Text(label, "yellow"), line)
     for problem in database.problems:
         rows.add_row(Text("attention", "bold red"), output.lines(sentence(problem), f"Next: {problem.command}"))
     console.line()

@@ -61,6 +61,8 @@ class Overview(Struct, kw_only=True):
     """The remote has a backup of it, and nothing is known to be wrong there."""
     alerts: bool = False
     copies_in: str | None = None
+    search_rows_left: int | None = None
+    """Set while search is being filled in: how many older rows it may not find yet."""
 
 
 def gather(target: Target, daemon: Presence) -> Overview:
@@ -108,6 +110,7 @@ def gather(target: Target, daemon: Presence) -> Overview:
         offsite=bool(reached.offsite_backups) and not any(map(_is_about_the_remote, found)),
         alerts=target.alerts.are_set,
         copies_in=_place(target),
+        search_rows_left=recorded.search_rows_left if recorded else None,
     )
 
 

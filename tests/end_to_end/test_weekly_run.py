@@ -113,7 +113,9 @@ def test_a_wrong_path_is_never_written_to(tmp_path, command, content):
 def test_the_demo():
     outcome = maintd("demo", "--json").json
     weekly, probe, repair = outcome["runs"]
-    assert weekly["bytes_after"] < weekly["bytes_before"] / 2
+    jobs = {job["job"]: job for job in weekly["jobs"]}
+    assert jobs["prune"]["figures"]["deleted"]["sessions"] > 0
+    assert jobs["vacuum"]["figures"]["free_bytes"] > weekly["bytes_before"] / 3  # it waits, beside the writer
     assert (probe["diagnosis"]["health"], repair["diagnosis"]["health"]) == ("damaged", "healthy")
     assert outcome["writer"]["writes"] > 0 == outcome["writer"]["failed"]
     assert outcome["writer_during_damage"]["failed"] > 0

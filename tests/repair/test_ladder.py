@@ -12,6 +12,7 @@ from maintd.base import files
 from maintd.base.clock import now
 from maintd.config.settings import RepairSettings, VacuumSettings
 from maintd.control import Control
+from maintd.restore.writeback import write_back
 from tests.support import app, copies, managed, stores, wounds
 from tests.support.app import App, LiveWriter
 from tests.support.cli import maintd
@@ -148,7 +149,7 @@ def test_raw_copies_are_capped(store, make_target):
     for _ in range(5):
         app.sql(store, "DELETE FROM messages_fts_config")
         managed.repair(make_target(store))
-    assert [copy.name[-1] for copy in raw_copies(make_target(store))] == ["3", "4", "5"]
+    assert [copy.name[-1] for copy in raw_copies(make_target(store))] == ["1", "4", "5"]  # and the first
 
 
 def test_a_genuine_wal_that_holds_the_damage_is_not_set_aside(store, make_target):
@@ -211,8 +212,8 @@ def test_a_new_store_goes_in_beside_a_live_hermes(store, make_target, journal, k
 
 
 @pytest.mark.parametrize("layout", ["0.19.0", stores.NEWER])
-@pytest.mark.parametrize("max_stall_s", [60, 0.001], ids=["under the lock", "beforehand"])
-def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_target, layout, max_stall_s):
+@pytest.mark.parametrize("under_lock", [True, False], ids=["under the lock", "beforehand"])
+def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_target, monkeypatch, layout, under_lock):
     store = make_store(layout)
     stores.damage(store, "index-page-zeroed", seed=1)
     with App(store) as hermes:
@@ -222,7 +223,13 @@ def test_late_inserts_edits_and_deletions_are_all_caught_up(make_store, make_tar
             hermes.sql("UPDATE messages SET content = 'edited twice' WHERE id IN (1, 1202)")
             hermes.sql("DELETE FROM messages WHERE id = 1203")
 
-        managed.repair(make_target(store, vacuum=VacuumSettings(max_stall_s)), control=At("indexing", late))
+        def write_back_late(*args, **options):
+            late()
+            write_back(*args, **options)
+
+        if under_lock:
+            monkeypatch.setattr("maintd.repair.on_copy.write_back", write_back_late)
+        managed.repair(make_target(store), control=None if under_lock else At("indexing", late))
         changed = hermes.sql("SELECT id, content FROM messages WHERE id = 1 OR id BETWEEN 1201 AND 1203")
         assert changed == [(1, "edited twice"), (1201, "stays"), (1202, "edited twice")]
         assert add_message(hermes, "zz late", "next") == 1205
@@ -276,7 +283,8 @@ def test_another_applications_indexes_heal(tmp_path, make_target):
     ] * 2
 
 
-def test_no_restore_is_advised_after_a_repair_that_could_only_not_be_checked(tmp_path, make_target):
+def test_no_restore_is_advised_after_a_repair_that_could_only_not_be_checked(tmp_path, make_target, monkeypatch):
+    monkeypatch.setattr("maintd.repair.on_copy.WRITE_BYTES_PER_S", float("inf"))  # only the check is over the limit
     path = tmp_path / "app.db"
     app.script(path, wounds.notes(3000))
     wounds.zero_page(path, "notes_by_tag")

@@ -12,6 +12,7 @@ from maintd.search import backfill
 from maintd.sqlite import pacer, raw
 from tests.support import app, managed, stores
 from tests.support.app import App
+from tests.support.cli import maintd
 from tests.support.fts_faults import FAULTS
 from tests.support.managed import At, add_message, add_session
 
@@ -126,6 +127,16 @@ def test_a_restore_that_is_cut_off_is_known_and_goes_on(store, hermes, target, t
         run_restore(target)
     assert managed.check(target).search_rows_left is None
     assert_whole(store)
+
+
+@INLINE
+def test_status_and_check_say_that_search_is_not_full(store, hermes, target):
+    back_up_and_lose(target)
+    run_restore(target, Meddling(hermes, stop_after=2), expect=1)
+    for command in ("status", "check"):
+        assert "still being filled in" in " ".join(maintd(command).out.split())
+    maintd("run-now", "fts")
+    assert maintd("status", "--json").json["databases"][0]["search_rows_left"] is None
 
 
 @INLINE
