@@ -177,6 +177,7 @@ class _Search:
     def _admit(self, ref: Ref, gone: _Gone) -> None:
         scope, (name, id) = self._scope, ref
         doubt = scope.changed.mapping(name, id).doubt
+        self._wanted.deleted[ref] = range(gone.first.born, gone.last.seen + 1)
         if gone.pruned_s:
             self._wanted.pruned[self._wanted.tables[name].title] += 1
         elif gone.last is not gone.story.versions[-1]:

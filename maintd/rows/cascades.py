@@ -1,7 +1,6 @@
 """Rows that the application's triggers delete along with others. Retention archives them too, or deletes neither."""
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby
 
 from maintd.model import Definition
 from maintd.sqlite import skeleton, sqltext
@@ -10,7 +9,7 @@ from maintd.sqlite.relations import Reference
 from maintd.sqlite.schema import Schema, Shape
 from maintd.sqlite.sqltext import Token
 
-_Statement = list[Token]
+_Statement = tuple[Token, ...]
 
 
 def followed(connection: Connection, schema: Schema, declared: Collection[Reference]) -> list[Reference]:
@@ -50,13 +49,9 @@ def _deletions(schema: Schema, trigger: Definition) -> Iterator[tuple[str, _Stat
     """Its statements that delete from an ordinary table, each with that table."""
     tokens, ordinary = sqltext.tokenize(trigger.sql), {table.name.lower(): table.name for table in schema.tables}
     body = tokens[(sqltext.find(tokens, "BEGIN") or 0) + 1 :]
-    for statement in _split(body, ";"):
+    for statement in sqltext.split(body, ";"):
         if statement[0].word == "DELETE" and (table := ordinary.get(statement[2].name.lower())):
             yield table, statement
-
-
-def _split(tokens: Iterable[Token], mark: str) -> list[_Statement]:
-    return [list(part) for is_mark, part in groupby(tokens, key=lambda token: token.word == mark) if not is_mark]
 
 
 def _as_key(connection: Connection, schema: Schema, trigger: Definition, statement: _Statement) -> Reference | None:
@@ -68,8 +63,8 @@ def _as_key(connection: Connection, schema: Schema, trigger: Definition, stateme
         return None
     assert parent and child
     pairs = []
-    for test in _split((token for token in statement[4:] if token.text not in ("(", ")")), "AND"):
-        sides = [[token.name.lower() for token in side] for side in _split(test, "=")]
+    for test in sqltext.split((token for token in statement[4:] if token.text not in ("(", ")")), "AND"):
+        sides = [[token.name.lower() for token in side] for side in sqltext.split(test, "=")]
         match sorted(sides, key=lambda side: side[0] == "old"):
             case [[*prefix, own], ["old", ".", old]] if prefix in ([], [child.name.lower(), "."]):
                 pairs.append((_column(connection, child.name, own), _column(connection, parent.name, old)))

@@ -9,11 +9,12 @@ from typing import Any
 from maintd.rows import entries, links
 from maintd.rows.own_rules import UnprovedError
 from maintd.rows.retention import EditContext
-from maintd.rows.triggers import EVENTS, Effects, guarded
+from maintd.rows.triggers import EVENTS, Effects, discounter, guarded
 from maintd.rows.wanted import (
     ID,
     KEY,
     ROWID,
+    SEEN,
     WANTED,
     Action,
     Change,
@@ -71,6 +72,10 @@ class RowPutBack:
         self._returning = {change.table for change in wanted.changes if change.action is Action.ADD}
         self._counting: dict[tuple[str, Any], float] = {}
         """The rows that we have put back and in which triggers keep a count, each with when it was last seen."""
+        self._last_states: dict[tuple[str, Any], int | None] = {}
+        """And the last state that has each."""
+        self._discounted: range | None = None
+        """The states of the row that is being taken out of those counts."""
         self._counted_before: Mapping[str, float] = context.record.counting_rows
         self._change: Change | None = None
         self._own_key: Any = None
@@ -83,6 +88,8 @@ class RowPutBack:
 
     def _guarded(self, wanted: Wanted) -> set[str]:
         kinds = {(change.table, EVENTS[change.action]) for change in wanted.changes}
+        tables = {table for table, _ in kinds}.union(table for _, table in wanted.left_out)
+        kinds |= {(table, "DELETE") for table in tables if self._effects.discounts(table)}
         written = {name for table, event in kinds for name in self._effects.of(table, event).events}
         return written.intersection(self._tables)
 
@@ -142,6 +149,8 @@ class RowPutBack:
         return guarded(writer, [self._tables[name] for name in self._kept], self._may_write, self._effects)
 
     def _may_write(self, table: str, event: str, key: Any, counts: str | None) -> bool:
+        if self._discounted is not None:
+            return event == "UPDATE" and self._last_states.get((table, key), -1) in self._discounted
         change = self._change
         if change is None:
             return True
@@ -176,6 +185,21 @@ class RowPutBack:
             waiting = again
         for ref, reason in reasons.items():
             self._wanted.leave_out(ref, reason)
+        for (_, name), ids in self._wanted.left_out.items() if self._last_states else ():
+            yield from self._discount(writer, self._tables[name], ids)
+
+    def _discount(self, writer: Connection, table: Table, ids: list[int]) -> Iterator[int]:
+        """A row has come back with the count that it had, and that includes these, which stay away."""
+        if not self._effects.discounts(table.name):
+            return
+        statement = discounter(writer, table, self._effects)
+        for id in ids:
+            if states := self._wanted.deleted.get((table.name, id)):
+                self._discounted = states
+                with Catching(Fault.CONSTRAINT, Fault.UNSUPPORTED, Fault.STATEMENT):
+                    writer.execute(statement, (id,))
+                self._discounted = None
+                yield 0
 
     def _attempt(self, writer: Connection, group: list[Change]) -> str | None:
         reason: str | None = Reason.REFUSED
@@ -281,6 +305,8 @@ class RowPutBack:
             raise _RefusedError(Reason.REFUSED)
         if self._kept.get(change.table):
             self._counting[change.table, self._own_key] = change.seen_s
+            seen = f"SELECT {SEEN} FROM {WANTED}.{table.in_file} WHERE {ID} = ?"
+            self._last_states[change.table, self._own_key] = value(writer, seen, change.id)
         for index, id, texts in self._wanted.texts.get(change.ref, ()):
             entries.feed(writer, self._editor, index, id, texts)
         for shadow, id in change.entries:

@@ -10,14 +10,15 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from maintd.rows.purpose import is_passing
-from maintd.rows.wanted import Action, Table, fingerprint
+from maintd.rows.wanted import ID, ROWID, WANTED, Action, Table, fingerprint
 from maintd.sqlite import sqltext, standins
 from maintd.sqlite.connection import Connection, literal, open_memory, quote
 from maintd.sqlite.constraints import compile_without_checks
-from maintd.sqlite.faults import Catching, Fault, catching_damage
-from maintd.sqlite.schema import OURS, Schema, is_virtual
+from maintd.sqlite.faults import Catching, Fault
+from maintd.sqlite.schema import OURS, Schema, is_virtual, name_list
 
 EVENTS = {Action.ADD: "INSERT", Action.EDIT: "UPDATE", Action.REMOVE: "DELETE"}
+_DISCOUNTED = f"{OURS}discounted"
 _ASK = f"{OURS}may_write"
 
 
@@ -54,6 +55,18 @@ class Effects:
                                 pending.append((target.name, kind))
         return self._known[table, event]
 
+    def discounts(self, table: str) -> list[str]:
+        """Of each trigger that updates rows as one of this table's goes: its WHEN clause, and a body of only that."""
+        found = []
+        for trigger in self._triggers[table.lower(), "DELETE"]:
+            tokens = sqltext.tokenize(trigger.sql)
+            begin = sqltext.find(tokens, "BEGIN") or 0
+            when = next((at for at in range(begin) if tokens[at].word == "WHEN"), begin)
+            updates = [one for one in sqltext.split(tokens[begin + 1 :], ";") if one[0].word == "UPDATE"]
+            if body := "".join(f"{sqltext.text_of(trigger.sql, one)};" for one in updates):
+                found.append(f"{sqltext.text_of(trigger.sql, tokens[when : begin + 1])} {body} END")
+        return found
+
     def lacking(self, table: str) -> str | None:
         """What the triggers of an insert need and we lack. A read-only connection would not compile them."""
         if not self._triggers[table.lower(), "INSERT"]:
@@ -63,7 +76,7 @@ class Effects:
                 self._schema.definitions, key=lambda one: (one.type == "trigger", not is_virtual(one))
             ):
                 # A shadow table is there already, and what rests on a table that is not there fails with it.
-                with Catching(Fault.UNSUPPORTED, Fault.STATEMENT), catching_damage():
+                with Catching(Fault.UNSUPPORTED, Fault.STATEMENT):
                     if definition.type != "index":
                         standins.execute(model, definition.sql)
             with Catching(Fault.UNSUPPORTED) as lacking:
@@ -121,6 +134,17 @@ def guarded(
                 names.append(name)
         yield
     finally:
+        writer.execute(f"DROP VIEW IF EXISTS temp.{_DISCOUNTED}")
         for name in names:
             writer.execute(f"DROP TRIGGER IF EXISTS temp.{name}")
         writer.create_scalar_function(_ASK, None)
+
+
+def discounter(writer: Connection, table: Table, effects: Effects) -> str:
+    """SQL that lowers counts as the deletion of the work file's row ?1 would. Only inside `guarded`."""
+    rowid = "" if "rowid" in map(str.lower, table.columns) else f", {ROWID} AS rowid"
+    source = f"SELECT {ID}, {name_list(table.columns)}{rowid} FROM {WANTED}.{table.in_file}"
+    writer.execute(f"DROP VIEW IF EXISTS temp.{_DISCOUNTED}; CREATE TEMP VIEW {_DISCOUNTED} AS {source}")
+    for number, rest in enumerate(effects.discounts(table.name)):
+        writer.execute(f"CREATE TEMP TRIGGER {_DISCOUNTED}_{number} INSTEAD OF DELETE ON {_DISCOUNTED} {rest}")
+    return f"DELETE FROM temp.{_DISCOUNTED} WHERE {ID} = ?1"

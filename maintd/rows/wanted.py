@@ -215,6 +215,8 @@ class Wanted:
     """In order. Each is written in one transaction, or not at all."""
     left_out: dict[tuple[str, str], list[int]] = field(default_factory=lambda: defaultdict(list))
     """By reason and table, the rows that were asked for and cannot go back."""
+    deleted: dict[Ref, range] = field(default_factory=dict)
+    """For each row that was deleted, whether it can go back or not, the states that have it."""
     problems: list[str] = field(default_factory=list)
     """Whatever else was asked for and cannot be done, in sentences."""
     notes: list[str] = field(default_factory=list)

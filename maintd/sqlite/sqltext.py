@@ -1,8 +1,10 @@
 """Just enough reading of stored SQL to find names, clauses and argument lists."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 
 _TOKEN = re.compile(
     r"""(?P<blank> \s+ | --[^\n]* | /\*.*?(?:\*/|$) )
@@ -60,6 +62,11 @@ def arguments(tokens: tuple[Token, ...], opening: int) -> list[tuple[Token, ...]
         else:
             items[-1].append(token)
     return [tuple(item) for item in items if item]
+
+
+def split(tokens: Iterable[Token], mark: str) -> list[tuple[Token, ...]]:
+    """The runs between one keyword or mark and the next."""
+    return [tuple(part) for is_mark, part in groupby(tokens, key=lambda token: token.word == mark) if not is_mark]
 
 
 def text_of(sql: str, tokens: tuple[Token, ...]) -> str:

@@ -95,6 +95,15 @@ def test_a_new_row_with_the_old_key_gets_no_children_and_the_rows_are_listed(for
     assert sql(forum.path, "SELECT id FROM post") == [(1,), (4,)]
 
 
+def test_a_count_does_not_include_the_rows_that_stay_out(forum):
+    since = capture(forum, deleting("id = 4"))
+    capture(forum, BOILER_GOES)
+    script(forum.path, "INSERT INTO post (thread, body) VALUES (1, 'takes an id')")
+    for _ in range(2):
+        undelete(forum, since, expect=1)
+        assert sql(forum.path, "SELECT id, posts FROM thread") == [(1, 2), (2, 1)]
+
+
 def test_a_queue_is_refilled_only_if_it_is_named(forum):
     since = capture(forum, "INSERT INTO outbox (mail) VALUES ('invoice')")
     script(forum.path, "DELETE FROM outbox")
