@@ -1,4 +1,4 @@
-"""The oracle's memory: the clock, every state that the database has had, and which of them maintd has promised to keep."""
+"""The oracle's memory: the clock, every state that the database has had, and which of them maintd must keep."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime

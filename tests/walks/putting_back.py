@@ -1,6 +1,7 @@
 """The commands that write rows into the live database, each with what it may change and what it must."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tests.walks.past import Moment
 from tests.walks.state import QUEUE, require
@@ -40,7 +41,7 @@ def has_obstacles(scene, span):
 def _looks_like_an_edit(scene, span, name):
     """Whether its key passed to or from another row with no copy between. No reader of the copies can tell."""
     seen = [moment.state for moment in span if scene.past.is_kept(moment) or moment is span[-1]]
-    for one, other in zip(seen, seen[1:], strict=False):
+    for one, other in pairwise(seen):
         for here, there in ((one, other), (other, one)):
             if name in here.rows and there.places.get(here.rows[name].place, name) != name:
                 return not scene.app.is_agent
@@ -120,7 +121,7 @@ def undelete(scene):
         _require_back(
             scene, outcome, span, {n: row for n, row in copied.items() if row.table in (tables or [row.table])}
         )
-    _note_addition(scene, outcome)
+    _note_undoable(scene, outcome)
 
 
 def _note_addition(scene, outcome):
@@ -167,11 +168,16 @@ def revert(scene):
     if outcome.code == 0:
         copied = _names(filter(scene.past.is_kept, within))
         _require_back(scene, outcome, span, {n: copied[n] for n in chosen if n in copied and n not in end.state.rows})
-    if outcome.after != outcome.before or outcome.code != 0:
+    _note_undoable(scene, outcome)
+
+
+def _note_undoable(scene, outcome):
+    """One that was cut off before it wrote may or may not have taken the place of what came before."""
+    has_written = outcome.after != outcome.before
+    if has_written or outcome.code != 0:
         _note_addition(scene, outcome)
-        is_certain = outcome.after != outcome.before
-        scene.undoable = [*scene.undoable * (not is_certain), Reverted(*scene.past.moments[-2:])]
-        scene.is_overtaken = False
+        scene.undoable = [*scene.undoable * (not has_written), Reverted(*scene.past.moments[-2:])]
+        scene.is_overtaken &= not has_written
 
 
 def judge_undo(scene, outcome, reverts):
