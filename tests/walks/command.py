@@ -1,5 +1,6 @@
 """One maintd command in a fork of a warm interpreter, on the walk's clock, and perhaps killed on the way."""
 
+import gc
 import importlib
 import itertools
 import os
@@ -15,6 +16,7 @@ import time_machine
 import maintd
 from maintd.cli import main
 from maintd.control import Control
+from maintd.sqlite import holders
 from tests.walks.faults import FAULTS
 
 for _module in pkgutil.walk_packages(maintd.__path__, "maintd."):
@@ -26,8 +28,12 @@ _CHANGES_TO_FILES = ("os.rename", "os.remove", "os.truncate", "os.mkdir", "os.rm
 _LONGEST_SLEEP_S = 0.005
 
 
-def run(words, environment, folder, wall_s, since_boot_s, typed, kill_at, fault):
+def run(words, environment, folder, application, wall_s, since_boot_s, typed, kill_at, fault):
     """Returns the exit code. The answer goes to the file `out` in the folder."""
+    gc.disable()
+    # A look into every process of the machine would take a quarter of the time. Those with a lock are still found.
+    everybody = holders._everybody
+    holders._everybody = lambda path, among=None: everybody(path, {application})
     os.environ.update(environment)
     os.chdir(folder)
     time.tzset()

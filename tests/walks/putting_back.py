@@ -1,7 +1,6 @@
 """The commands that write rows into the live database, each with what it may change and what it must."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from tests.walks.past import Moment
 from tests.walks.state import QUEUE, require
@@ -38,16 +37,6 @@ def has_obstacles(scene, span):
     return bool(scene.rotten) or not scene.is_calm or not scene.past.is_kept(span[0])
 
 
-def _looks_like_an_edit(scene, span, name):
-    """Whether its key passed to or from another row with no copy between. No reader of the copies can tell."""
-    seen = [moment.state for moment in span if scene.past.is_kept(moment) or moment is span[-1]]
-    for one, other in pairwise(seen):
-        for here, there in ((one, other), (other, one)):
-            if name in here.rows and there.places.get(here.rows[name].place, name) != name:
-                return not scene.app.is_agent
-    return False
-
-
 def _was_pruned(scene, span, name):
     """Whether it is maintd that took it away last."""
     versions = _versions(span, name)
@@ -79,12 +68,11 @@ def _require_known(scene, outcome, span, *, pruned_too=False):
 
 
 def _require_back(scene, outcome, span, missing):
+    """A prune that was killed may have archived rows that the application then deleted. maintd says to look there."""
     archived = archived_rows(scene) if scene.was_killed else {}
     for name, row in missing.items():
         if name not in outcome.after.rows and row.table != QUEUE and not _was_pruned(scene, span, name):
-            family = filter(None, [name, scene.app.parents.get(name)])
-            is_excused = name in archived or any(_looks_like_an_edit(scene, span, one) for one in family)
-            require(is_excused, f"it exited 0, and {row} is not back")
+            require(name in archived, f"it exited 0, and {row} is not back")
 
 
 def _as_it_last_was(scene, versions, name):
@@ -146,12 +134,11 @@ def revert(scene):
 
     end = until or span[-1]
     within = [moment for moment in span if moment.number <= end.number]
-    doubtful = {name for name in _names(span) if _looks_like_an_edit(scene, span, name)}
     chosen = {name: row for name, row in _names(within).items() if row.table in (tables or [row.table])}
     chosen = {name: row for name, row in chosen.items() if row.table != QUEUE}
-    _require_kept(scene, outcome, but=chosen.keys() | doubtful)
+    _require_kept(scene, outcome, but=chosen)
     added = _require_known(scene, outcome, span)
-    for name in (chosen.keys() | added) - doubtful:
+    for name in chosen.keys() | added:
         before, then, after = (state.rows.get(name) for state in (outcome.before, end.state, outcome.after))
         require(after or not before, f"{before} is gone")
         if not after:
@@ -251,8 +238,5 @@ def judge_new_rows(scene, outcome, snapshot):
     for name in then.rows.keys() | after.rows.keys():
         due, row = then.rows.get(name) or before.rows.get(name), after.rows.get(name)
         require(due and row and row.values == due.values, f"{due} has become {row}")
-    span = scene.past.since(snapshot)[:-1]
     for name in before.rows.keys() - after.rows.keys() if outcome.code == 0 else ():
-        family = filter(None, [name, scene.app.parents.get(name)])
-        is_excused = before.rows[name].table == QUEUE or any(_looks_like_an_edit(scene, span, one) for one in family)
-        require(is_excused, f"it exited 0, and {before.rows[name]} was not kept")
+        require(before.rows[name].table == QUEUE, f"it exited 0, and {before.rows[name]} was not kept")

@@ -94,6 +94,7 @@ def _note_replacement(scene, outcome, undoable):
     """Restores in a row may count as one, where the later one changes no row."""
     is_repeated = outcome.code is None or outcome.after == outcome.before
     scene.undoable = [*scene.undoable * is_repeated, undoable]
+    scene.before_restores = [*scene.before_restores * is_repeated, undoable.before]
     scene.is_overtaken = False
     if outcome.code == 0:
         scene.require_sound()
@@ -155,12 +156,14 @@ def undo(scene):
     """None among what is undoable is a command whose undoing, if there is one, changes no row."""
     if not scene.undoable and scene.chance.random() < 0.8:
         return
-    is_whole_store = scene.is_overtaken and scene.chance.random() < 0.5
+    is_whole_store = bool(scene.before_restores) and scene.chance.random() < 0.3
     scene.app.stop()
     outcome = scene.run("undo", "--yes", *["--whole-store"] * is_whole_store, may_die=40)
     restores = [one.before for one in scene.undoable if isinstance(one, Restored) and one.before.state]
     reverts = [one for one in scene.undoable if isinstance(one, putting_back.Reverted)]
-    if scene.is_overtaken and not is_whole_store and None not in scene.undoable:
+    if is_whole_store:
+        restores, reverts = [moment for moment in scene.before_restores if moment.state], []
+    if scene.is_overtaken and not is_whole_store and None not in scene.undoable and not scene.was_killed:
         outcome.require_unchanged()
     elif outcome.after != outcome.before and any(moment.state == outcome.after for moment in restores):
         _require_one_of(restores, outcome.after)
@@ -168,7 +171,8 @@ def undo(scene):
         putting_back.judge_undo(scene, outcome, reverts)
     else:
         outcome.require_unchanged()
-        if restores and len(restores) == len(scene.undoable) and not scene.was_killed:
+        is_due = restores == scene.before_restores if is_whole_store else len(restores) == len(scene.undoable)
+        if restores and is_due and not scene.was_killed:
             outcome.require_success(scene.state is not None)
             if outcome.code == 0:
                 _require_one_of(restores, outcome.after)
@@ -182,4 +186,6 @@ def undo(scene):
         ):
             start_afresh(scene)
             scene.past.moments[-1].is_point = True
-        scene.undoable = []
+            scene.before_restores = []
+        if restores or not is_whole_store:
+            scene.undoable = []

@@ -1,6 +1,7 @@
 """One walk's machine: its folders, application and clock, the way to run maintd there, and what the oracle knows."""
 
 import json
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ class Scene:
         self.compared_from = 0
         """The number of the moment before which no backup says what there should be."""
         self.snapshots = {}
+        self.before_upgrades = {}
         self.rotten = set()
         self.pruned = {}
         """By row, the moment from which it was missing because maintd took it."""
@@ -86,6 +88,8 @@ class Scene:
         """By chat, the time at which it was brought back from an archive."""
         self.undoable = []
         """What `undo` may take back. There is more than one where a command was killed."""
+        self.before_restores = []
+        """What `undo --whole-store` may go back to."""
         self.is_overtaken = False
         """Rows have been put back or erased since then."""
         self.saved_files = []
@@ -161,6 +165,7 @@ class Scene:
             words=words,
             environment={name: str(value) for name, value in environment.items()},
             folder=self.aside,
+            application=os.getpid(),
             wall_s=self.clock.wall_s,
             since_boot_s=self.clock.since_boot_s,
             typed=typed,
@@ -175,19 +180,29 @@ class Scene:
     def _note_backups(self, before):
         """Whichever command made or removed one."""
         there = stored.backups(self.data)
-        known = {moment.backup for moment in self.past.moments}
+        known = {moment.backup for moment in self.past.moments} | self.before_upgrades.keys()
         for name in (name for name in there if name not in known):
             state = stored.state_in(there[name])
+            if "@before-upgrade" in name:
+                self._note_before_upgrade(name, state)
+                continue
             require(state == before.state, f"{name} is not the database: {difference(before.state, state)}")
             before.backup = name
-        self.past.good_backups = set(there) - self.rotten
+        self.past.good_backups = there.keys() - self.rotten - self.before_upgrades.keys()
         taken = [moment for moment in self.past.moments if moment.backup and moment.backup not in self.rotten]
-        due = {moment.backup: "one of the last" for moment in taken[-self.keep_last :] if not self.rotten}
+        last = [moment.backup for moment in taken[-self.keep_last :] if not (self.rotten or self.before_upgrades)]
+        due = dict.fromkeys(last, "one of the last")
         due |= {moment.backup: f"the snapshot {name}" for name, moment in self.snapshots.items()}
         if self.pinned:
             due[self.pinned.backup] = "the last from before most rows went"
         for name, why in due.items():
             require(name in there, f"{name} was rotated away, and is {why}")
+
+    def _note_before_upgrade(self, name, state):
+        """maintd makes it later, from an earlier copy."""
+        moments = [moment for moment in self.past.moments if moment.state == state]
+        require(moments, f"{name} is no state that the database has had")
+        self.before_upgrades[name] = moments
 
     def pick_moment(self):
         """More often than not, one at which a copy was made."""

@@ -12,6 +12,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+_SERIAL = re.compile(r"Z-(\d+)")
 _FRAME_START = re.compile(re.escape(b"\x28\xb5\x2f\xfd"))
 
 
@@ -25,7 +26,7 @@ def archives(data_home):
 
 
 def _by_serial(files):
-    return {file.name: file for file in sorted(files, key=lambda file: int(file.name.split(".")[0].split("-")[-1]))}
+    return {file.name: file for file in sorted(files, key=lambda file: int(_SERIAL.search(file.name)[1]))}
 
 
 def state_in(file):
