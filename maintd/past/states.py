@@ -9,7 +9,7 @@ from pathlib import Path
 from maintd.base.clock import now
 from maintd.config import moments
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
-from maintd.model import Status
+from maintd.model import JobResult, Status
 from maintd.points import Chain, Point
 from maintd.points.versions import Versions
 from maintd.report import history
@@ -191,4 +191,9 @@ def _mark_covered(states: list[State]) -> None:
 def _restarts(visit: Visit) -> list[datetime]:
     runs = history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE)
     done = (run for run in runs if run.command in _STARTING_OVER and not run.exit_code)
-    return [run.started_at for run in done if any(job.status is Status.OK for job in run.jobs)]
+    return [run.started_at for run in done if any(map(_started_over, run.jobs))]
+
+
+def _started_over(job: JobResult) -> bool:
+    """The undoing of an undelete or a revert changes only the rows that it names."""
+    return job.status is Status.OK and (job.job != "undo" or "replaced_copy" in job.figures)

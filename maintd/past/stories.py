@@ -131,6 +131,7 @@ class Stories:
                 elif not self._stayed(story.key, before, after, children, restarted):
                     after.may_be_another_row = True
                     lost_its_neighbours = highest_gone.get(before.seen, story.key) > story.key
+                    is_unlike = is_unlike or (len(differing) > 1 and any(map(purpose.dates_its_row, differing)))
                     if restarted or (is_unlike and (len(differing) > 1 or lost_its_neighbours)):
                         values = self._wanted.values(table.name, after.id)
                         suspects.append((after, (after.born, *(values[name] for name in differing))))

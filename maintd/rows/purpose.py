@@ -7,6 +7,7 @@ _MIGRATIONS = re.compile(r"migration|alembic|flyway|databasechangelog|(schema|db
 _RUNNING = re.compile(
     r"(?<![a-z])(updated?|modified|edited|changed|accessed|last|latest|mtime|count|num|total|revision|unread)(?![a-z])"
 )
+_BIRTH = re.compile(r"(?<![a-z])(created?|creation|inserted|added|started|sent|posted|timestamp|ts)(?![a-z])")
 
 
 def is_passing(table: str) -> bool:
@@ -22,6 +23,11 @@ def lists_migrations(table: str) -> bool:
 def is_running(column: str) -> bool:
     """Whether it changes in the ordinary life of a row, as the time of its last use does."""
     return bool(_RUNNING.search(_words(column)))
+
+
+def dates_its_row(column: str) -> bool:
+    """Whether it says when the row was made, which an edit leaves as it is."""
+    return bool(_BIRTH.search(_words(column)))
 
 
 def _words(name: str) -> str:
