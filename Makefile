@@ -7,7 +7,7 @@ MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,
 # The tests start thousands of interpreters, and without cached bytecode each compiles maintd and Hermes again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs bench torture schemas past applications clean
+.PHONY: demo test lint format docs bench torture schemas walks past applications clean
 
 demo: .venv/installed
 	$(BIN)/maintd demo
@@ -38,6 +38,9 @@ torture: .venv/installed-dev $(HERMES)
 
 schemas: .venv/installed-dev
 	$(BIN)/python -m tests.schemas $(ARGS)
+
+walks: .venv/installed-dev
+	$(BIN)/python -m tests.walks $(ARGS)
 
 past: .venv/installed-dev
 	$(BIN)/python -m tests.past.generated $(ARGS)

@@ -14,9 +14,14 @@ class Reverted:
 
 
 def _pick_span(scene):
-    """The moment to type, and the states from the oldest that may stand for it."""
+    """The moment to type, and the states from the oldest that may stand for it. Seldom with nothing to do."""
     moment = scene.pick_moment()
-    return moment, moment and scene.past.since(scene.past.answers_for(moment)[0])
+    if moment is None or scene.state is None:
+        return None, None
+    span = scene.past.since(scene.past.answers_for(moment)[0])
+    copies = (one.state for one in span if scene.past.is_kept(one))
+    has_work = any(scene.state.rows.get(name) != row for state in copies for name, row in state.rows.items())
+    return (moment, span) if has_work or scene.chance.random() < 0.1 else (None, None)
 
 
 def _versions(span, name):
@@ -27,6 +32,17 @@ def _names(moments):
     return {name: row for moment in moments for name, row in moment.state.rows.items()}
 
 
+def _copied(scene, asked, span):
+    """The rows that some copy must have, from that time on."""
+    answers = scene.past.answers_for(asked)
+    rows = _names(moment for moment in span if moment.number > asked.number and scene.past.is_kept(moment))
+    if scene.past.is_kept(answers[0]):
+        rows |= {
+            name: row for name, row in answers[0].state.rows.items() if len(_versions(answers, name)) == len(answers)
+        }
+    return rows
+
+
 def has_obstacles(scene, span):
     """Whether a key has named two rows, a copy has rotted or history is missing: the reasons for exit 1 or 3."""
     names = {}
@@ -34,6 +50,8 @@ def has_obstacles(scene, span):
         for place, name in moment.state.places.items():
             if names.setdefault(place, name) != name and place[0] != QUEUE:
                 return True
+    if any(moment.number >= span[0].number for moment in scene.pruned.values()):  # with it a parent may have gone
+        return True
     return bool(scene.rotten) or not scene.is_calm or not scene.past.is_kept(span[0])
 
 
@@ -83,6 +101,9 @@ def _as_it_last_was(scene, versions, name):
 def _as_it_first_was(scene, asked, versions, name):
     """In a state that may stand for the time or, for a later row, in the first copy that has it."""
     kept = [moment.number for moment in versions if scene.past.is_kept(moment)]
+    answers = scene.past.answers_for(asked)
+    if len(_versions(answers, name)) < len(answers):
+        kept = [number for number in kept if number > asked.number]
     last = max(min(kept, default=versions[-1].number), asked.number)
     return [moment.state.rows[name].values for moment in versions if moment.number <= last]
 
@@ -93,7 +114,7 @@ def _pick_tables(scene):
 
 def undelete(scene):
     asked, span = _pick_span(scene)
-    if not asked or scene.state is None:
+    if not asked:
         return
     tables = _pick_tables(scene)
     options = [word for table in tables for word in ("--table", table)]
@@ -105,7 +126,7 @@ def undelete(scene):
         require(row.table in (tables or [row.table]), f"{row} is not of that table")
         require(row.values in _as_it_last_was(scene, _versions(span, name), name), f"{row} is not as it last was")
     if outcome.code == 0:
-        copied = _names(filter(scene.past.is_kept, span))
+        copied = _copied(scene, asked, span)
         _require_back(
             scene, outcome, span, {n: row for n, row in copied.items() if row.table in (tables or [row.table])}
         )
@@ -120,7 +141,7 @@ def _note_addition(scene, outcome):
 
 def revert(scene):
     asked, span = _pick_span(scene)
-    if not asked or scene.state is None:
+    if not asked:
         return
     ends = [m for m in scene.past.nameable() if m.number > asked.number and m.is_point and scene.past.is_kept(m)]
     ends = [moment for moment in ends if moment.wall_s > asked.wall_s]
@@ -153,7 +174,7 @@ def revert(scene):
                 allowed.append(before.values[column])
             require(value in allowed, f"the {column} of {after} should be {allowed[0]!r}")
     if outcome.code == 0:
-        copied = _names(filter(scene.past.is_kept, within))
+        copied = _copied(scene, asked, within)
         _require_back(scene, outcome, span, {n: copied[n] for n in chosen if n in copied and n not in end.state.rows})
     _note_undoable(scene, outcome)
 

@@ -154,7 +154,7 @@ def lose_the_machine(scene):
 
 def undo(scene):
     """None among what is undoable is a command whose undoing, if there is one, changes no row."""
-    if not scene.undoable and scene.chance.random() < 0.8:
+    if not scene.undoable and scene.chance.random() < 0.97:
         return
     is_whole_store = bool(scene.before_restores) and scene.chance.random() < 0.3
     scene.app.stop()

@@ -10,6 +10,9 @@ _ENOUGH_TO_MISS = 10
 
 
 def capture(scene):
+    last = next((moment for moment in reversed(scene.past.moments) if moment.is_point), None)
+    if last and last.state == scene.state and scene.chance.random() < 0.8:
+        return
     outcome = scene.run("run-now", "capture", may_die=25)
     outcome.require_unchanged()
     _judge_look(scene, outcome)

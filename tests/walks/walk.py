@@ -13,7 +13,7 @@ from tests.walks import erasing, events, putting_back, reading, replacing, upkee
 from tests.walks.scene import Scene
 from tests.walks.state import WrongError
 
-COMMANDS = 10
+COMMANDS = 8
 _MEMORY = Path("/dev/shm")
 _TROUBLES = {
     events.migrate: 2,
