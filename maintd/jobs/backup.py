@@ -115,7 +115,9 @@ def _written_at(wal: Path | None) -> int:
 def _beginning(visit: Visit) -> _Beginning:
     """A backup is placed just before the moment that it shows, so that no later point passes for the older."""
     point = visit.repository.points.newest()
-    return now(), (point.chain.serial, point.number) if point else None
+    if point is None:  # it comes before all of the next chain
+        return now(), (visit.repository.notes().serials.get("points", 0) + 1, -1)
+    return now(), (point.chain.serial, point.number)
 
 
 def _from_raw_copy(visit: Visit, sidecars: dict[str, Path], label: Label | None) -> JobResult:

@@ -17,7 +17,7 @@ from maintd.errors import AttentionError, DeferredError, MaintdError, NoSpaceErr
 from maintd.model import Counters
 from maintd.points import walindex
 from maintd.points.append import Appender, ChainEnd
-from maintd.points.chain import TOKEN_BYTES, Point, describe
+from maintd.points.chain import START_SLACK, TOKEN_BYTES, Point, describe
 from maintd.points.changes import PageMemory, Walk
 from maintd.points.facts import Facts, unflatten
 from maintd.points.log import PointLog
@@ -145,7 +145,9 @@ class Capturer:
         if not (self._tip and self._tip.is_current(self.log)):
             self._tip = None  # frees its memory first
             self._tip = ChainEnd.load(self.log, self._control)
-        if self._tip and self._tip.wants_base and time.monotonic() >= self._base_at:
+        # A clock that has been set back would date a point before its chain, where nobody looks for it.
+        is_early = self._tip is not None and now() < self._tip.point.chain.started_at - START_SLACK
+        if self._tip and (self._tip.wants_base or is_early) and time.monotonic() >= self._base_at:
             try:
                 return store(None)
             except (DeferredError, NoSpaceError):  # a delta may still fit

@@ -23,6 +23,8 @@ TOKEN_BYTES = 8
 _NAME = re.compile(r"(?P<database>.+)-(?P<stamp>\d{8}T\d{6}Z)-(?P<serial>\d+)-(?P<key>[0-9a-f]{16})", re.DOTALL)
 _SEGMENT = re.compile(r"(\d{8})\.(?:points|open)")
 _FEW_SPLICES = 32
+START_SLACK = timedelta(seconds=100)
+"""How much earlier than its name says a chain may have a point. Each `forget` moves the name on by a second."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from maintd.config import moments
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
-from maintd.points.chain import Chain
+from maintd.points.chain import START_SLACK, Chain
 from maintd.points.log import last_in
 from maintd.repository import container, identity
 from maintd.repository.copy import (
@@ -251,7 +251,8 @@ class Repository(Folder):
             yield from self._states([c for c in self.only_offsite("backup", "points") if c.key not in tried], moment)
 
     def _states(self, copies: list[Copy], moment: datetime | None) -> Iterator[Copy]:
-        early = [copy for copy in copies if moment is None or copy.taken_at <= moment]
+        slack = {"backup": timedelta(), "points": START_SLACK}
+        early = [copy for copy in copies if moment is None or copy.taken_at - slack[copy.kind] <= moment]
         backups = self._backups([copy for copy in early if copy.kind == "backup"], moment)
         points = self._points([copy for copy in early if copy.kind == "points"], moment)
         backup, point = next(backups, None), next(points, None)

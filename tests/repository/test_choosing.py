@@ -66,6 +66,22 @@ def test_a_backup_under_a_wrong_clock_keeps_its_place(notes, days):
     assert added(notes) == 2
 
 
+def test_points_are_found_by_their_time_after_a_clock_that_was_ahead_is_put_right(notes):
+    back_up(notes)
+    with freeze_time(now() + timedelta(days=400)):
+        points.capture(notes)
+    at = points.capture(notes, ADD)
+    points.capture(notes, ADD)
+    assert added(notes, at) == 2
+
+
+def test_a_backup_from_before_the_first_point_stays_before_it_when_the_clock_goes_back(notes):
+    with freeze_time(now() + timedelta(days=2)):
+        back_up(notes)
+    points.capture(notes, ADD)
+    assert added(notes) == 2
+
+
 def test_a_time_in_a_rotten_chain_gets_the_backup_and_says_what_was_passed_over(notes):
     points.capture(notes)
     back_up(notes)
