@@ -42,6 +42,11 @@ def gather(scope: Scope, changes: list[Change]) -> None:
                     wanted.leave_out(change.ref, Reason.REUSED)
         with visit.db.long_read(lost, "looking for deleted sessions"):
             wanted.sessions = scope.sessions.deleted(lost, LIVE, left_at)
+        key = dict(scope.sessions.id_columns)[scope.sessions.table]
+        there = set(map(str, column(lost, f"SELECT {quote(key)} FROM main.{quote(scope.sessions.table)}")))
+    for change in changes:
+        if (session := session_of(scope, change.ref)) is not None and session not in there:
+            wanted.leave_out(change.ref, Reason.ORPHANED)
     if scope.request.where is not None:
         matched = {session_of(scope, change.ref) for change in changes if scope.is_narrowed(change.table)}
         wanted.sessions = {id: count for id, count in wanted.sessions.items() if id in matched}

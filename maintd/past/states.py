@@ -9,16 +9,18 @@ from pathlib import Path
 from maintd.base.clock import now
 from maintd.config import moments
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
-from maintd.model import JobResult, Status
+from maintd.model import JobResult, Run, Status
 from maintd.points import Chain, Point
 from maintd.points.versions import Versions
 from maintd.report import history
 from maintd.repository.copy import Copy
 from maintd.sqlite import raw
+from maintd.state import Undo
 from maintd.visit import Visit
 
 _STARTING_OVER = ("accept", "restore", "undo")
 """After these commands, a key may name another row than it did before."""
+_REFILLING = ("undelete", "revert", "restore-session")
 
 
 @dataclass
@@ -55,13 +57,16 @@ class Source:
 class States:
     """They are numbered from 0, which is the newest at or before the moment if there is one. The last is now."""
 
-    def __init__(self, visit: Visit, states: list[State], restarts: Collection[datetime] = ()) -> None:
+    def __init__(
+        self, visit: Visit, states: list[State], restarts: Collection[datetime] = (), refills: Collection[datetime] = ()
+    ) -> None:
         self._visit = visit
         self.all = states
         self.now = len(states)
         self.unreadable: list[str] = []
         self._times = list(accumulate((state.time for state in states), _later))
         self._restarts = {self.at(moment) + 1 for moment in restarts}
+        self._refills = {self.at(moment) + 1 for moment in refills}
         self._whole_before: list[int] = []
 
     def at(self, moment: datetime) -> int:
@@ -78,6 +83,10 @@ class States:
 
     def restarted_between(self, earlier: int, later: int) -> bool:
         return any(earlier < number <= later for number in self._restarts)
+
+    def refilled_between(self, earlier: int, later: int) -> bool:
+        """Whether we may have put rows back, so that one which both states have need not have stayed."""
+        return any(earlier < number <= later for number in self._refills)
 
     def read(self, tables: Collection[str]) -> Iterator[Source]:
         """Each file lasts until the next is asked for."""
@@ -142,7 +151,8 @@ def since(visit: Visit, moment: datetime) -> States:
     if not states:
         raise NotHeldError(f"There is no copy of {visit.target.path}.", "`maintd backups list` shows what there is.")
     _mark_covered(states)
-    found = States(visit, states, _restarts(visit))
+    runs = history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE)
+    found = States(visit, states, _restarts(runs), _refills(runs, visit.record.undo))
     found.unreadable += damage
     return found
 
@@ -168,11 +178,10 @@ def _points(visit: Visit, chains: list[Copy], moment: datetime) -> tuple[list[St
 def _place_of(backup: Copy, states: list[State]) -> int:
     """After the point that it noted as it began, where it did: either may have been dated by a wrong clock."""
     noted = backup.manifest.last_point if backup.manifest else None
-    points = [(state.copy.serial, state.copy.point.number) if state.copy.point else None for state in states]
-    if noted is None or noted not in points:
+    if noted is None or any(state.copy.inherited != backup.inherited for state in states):
         return _last_by(states, backup.taken_at) + 1
-    place = points.index(noted) + 1
-    return next((later for later in range(place, len(points)) if points[later]), len(points))
+    points = ((place, state.copy.serial, state.copy.point) for place, state in enumerate(states))
+    return next((place for place, serial, point in points if point and (serial, point.number) > noted), len(states))
 
 
 def _last_by(states: list[State], moment: datetime) -> int:
@@ -188,10 +197,17 @@ def _mark_covered(states: list[State]) -> None:
             state.is_whole = False
 
 
-def _restarts(visit: Visit) -> list[datetime]:
-    runs = history.runs(visit.target.state_home, [visit.target], limit=history.RUNS_PER_DATABASE)
+def _restarts(runs: list[Run]) -> list[datetime]:
     done = (run for run in runs if run.command in _STARTING_OVER and not run.exit_code)
     return [run.started_at for run in done if any(map(_started_over, run.jobs))]
+
+
+def _refills(runs: list[Run], last: Undo | None) -> list[datetime]:
+    """One that was killed is not among the runs, but had offered its `undo`."""
+    done = [
+        run.started_at for run in runs if run.command in _REFILLING and any(j.figures.get("rows") for j in run.jobs)
+    ]
+    return [*done, last.at] if last and last.command in _REFILLING else done
 
 
 def _started_over(job: JobResult) -> bool:

@@ -20,6 +20,7 @@ from maintd.sqlite.connection import quote, value
 from maintd.sqlite.relations import Reference
 from maintd.sqlite.schema import Schema
 
+_SECONDS_IN_1990 = 631_152_000
 _NULL = ("null", None)
 _SPANS = f"{BORN} <= ?1 AND ({SEEN} >= ?2 OR {SAME})"
 """SQL that is true of a version that was there in the state ?1, and still in ?2."""
@@ -141,14 +142,22 @@ class Stories:
             version.is_another_row = alike[edit] == 1 and not trusting
 
     def _telling(self, one: Version, other: Version) -> list[str]:
-        """The columns that differ, if that says anything. A unique value that is unchanged shows the same row."""
+        """The columns that differ, if that says anything. An unchanged unique value or date shows the same row."""
         differing = [name for name in self.differing(one, other) if name not in self._running]
         if differing and self._table.unique:
             values = self._wanted.values(self._table.name, one.id)
             for names in self._table.unique:
                 if all(values[name] != _NULL and name not in differing and name not in self._running for name in names):
                     return []
+        if differing and self._has_same_date(one, differing) and not self._is_unlike(one, other, differing):
+            return []
         return differing
+
+    def _has_same_date(self, one: Version, differing: list[str]) -> bool:
+        """Of its making. A new row has a later one, unless that names only the day."""
+        dates = [name for name in self._table.shape.columns if purpose.dates_its_row(name)]
+        values = self._wanted.values(self._table.name, one.id) if dates else {}
+        return set(dates).isdisjoint(differing) and any(_has_time_of_day(values[name][1]) for name in dates)
 
     def _is_unlike(self, one: Version, other: Version, differing: list[str]) -> bool:
         """Whether most of what either says is different."""
@@ -159,7 +168,8 @@ class Stories:
 
     def _stayed(self, key: int, before: Version, after: Version, children: list[Reference], restarted: bool) -> bool:
         """Whether a row with a higher key, or a child of this one, was there both before and after."""
-        highest = None if restarted else self._highest_anchor(before.seen, after.born)
+        has_anchors = not (restarted or self._states.refilled_between(before.seen, after.born))
+        highest = self._highest_anchor(before.seen, after.born) if has_anchors else None
         if highest is not None and highest > key:
             return True
         kept_some = []
@@ -176,3 +186,7 @@ class Stories:
         query = f"SELECT {KEY} FROM main.{self._table.in_file} WHERE {_SPANS} ORDER BY {KEY} DESC LIMIT 1"
         highest: int | None = value(self._work, query, before, after)
         return highest
+
+
+def _has_time_of_day(date: object) -> bool:
+    return date > _SECONDS_IN_1990 if isinstance(date, int | float) else isinstance(date, bytes) and b":" in date

@@ -217,3 +217,48 @@ def test_an_older_copy_gains_the_rows_that_were_added_since(forum, tmp_path):
     managed.attend(forum, partial(add_new_rows, older=older))
     assert sql(older, "SELECT * FROM post WHERE id > 3") == [(4, 1, "onion"), (5, 1, "carrot")]
     assert (value(older, "SELECT rowid FROM words('carrot')"), value(older, "SELECT max(posts) FROM thread")) == (5, 3)
+
+
+CHAT = """
+    CREATE TABLE chat (id INTEGER PRIMARY KEY, title, model, pinned DEFAULT 0, started_at);
+    CREATE TABLE line (id INTEGER PRIMARY KEY, chat REFERENCES chat, role DEFAULT 'user', body, timestamp);
+    INSERT INTO chat (title, model, started_at) VALUES ('soup', 'small', '2026-01-05 10:00:00');
+    INSERT INTO line (chat, body, timestamp) VALUES (1, 'leek', 1.7e9), (1, 'onion', 1.7e9 + 1), (1, 'salt', 1.7e9 + 2);
+"""
+NEW_LINE = "INSERT INTO line (chat, body, timestamp) VALUES (1, 'pepper', 1.8e9)"
+
+
+@pytest.fixture
+def chat(tmp_path, make_target):
+    script(tmp_path / "chat.db", CHAT)
+    return make_target(tmp_path / "chat.db")
+
+
+def test_revert_does_not_overwrite_a_new_row_that_has_taken_the_last_key(chat):
+    since = capture(chat)
+    script(chat.path, f"DELETE FROM line WHERE id = 3; {NEW_LINE}")
+    assert revert(chat, since, expect=1).figures["reused"] == {"line": 1}
+    assert sql(chat.path, "SELECT body FROM line") == [("leek",), ("onion",), ("pepper",)]
+
+
+def test_rows_that_were_put_back_do_not_prove_that_a_lower_key_has_kept_its_row(chat):
+    since = capture(chat)
+    script(chat.path, f"DELETE FROM line WHERE id > 1; {NEW_LINE}")
+    undelete(chat, since, expect=1)
+    revert(chat, since, expect=1)
+    assert sql(chat.path, "SELECT body FROM line") == [("leek",), ("pepper",), ("salt",)]
+
+
+def test_an_edited_row_is_known_by_its_date_and_gets_its_children_back(chat):
+    since = capture(chat)
+    script(chat.path, "DELETE FROM line; UPDATE chat SET model = 'large'")
+    assert undelete(chat, since).figures["rows"] == {"line": 3}
+
+
+def test_undoing_a_revert_gives_no_key_to_another_row(notes):
+    since, body = capture(notes), value(notes.path, "SELECT body FROM notes WHERE id = 3")
+    script(notes.path, "UPDATE notes SET body = 'wrong' WHERE id = 3")
+    revert(notes, since)
+    undo(notes)
+    revert(notes, since)
+    assert value(notes.path, "SELECT body FROM notes WHERE id = 3") == body
