@@ -18,9 +18,8 @@ from maintd.config import display, editing, load, secrets
 from maintd.config.editing import SettingsFile
 from maintd.config.settings import Access
 from maintd.control import Control
-from maintd.daemon import installation, schedule
+from maintd.daemon import installation
 from maintd.errors import Exit, MaintdError, UsageError
-from maintd.report import history
 from maintd.repository import encryption
 from maintd.restore.new_machine import visiting_remote
 
@@ -77,13 +76,11 @@ def offsite(invocation: Invocation, remote: str, sheet: Path | None, yes: bool, 
         if sheet:  # first, so that nothing is ever encrypted to a key that nobody has
             _save_sheet(sheet, text)
     changed = load(invocation.config_file)
-    said, code = tell_daemon(changed)
-    for target in changed.targets:
-        history.update(target, schedule.back_up_at_once)
-    first = "The daemon starts sending within a minute. `maintd status` shows when the first copies are there."
+    said, code = tell_daemon(changed, takes=changed.targets)
+    first = "It is sending the first copies, and `maintd status` shows when they are there."
     if code or not said:
         first = "Nothing has been sent yet: run `maintd install`, or `maintd run-now backup`."
-    notes = [f"The round trip to {secrets.mask(address)} worked, and the settings are in {file}.", keeps_all, said]
+    notes = [f"The round trip to {secrets.mask(address)} worked, and the settings are in {file}.", keeps_all]
     if config.backup.encrypt_to:
         notes.append("The earlier keys stay, and open new copies too. Keep them: this sheet opens no older copy.")
     if others := [t.name for t in changed.targets if t.backup.offsite != address or public not in t.backup.encrypt_to]:
@@ -95,7 +92,7 @@ def offsite(invocation: Invocation, remote: str, sheet: Path | None, yes: bool, 
     if beside := [t.name for t in changed.targets if _is_on_the_disk_of(t.path, address)]:
         notes.append(f"That folder is on the same disk as {', '.join(beside)}, and would be lost with it.")
     where = f"The recovery sheet is {sheet}. Move it off this machine" if sheet else "Save the sheet above elsewhere"
-    notes += [f"{where}: it has the only copy of the key.", first]
+    notes += [f"{where}: it has the only copy of the key.", said, first]
     notes = [note for note in notes if note]
 
     def render(console: Console) -> None:

@@ -1,11 +1,12 @@
 """What is due. It follows from the clock and the history alone, so a slot slept through is like any other."""
 
+import hashlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from maintd import tasks
 from maintd.config import cron
-from maintd.config.settings import Schedule
+from maintd.config.settings import Schedule, Target
 from maintd.errors import Exit
 from maintd.model import JobResult, Run, Status
 from maintd.report.status import DatabaseStatus, Retry
@@ -28,6 +29,7 @@ class Work:
 REPAIR = Work("repair")
 CHECK = Work("check")
 VERIFY = Work("verify")
+BACKUP = Work("backup", ("backup",))
 FILL = Work("waiting", ("fts",))
 VACUUM = Work("waiting", ("vacuum", "truncate"))
 
@@ -79,6 +81,18 @@ def due(schedule: Schedule, db_status: DatabaseStatus, at: datetime) -> Work | N
     ripe = tasks.with_needs(tasks.in_order(ripe))
     jobs = tuple(job for job in tasks.in_order(ripe) if tasks.JOBS[job].follows not in ripe)
     return Work("retry", jobs) if jobs else verify
+
+
+def destination_of(target: Target) -> str:
+    """A digest, since the address may hold a secret. Empty without a remote."""
+    where = ascii((target.backup.offsite, sorted(target.backup.encrypt_to)))
+    return hashlib.sha256(where.encode()).hexdigest()[:12] if target.backup.offsite else ""
+
+
+def is_new_destination(target: Target, db_status: DatabaseStatus) -> bool:
+    """A new remote or key does not wait for the night."""
+    takes_backups = bool(target.schedule.backup or target.schedule.maintain)
+    return takes_backups and destination_of(target) not in ("", db_status.destination)
 
 
 def pending_retries(db_status: DatabaseStatus) -> dict[str, Retry]:

@@ -13,7 +13,7 @@ from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import schedule
 from maintd.daemon.child import Child
-from maintd.daemon.schedule import CHECK, FILL, REPAIR, VACUUM, Work
+from maintd.daemon.schedule import BACKUP, CHECK, FILL, REPAIR, VACUUM, Work
 from maintd.errors import MaintdError
 from maintd.health import moment
 from maintd.model import Status
@@ -90,6 +90,8 @@ class Watcher:
             return REPAIR
         if work := schedule.due(self.target.schedule, db_status, now()):
             return work
+        if schedule.is_new_destination(self.target, db_status):
+            return BACKUP
         probe_passes = db_status.diagnosis and not (db_status.unhealthy or db_status.probe_fails)
         if probe_passes and self._suspected_since() not in (None, self._checked_for):
             return CHECK
@@ -140,7 +142,8 @@ class Watcher:
         log.info("work.started", database=self.target.name, reason=work.reason, jobs=work.jobs)
         if work == CHECK:
             self._checked_for = self._suspected_since()
-        child = Child(self.target, work)
+        target = self.target
+        child = Child(target, work)
         self.children.append(child)
         if self._control.stop.is_set():
             child.process.terminate()
@@ -149,9 +152,15 @@ class Watcher:
         if run is None and self._control.stop.is_set():
             return
         finished = run or child.report_crash()
+
+        def settle(db_status: DatabaseStatus) -> None:
+            schedule.settle(db_status, work, finished, now())
+            if "backup" in work.jobs:
+                db_status.destination = schedule.destination_of(target)
+
         if work in (FILL, VACUUM):
             self._no_waiting_work_before = time.monotonic() + WAITING_PAUSE_S
         elif work not in (REPAIR, CHECK):
-            history.update(self.target, lambda db_status: schedule.settle(db_status, work, finished, now()))
+            history.update(self.target, settle)
         elif work == REPAIR and not (finished.diagnosis and finished.diagnosis.healthy):
             self._no_repair_before = time.monotonic() + REPAIR_PAUSE_S

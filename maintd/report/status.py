@@ -90,6 +90,8 @@ class DatabaseStatus(Struct, kw_only=True):
     heartbeat_at: datetime | None = None
     slots: dict[str, datetime] = {}
     """When the daemon last served each line of the schedule."""
+    destination: str = ""
+    """A digest of the remote and the keys under which the daemon last ran a backup."""
     retries: dict[str, Retry] = {}
     raised: dict[str, Problem] = {}
     """What tasks have found, by the check that clears it."""

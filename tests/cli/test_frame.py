@@ -66,7 +66,7 @@ def test_a_mistake_is_one_log_line_and_one_document(arguments, said):
 
 def test_a_mistake_at_a_terminal_is_a_sentence():
     code, shown = in_terminal([*MAINTD, "status"])
-    assert code == 2 and "error:" in shown and "--db PATH" in shown and "{" not in shown
+    assert code == 2 and "error:" in shown and "maintd add" in shown and "{" not in shown
 
 
 @pytest.mark.parametrize(

@@ -117,4 +117,4 @@ def test_install_reload_watchdog_and_uninstall(store):
         maintd("uninstall")
         assert not unit_file.exists() and systemd.show("ActiveState") == "inactive"
         assert len(logged("daemon.stopped")) == 2
-        assert list(systemd.outside(folder).rglob("*.zst"))
+        assert list(systemd.outside(f"{HOME}/.local/share/maintd").rglob("*.zst"))

@@ -12,7 +12,7 @@ from maintd.base.clock import now
 from maintd.config.settings import BackupSettings
 from maintd.restore.accepting import accept
 from maintd.restore.store import restore
-from tests.support import app, managed, remotes, wounds
+from tests.support import app, copies, managed, remotes, wounds
 from tests.support.cli import maintd
 from tests.support.wounds import notes
 
@@ -38,7 +38,9 @@ def test_backups_go_on_after_a_migration(path, make_target, migration):
     app.script(path, notes(key=COUNTED))
     managed.run(make_target(path), "backup")
     app.script(path, MIGRATIONS[migration])
-    assert managed.run(make_target(path), "backup")["backup"].figures["kept"] == 2
+    taken = managed.run(make_target(path), "backup")["backup"].figures["file"]
+    newest = copies.newest(make_target(path))
+    assert (str(newest.path), newest.lacks_history) == (taken, False)
 
 
 def test_a_file_made_anew_with_its_seed_rows_is_missing_history(path, make_target):
