@@ -1,6 +1,7 @@
 """What holds for every kind of copy, here and on the remote. A new kind joins by one line of `MAKING`."""
 
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -43,7 +44,7 @@ def target(empty, far, tmp_path, configure, monkeypatch):
     for command in dict.fromkeys(MAKING.values()):
         maintd(*command.split())
     configure(f'[backup]\noffsite = "{far}"\nencrypt_to = ["{public_key}"]\n')
-    maintd("run-now", "offsite")
+    maintd("run-now", "backup")
     return config.load().targets[0]
 
 
@@ -71,6 +72,13 @@ def twin_of(copy, far):
     return file
 
 
+def chosen(target, name, plain):
+    """Its kind and its bytes, unpacked."""
+    with closing(copies.repository(target)) as repository:
+        opened = repository.first_good(repository.choose(name), plain)
+    return opened.copy.kind, plain.read_bytes()
+
+
 def test_no_kind_is_left_out():
     assert set(MAKING) == set(KINDS)
 
@@ -80,16 +88,14 @@ def test_each_is_listed_with_a_reason_chosen_by_its_name_and_opened_on_either_si
     assert "due to go" not in {copy["kept_as"] for copy in listed()}
     here = {}
     for copy in one_of_each(target):
-        opened = copies.repository(target).pick(copy.key, tmp_path / "plain.db")
-        here[copy.key] = opened.plain.read_bytes()
-        assert opened.copy.kind == copy.kind
+        kind, here[copy.key] = chosen(target, copy.key, tmp_path / "plain.db")
+        assert kind == copy.kind
     sent = one_of_each(target, SENT)
 
     shutil.rmtree(copies.folder(target))
     assert {(copy["kind"], copy["kept_as"]) for copy in listed()} == {(kind, "off-site only") for kind in SENT}
     for copy in sent:
-        opened = copies.repository(target).pick(copy.key, tmp_path / "plain.db")
-        assert (opened.copy.kind, opened.plain.read_bytes()) == (copy.kind, here[copy.key])
+        assert chosen(target, copy.key, tmp_path / "plain.db") == (copy.kind, here[copy.key])
 
 
 def test_rot_on_either_side_is_found_and_healed_from_the_other(target, far):
@@ -129,6 +135,7 @@ def kinds_with_the_secret(target, plain):
         for side, one in zip(found, (copy, replace(copy, path=None) if copy.offsite else None), strict=True):
             if one and SECRET.encode() in repository.open(one, plain).plain.read_bytes():
                 side.add(copy.kind)
+    repository.close()
     return found
 
 

@@ -170,5 +170,10 @@ def trusting_the_clock():
 
 @removal
 def no_sweeping():
-    rebuilding_every_week()  # nothing else leaves objects of ours
+    def until_something_is_left(visit, layout, indexes):  # nothing but a rebuild leaves objects of ours
+        with visit.db.read() as reader:
+            return [] if leftovers.find(reader) else indexes
+
+    rebuilding_every_week()
+    fts.to_rebuild = until_something_is_left
     leftovers.sweep = lambda db, may_drop=None: 0

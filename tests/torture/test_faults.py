@@ -90,7 +90,7 @@ WITHOUT = {
     "logging_text": (Round("check", "app-crashes"), "rule 10"),
     "readable_files": (Round("check", "app-crashes"), "rule 10"),
     "no_run_lock": (Round("jobs", "second-maintd", "publishing"), "a second maintd"),
-    "no_sweeping": (Round("check", "app-crashes"), "objects of maintd's"),
+    "no_sweeping": (Round("check", "app-crashes", 0, NEWER), "objects of maintd's"),
 }
 ROUNDS += dict.fromkeys(round for round, _ in WITHOUT.values())
 NEED_MOUNTS = [name for name, fault in FAULTS.items() if fault.needs == "mount"]
