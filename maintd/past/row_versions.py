@@ -29,6 +29,3 @@ def row_versions(visit: Visit, chain: Chain) -> Iterator[tuple[Connection, Scan]
             yield connection, partial(scan, connection, "main", alias="version")
     if versions.damage:
         raise BadCopyError(versions.damage[0])
-
-
-heaps = row_versions

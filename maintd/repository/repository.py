@@ -189,7 +189,7 @@ class Repository(Folder):
             return sorted(fitting, key=lambda copy: copy.kind != "backup")  # an archive can have its backup's name
 
         found = [] if self.target.access.only_offsite else among(self.known())
-        is_a_name = name.endswith(ENCRYPTED) or any(form.name.fullmatch(name) for form in KINDS.values())
+        is_a_name = name.endswith(ENCRYPTED) or any(form.name.fullmatch(Path(name).name) for form in KINDS.values())
         found = found or (among(self.copies(offsite=True)) if is_a_name else [])
         twins = [replace(copy, path=None, problem=None) for copy in found if copy.path and copy.offsite]
         return sorted([*found, *twins], key=lambda copy: copy.kind != "backup")
