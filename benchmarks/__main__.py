@@ -18,6 +18,7 @@ import structlog
 from benchmarks import bench
 from benchmarks.adding import adding
 from benchmarks.bench import baseline, compare, fresh, maintd, profile, row
+from benchmarks.files import files, snapshot
 from benchmarks.past import past
 from benchmarks.points import continuous, continuous_large
 from benchmarks.stalls import small_rows, vacuum
@@ -155,7 +156,8 @@ def prepare():
 
 
 def main():
-    usual = (targets, weekly, week, small_rows, vacuum, hermes, backup, probe, recovery, past, adding, continuous, idle)
+    usual = (targets, weekly, week, small_rows, vacuum, hermes, backup, probe, recovery, past)
+    usual += (adding, files, snapshot, continuous, idle)
     groups = {
         "By default": usual,
         "Within targets": (upkeep, live_salvage, restore, capture),
