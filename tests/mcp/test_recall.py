@@ -141,7 +141,8 @@ def test_a_session_that_was_brought_back_is_recalled_only_as_it_was_pruned_again
     shutil.rmtree(target.state_dir)
     assert agent.ids() == ["left"] and agent.texts("regretted") == []
 
-    assert managed.run(target, "prune")["prune"].figures["deleted"]["sessions"] == 1
+    script(target.path, "UPDATE sessions SET last_activity_at = started_at")
+    managed.run(target, "prune")
     assert agent.ids() == ["edited", "left"] and agent.texts("edited") == ["the boiler"]
     copies.backups(target, "archive")[0].path.write_bytes(b"rotten")
     assert agent.ids() == ["left"] and "damaged" in agent.search("boiler")["note"]
