@@ -1,6 +1,7 @@
 """A sample store in the shape of Hermes's, and one way to break it."""
 
 import random
+import re
 import time
 from contextlib import closing
 from pathlib import Path
@@ -34,6 +35,7 @@ ADD_MESSAGE = "INSERT INTO messages (session_id, role, content, timestamp) VALUE
 
 def build(path: Path) -> None:
     chance, prose, now = random.Random(1), "\n".join(topics.values()), time.time()
+    sentences = [found.end() for found in re.finditer(r"\n\n(?=[A-Z][a-z]* [a-z ]{20})", prose)]
     with closing(open_scratch(path)) as db:
         db.execute(f"PRAGMA journal_mode=WAL; {TABLES}").fetchall()
         db.execute(INDEX.format(name="messages_fts", tokenizer="unicode61"))
@@ -48,7 +50,7 @@ def build(path: Path) -> None:
                     session,
                 )
                 for turn in range(MESSAGES_EACH):
-                    start = chance.randrange(len(prose))
+                    start = chance.choice(sentences)
                     text = prose[start : start + chance.randint(50, 1_000)]
                     db.execute(ADD_MESSAGE, (session[0], ("user", "assistant")[turn % 2], text, started + turn))
 

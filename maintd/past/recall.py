@@ -33,7 +33,7 @@ else:
 
 _UNPACKED_BYTES = 120_000_000
 """Of text to scan. Older archives' text stays compressed, and takes longer to search."""
-_WEIGHED = 150
+_WEIGHED = 100
 """Conversations that are ranked. If more match, those with the words as typed go first, and then the newest."""
 _CONTEXT_CHARACTERS = 120
 _ONLY_LETTERS = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))

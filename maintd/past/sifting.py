@@ -95,15 +95,17 @@ class ChainSearch:
         table = stored_table(definition, fold.encoding)
         columns = self._contents.searched_columns(table.name, table.shape)
         has_titles = table.name == self._contents.titles_table
-        reads_all = has_titles or table.encoding != "UTF-8"
+        naming = [name for name in ("id", "title") if name in columns] if has_titles else []
+        reads_all = table.encoding != "UTF-8"
         for entry in edit.entries:
             if len(entry) > LARGE_BYTES:
                 entry = _condensed(entry, table, self._query)
             if reads_all or self._query.may_match(entry):
                 row = dict(zip(columns, table.values(entry, columns), strict=True))
                 self._hits += self._contents.hits(table.name, table.shape, row, self._query)
-                if has_titles:
-                    self.titles[str(row["id"])] = str(row.get("title") or "")
+            if naming:
+                id, *title = table.values(entry, naming)
+                self.titles[str(id)] = str(title[0] or "") if title else ""
         edit.entries.clear()  # a large value must be gone before the next is read
 
     def _learn(self, schema: Schema) -> None:

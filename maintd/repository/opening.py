@@ -78,7 +78,7 @@ def inspect(plain: Path, control: Control) -> tuple[list[Finding], dict[str, int
         return findings, {} if findings else count_rows(copy)
 
 
-def open_copy(copy: Copy, plain: Path, database: Path, control: Control, *, inspected: bool = True) -> OpenedCopy:
+def open_copy(copy: Copy, plain: Path, database: Path, control: Control) -> OpenedCopy:
     """Raises BadCopyError. A chain in which no moment was chosen gives its last."""
     raw.remove(plain)
     with catching_damage() as damage:
@@ -90,7 +90,7 @@ def open_copy(copy: Copy, plain: Path, database: Path, control: Control, *, insp
         is_zip = path.suffix == ".zip" and zipfile.is_zipfile(path)
         if copy.kind == "raw" or (copy.kind == "file" and (is_zip or raw.Header.of(path).valid)):
             return _open_plain(copy, path, plain, database, control)
-        return _open_container(copy, plain, control, inspected)
+        return _open_container(copy, plain, control)
     raise BadCopyError(f"{copy.file} holds a damaged database: {damage}.")
 
 
@@ -101,9 +101,9 @@ def _checked_rows(where: object, plain: Path, control: Control) -> dict[str, int
     return rows
 
 
-def _open_container(copy: Copy, plain: Path, control: Control, inspected: bool) -> OpenedCopy:
+def _open_container(copy: Copy, plain: Path, control: Control) -> OpenedCopy:
     manifest = container.unpack(copy.file, plain, control)
-    if inspected and _checked_rows(copy.file, plain, control) != manifest.rows:
+    if _checked_rows(copy.file, plain, control) != manifest.rows:
         raise BadCopyError(f"{copy.file} does not hold the rows that its manifest lists.")
     copy = replace(copy, manifest=manifest, taken_at=manifest.created_at)
     facts = (manifest.wal, manifest.cuts_at_nul, manifest.search_settings, manifest.source, manifest.host)

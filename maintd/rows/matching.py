@@ -160,8 +160,8 @@ class Query:
             # Most rows end here. Only what is not ASCII can still turn into the key, and that is seldom much.
             if data.isascii():
                 return False
-            beyond_ascii = rough(data.translate(None, _ASCII).decode(errors="ignore"))
-            if self._key_letters.isdisjoint(beyond_ascii):
+            beyond_ascii = data.translate(None, _ASCII).decode(errors="ignore")
+            if not beyond_ascii or self._key_letters.isdisjoint(rough(beyond_ascii)):
                 return False
         text = rough(data.decode(errors="ignore"))
         return all(term.may_be_in(text, data) for term in self.terms)
