@@ -95,7 +95,7 @@ class ChainSearch:
         table = stored_table(definition, fold.encoding)
         columns = self._contents.searched_columns(table.name, table.shape)
         has_titles = table.name == self._contents.titles_table
-        naming = [name for name in ("id", "title") if name in columns] if has_titles else []
+        naming: list[str] = [name for name in ("id", "title") if name in columns] if has_titles else []
         reads_all = table.encoding != "UTF-8"
         for entry in edit.entries:
             if len(entry) > LARGE_BYTES:

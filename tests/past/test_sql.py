@@ -51,6 +51,7 @@ def test_a_query_that_cannot_be_answered_says_why_and_prints_no_row(notes, monke
         "SELECT * FROM ntoes": "Did you mean `notes`? The tables are notes, search.",
         "SELECT bdy FROM notes": "The columns of notes are id, body, topic.",
         "SELEC 1": 'near "SELEC": syntax error',
+        ".tables": "The tables are notes, search.",
         " -- nothing": "There is no query",
         "SELECT 1; SELECT 2": "more than one statement",
         "SELECT ?": "has a parameter",
