@@ -133,7 +133,7 @@ def _print_copies(console: Console, copies: list[dict[str, Any]]) -> None:
         kind = NOUNS.get(copy["kind"], copy["kind"])
         about = (copy["name"], units.when(copy["created_at"]), units.size(copy["size_bytes"]), state)
         table.add_row(*about, kind, where, copy["host"] or "", rows, copy["kept_as"])
-        more = (f"{kind}, kept as {copy['kept_as']}", where, copy["host"], rows)
+        more = (f"{kind}, kept: {copy['kept_as']}", where, copy["host"], rows)
         lines += ["  " + "  ".join(about), "    " + "; ".join(filter(None, more))]
     console.print(table if console.width >= _TABLE_WIDTH else output.lines(*lines))
 

@@ -119,7 +119,7 @@ def _way_back(target: Target, name: str) -> str:
 def _finish(invocation: Invocation, runs: list[Run], notes: list[str], command_code: int | None) -> None:
     def render(console: Console) -> None:
         output.each(runs, output.render_run)(console)
-        console.print("\n" + "\n".join(notes))
+        console.print(output.lines("", *notes))
 
     code = worst_exit([run.exit_code for run in runs]) if command_code is None else command_code
     invocation.emit({"runs": runs, "exit_code": code, "notes": notes}, render)
