@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +12,9 @@ import pytest
 from maintd import config
 from maintd.daemon import installation
 from maintd.daemon.unit import Unit
-from tests.support import tools
+from tests.support import app, cli, remotes, tools
 from tests.support.cli import MAINTD
-from tests.support.daemon import wait_for
+from tests.support.daemon import Daemon, wait_for
 from tests.support.systemd import HOME, Systemd
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
@@ -60,6 +61,22 @@ def test_the_service_gets_what_a_remote_takes_from_the_shell(configure, monkeypa
         monkeypatch.setenv(name, "x")
     configure(f"backup.offsite = '{place}'")
     assert [name in installation.variables_for(config.load()) for name in names] == [kept] * 3
+
+
+def test_install_refuses_a_bad_url_and_waits_for_the_copy_off_site(home, tmp_path, configure, monkeypatch):
+    remotes.put_on_path(monkeypatch)
+    (home / "bin").mkdir()
+    for name in ("systemctl", "loginctl"):
+        (home / "bin" / name).symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    app.script(home / "a.db", "CREATE TABLE t (x)")
+    configure("alerts.urls = ['nonsense://x']")
+    assert "Apprise" in cli.maintd("install", expect=2).err
+    configure(listed := "database = [{ path = '~/a.db' }]")
+    cli.maintd("run-now", "backup")
+    configure(f"backup.offsite = '{tmp_path / 'far'}'\n{listed}")
+    with Daemon():
+        assert "1 of 1 off-site" in cli.maintd("install", "--json", expect=None).json["verdict"]
 
 
 def test_install_reload_watchdog_and_uninstall(store):
