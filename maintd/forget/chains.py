@@ -18,6 +18,7 @@ from maintd.forget.replaying import Replay
 from maintd.forget.task import FrameFilter, Reading, Task
 from maintd.past.row_versions import row_versions
 from maintd.points import Chain, Facts, Point, frames, materialise
+from maintd.points.chain import START_SLACK
 from maintd.points.facts import Flat, unflatten
 from maintd.points.frames import Body
 from maintd.points.log import PointLog, seal
@@ -25,8 +26,6 @@ from maintd.repository import keep
 from maintd.repository.copy import Copy
 from maintd.sqlite import fts, raw
 from maintd.sqlite.schema import Schema
-
-_MOST_REWRITES = timedelta(seconds=100)
 
 Framed = tuple[int, Body, datetime | None]
 """The segment that a frame goes to, its body, and the time of the point that it closes."""
@@ -39,7 +38,7 @@ def readings(task: Task, copy: Copy) -> Iterator[Reading]:
 def succeeds(new: Copy, old: Copy) -> bool:
     """Whether it is that chain, rewritten any number of times."""
     is_alike = (new.kind, new.serial) == (old.kind, old.serial) and new.name[-16:] == old.name[-16:]
-    return new.kind == "points" and is_alike and timedelta() < new.taken_at - old.taken_at < _MOST_REWRITES
+    return new.kind == "points" and is_alike and timedelta() < new.taken_at - old.taken_at < START_SLACK
 
 
 def rewrite(task: Task, copy: Copy) -> Copy | None:

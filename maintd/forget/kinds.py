@@ -9,14 +9,15 @@ from pathlib import Path
 import msgspec
 
 from maintd.base import files
-from maintd.errors import MaintdError
+from maintd.errors import BadCopyError, MaintdError
 from maintd.forget import bundles, chains, plain, search
 from maintd.forget.task import Reading, Task
 from maintd.repository import bundle, container, opening
 from maintd.repository.copy import FILE_KINDS, Copy
 from maintd.repository.opening import OpenedCopy, open_copy
 from maintd.sqlite import fts, raw
-from maintd.sqlite.connection import open_writer, rows, value
+from maintd.sqlite.connection import open_scratch, open_writer, rows, value
+from maintd.sqlite.faults import catching_damage
 from maintd.sqlite.schema import Schema
 
 DELETE_IT = "Delete it once you can do without it."
@@ -92,27 +93,31 @@ def _raw_bundle(task: Task, copy: Copy) -> Path | None:
 
 def _raw_database(task: Task, copy: Copy) -> Path | None:
     """It has the name that the database had at the time."""
-    if copy.name.startswith(("orphaned", "rejected")):
+    if copy.name.startswith(("orphaned", "rejected", "reverted")):
         return None
     named = copy.file / task.visit.target.path.name
     others = (file for file in sorted(copy.file.glob("[!.]*")) if not file.name.endswith(raw.SIDECARS))
     return named if named.exists() else next(others, None)
 
 
-def _open_raw(task: Task, copy: Copy, file: Path) -> OpenedCopy:
-    return open_copy(copy, task.visit.scratch("copy.db"), file, task.visit.control)
+def _open_raw(task: Task, file: Path) -> tuple[Path, bool]:
+    """As one plain file, and whether it was in WAL mode. Unlike one that is to be restored, it may be empty."""
+    folded, control = task.visit.scratch("copy.db"), task.visit.control
+    raw.remove(folded)
+    raw.copy(file, folded, control)
+    wal = raw.Header.of(folded).wal
+    with catching_damage(), closing(open_scratch(folded)) as copy:
+        value(copy, "PRAGMA journal_mode=DELETE")
+        if not opening.inspect(folded, control)[0]:
+            return folded, wal
+    raise BadCopyError(f"{file} is damaged, so a rewrite could lose rows of it.", DELETE_IT)
 
 
 def _read_raw(task: Task, copy: Copy) -> Iterator[Reading]:
     if packed := _raw_bundle(task, copy):
         yield from bundles.readings(task, packed)
-    elif (file := _raw_database(task, copy)) and raw.total_bytes(file) and not _is_strange_plan(task, copy):
-        yield from plain.readings(_open_raw(task, copy, file).plain)
-
-
-def _is_strange_plan(task: Task, copy: Copy) -> bool:
-    """It has the rows that an undelete or a revert changed, in tables of its own, where nothing says whose each is."""
-    return copy.name.startswith("reverted") and not task.subject.may_be_in(Schema([]))
+    elif (file := _raw_database(task, copy)) and raw.total_bytes(file):
+        yield from plain.readings(_open_raw(task, file)[0])
 
 
 def _rewrite_replaced_files(task: Task, packed: Path) -> bool:
@@ -130,12 +135,12 @@ def _rewrite_raw(task: Task, copy: Copy) -> Copy | None:
         partial.unlink()
     if packed := _raw_bundle(task, copy):
         return copy if _rewrite_replaced_files(task, packed) else None
-    if _is_strange_plan(task, copy):  # only `undo` reads it, which cannot go back past a forget
+    if copy.name.startswith("reverted"):  # only `undo` reads those rows, and it cannot go back past a forget
         task.repository.remove(copy)
         return copy
     database, changed = _raw_database(task, copy), False
     if database and raw.total_bytes(database):
-        _rewrite_database(task, _open_raw(task, copy, database), database)
+        _rewrite_database(task, database)
         changed = True
     for file in sorted(copy.file.iterdir()):
         if file.suffix == ".jsonl":
@@ -165,10 +170,10 @@ def _rewrite_rejected(task: Task, file: Path) -> bool:
     return changed
 
 
-def _rewrite_database(task: Task, opened: OpenedCopy, file: Path) -> None:
-    status = file.stat()
-    clean, _ = plain.without(task, opened.plain)
-    plain.set_journal_mode(clean, wal=opened.wal)
+def _rewrite_database(task: Task, file: Path) -> None:
+    status, (folded, wal) = file.stat(), _open_raw(task, file)
+    clean, _ = plain.without(task, folded)
+    plain.set_journal_mode(clean, wal=wal)
     files.need_space(file.parent, files.size_of(clean), "the rewritten copy")
     _settle_logs(file)
     with files.publishing(file, like=task.visit.target.path) as partial:

@@ -219,9 +219,9 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False, listener: revers
         )
     if last.overtaken and not whole_store:
         raise UsageError(
-            "What was last brought back was added to the live database, and undo cannot take that out. It would return "
+            "What was last done, such as a forget or bringing back a session, cannot be undone. Undo would return "
             f"all of {path} to before the {last.command} of {when(last.at)}. Nothing was changed.",
-            "Delete in the application what you do not want. If you do mean all of it: `maintd undo --whole-store`.",
+            "If you do mean all of it: `maintd undo --whole-store`.",
         )
     if not visit.dry_run:
         _refuse_if_held(visit)

@@ -44,6 +44,6 @@ def add_files(visit: Visit, kept: Path) -> None:
 
 
 def overtake(visit: Visit) -> None:
-    """Rows are about to be put back, after which "undo" would seem to mean those."""
+    """Rows are about to be put back or erased, after which "undo" would seem to mean those."""
     if last := visit.record.undo:
         visit.record.undo = replace(last, overtaken=True)

@@ -20,8 +20,11 @@ from maintd.config.settings import BackupSettings, VacuumSettings
 from maintd.control import Control
 from maintd.forget import command
 from maintd.jobs.capture import Recorder
-from maintd.points import all_chains, materialise
-from maintd.repository import catalog, container, healing, raw_copies, timeline
+from maintd.points import materialise
+from maintd.repository import container, raw_copies
+from maintd.repository.verify import Verification
+from tests.forget.kit import kills, LONG, SECRET, chains_in, everything, forget, spread, traces
+from tests.support import bucket, copies
 from maintd.restore import sessions
 from maintd.sqlite.connection import column, open_frozen, rows
 from tests.support import managed, points, remotes, stores
@@ -31,72 +34,6 @@ from tests.support.daemon import Daemon, wait_for
 from tests.support.managed import add_message, add_session, session_ids
 
 SAMPLES = Path(__file__).parents[1] / "compatibility"
-SECRET = "zqxj7731"
-LONG = f"my key is {SECRET} " * 900
-
-
-def forget(target, session="leak", **options):
-    return managed.attend(target, partial(command.forget, session=session, yes=True), **options)
-
-
-def traces(root):
-    """The files that have the secret, also once they are unpacked. An index may keep a word without its start."""
-    data = {file: file.read_bytes() for file in root.rglob("*") if file.is_file()}
-    for file in data:
-        if file.name.endswith(".zst"):
-            data[file] = container.zstd.decompress(data[file])
-    for folder in root.rglob("points"):
-        for chain in all_chains(folder):
-            data[chain.path] = b"".join(container.zstd.decompress(frame.packed) for _, _, frame in chain.frames())
-    return sorted(file for file, content in data.items() if any(part in content for part in (b"qxj7731", b"zqxj")))
-
-
-def others(path):
-    """Every row that does not mention the conversation."""
-    with closing(open_frozen(path)) as copy:
-        assert column(copy, "PRAGMA integrity_check") == ["ok"]
-        tables = column(copy, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%fts%'")
-        found = {(table, *row) for table in tables for row in rows(copy, f"SELECT _rowid_, * FROM {table}")}
-    return {row for row in found if "leak" not in str(row) and SECRET not in str(row)}
-
-
-def everything(target, scratch, root=None, until=None):
-    """Of each backup, archive and point."""
-    found, root = {}, root or target.backup_dir
-    for file in root.rglob("*.db.zst"):
-        container.unpack(file, scratch, Control())
-        found[file.relative_to(root)] = others(scratch)
-    for chain in all_chains(root / "points"):
-        for point in (point for point in chain.points() if not until or point.time < until):
-            scratch.unlink(missing_ok=True)
-            materialise(point, scratch, Control())
-            found[point.time] = others(scratch)
-    scratch.unlink()
-    return found
-
-
-def spread(target):
-    """Into points, backups, an archive, a transcript file and a raw copy."""
-    with App(target.path) as app:
-        add_session(app, "old", 100)
-        points.capture(target)
-        add_session(app, "leak", 100, texts=[LONG, f"{SECRET} again"], title=f"About {SECRET}")
-        add_session(app, "keep", 1, texts=["hello"], title="Kept")
-        points.capture(target)
-        managed.run(target, "prune")
-        points.capture(target)
-        managed.attend(target, partial(sessions.restore_session, session="leak", backup=None))
-        add_message(app, "keep", "later")
-        points.capture(target)
-        managed.run(target, "backup")
-    points.restore(target)
-    (target.path.parent / "sessions").mkdir()
-    (target.path.parent / "sessions" / "leak.jsonl").write_text(SECRET)
-
-
-@pytest.fixture
-def target(empty, make_target):
-    return make_target(empty)
 
 
 def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
@@ -109,14 +46,14 @@ def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
     store = make_store("0.19.0", sessions=0, messages=0)
     target = make_target(store, backup=BackupSettings(offsite=str(remote)))
     spread(target)
-    catalog.backups(target, "archive")[0].remove()  # which only the remote has then
-    roots = (target.backup_dir, remote / "hermes")
-    before = [everything(target, tmp_path / "plain.db", root) for root in roots]
+    copies.backups(target, "archive")[0].path.unlink()  # which only the remote has then
+    roots = (copies.folder(target), remote / copies.folder(target).name)
+    before = [everything(target, root) for root in roots]
     assert len(traces(tmp_path)) >= 10
     (store.parent / "logs").mkdir()
     (store.parent / "logs" / "agent.log").touch()
 
-    log = timeline.log_of(target)
+    log = copies.point_log(target)
     with App(store).open_hermes() as app, LiveWriter(store) as hermes, Daemon():
         app.python(f"hermes.append_message('leak', 'user', '{SECRET}, once more')")
         said = now()
@@ -130,64 +67,12 @@ def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
     assert all(words in seen for words in (f"leak is 'About {SECRET}'", "There is no undo. Go ahead?", "logs."))
     assert "Nothing holds that text." in in_terminal("find", SECRET, "--offsite")
     for root, had in zip(roots, before, strict=True):
-        assert everything(target, tmp_path / "plain.db", root, said).items() >= had.items()
+        assert everything(target, root, said).items() >= had.items()
     stores.assert_sound(store)
     maintd("backups", "verify", "--offsite", "--heal")
-    maintd("undo", "--yes")
+    assert "such as a forget" in " ".join(maintd("undo", "--yes", expect=2).out.split())
+    maintd("undo", "--yes", "--whole-store")
     assert sql(store, "SELECT content FROM messages") == [("hello",), ("later",)]
-
-
-def test_encrypted_copies_need_their_key_only_without_a_local_twin(hermes, target, tmp_path, monkeypatch):
-    remotes.put_on_path(monkeypatch)
-    key, remote = pyrage.x25519.Identity.generate(), tmp_path / "remote"
-    target = replace(target, backup=BackupSettings(offsite=str(remote), encrypt_to=(str(key.to_public()),)))
-    add_session(hermes, "leak", 100, texts=[SECRET])
-    add_session(hermes, "keep", 100)
-    points.capture(target)
-    managed.run(target, "prune")
-    (archive,) = catalog.backups(target, "archive")
-    archive.remove()
-
-    def opened():
-        shutil.rmtree(folder := tmp_path / "opened", ignore_errors=True)
-        for file in filter(Path.is_file, remote.rglob("*")):
-            plain = folder / re.sub(r"(\.[0-9a-f]{8})?\.age$", "", str(file.relative_to(remote)))
-            plain.parent.mkdir(parents=True, exist_ok=True)
-            plain.write_bytes(pyrage.decrypt(file.read_bytes(), [key]))
-        return folder / "hermes"
-
-    before = everything(target, tmp_path / "plain.db", opened())
-    ((name, why),) = forget(target, expect=1).figures["left"].items()
-    assert archive.path.name in name and "MAINTD_IDENTITY" in why
-    assert traces(opened()) == [tmp_path / "opened" / "hermes" / "archives" / archive.path.name]
-    (tmp_path / "key").write_text(str(key))
-    monkeypatch.setenv("MAINTD_IDENTITY", str(tmp_path / "key"))
-    forget(target)
-    assert everything(target, tmp_path / "plain.db", opened()) == before
-    assert traces(opened()) == traces(target.path.parent) == []
-    report = healing.run(target, Control(), read_offsite=True, heal=False)
-    assert (report.read, report.bad) == (3, [])
-
-
-def test_healing_does_not_bring_it_back_and_a_damaged_copy_keeps_its_twin(hermes, target, tmp_path, monkeypatch):
-    remotes.put_on_path(monkeypatch)
-    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
-    add_session(hermes, "leak", 1, texts=[SECRET])
-    managed.run(target, "backup")
-    unreachable = replace(target, backup=BackupSettings(offsite="nosuch:x"))
-    assert list(forget(unreachable, expect=1).figures["left"]) == ["the remote"]
-    backup = catalog.backups(target)[0].path
-    clean = backup.read_bytes()
-
-    def heals():
-        backup.write_bytes(b"rotten")
-        return bool(healing.run(target, Control(), read_offsite=False, heal=True).healed_here)
-
-    assert not heals()
-    assert list(forget(target, expect=1).figures["left"]) == [str(backup), f"off-site hermes/{backup.name}"]
-    backup.write_bytes(clean)
-    forget(target)
-    assert heals() and traces(tmp_path) == []
 
 
 def test_all_that_newer_hermes_ties_to_it_goes_and_captures_go_on(hermes, target, tmp_path):
@@ -221,7 +106,7 @@ def test_all_that_newer_hermes_ties_to_it_goes_and_captures_go_on(hermes, target
         assert sql(path, "SELECT hash FROM system_prompts") == [("shared",)]
         assert sql(path, "SELECT * FROM worker_receipts") == [("e", 1)]
         assert sql(path, "PRAGMA foreign_key_check") == []
-    assert len(list(timeline.log_of(target).points())) == 4
+    assert len(list(copies.point_log(target).points())) == 4
     stores.assert_sound(target.path)
 
 
@@ -241,7 +126,7 @@ def test_what_hermes_deleted_earlier_leaves_the_free_pages_of_a_raw_copy_with_a_
     managed.run(target, "backup")
     hermes.script("DELETE FROM messages; DELETE FROM sessions")
     add_session(hermes, "keep", 1)
-    kept = runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "replaced"))
+    kept = raw_copies.keep(copies.repository(target), "replaced")
     assert Path(f"{kept}-wal") in traces(tmp_path)
     forget(target)
     assert traces(tmp_path) == []
@@ -250,15 +135,20 @@ def test_what_hermes_deleted_earlier_leaves_the_free_pages_of_a_raw_copy_with_a_
 
 def test_what_it_cannot_reach_is_named_and_left_as_it_was(hermes, target, tmp_path, monkeypatch):
     remotes.put_on_path(monkeypatch)
-    add_session(hermes, "leak", 1, texts=[SECRET])
+    hermes.sql("PRAGMA secure_delete=OFF")
+    add_session(hermes, "leak", 1, texts=[f"{SECRET} was said", "by the way"])
+    add_session(hermes, "keep", 1)
     managed.run(target, "backup")
-    kept = runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "damaged"))
+    kept = raw_copies.keep(copies.repository(target), "damaged")
     kept.write_bytes(damaged := bytes(100) + kept.read_bytes()[100:])
-    hindered = replace(target, backup=BackupSettings(offsite="nosuch:x"), vacuum=VacuumSettings(max_stall_s=0))
+    hermes.sql("UPDATE messages SET content = content || ?", " and more" * 20)
+    hindered = replace(target, backup=BackupSettings(offsite="nosuch:x"))
     left = forget(hindered, expect=1).figures["left"]
     assert left.keys() == {str(kept.parent), "the remote", "the database's free space"}
     assert kept.read_bytes() == damaged
     shutil.rmtree(kept.parent)
+    assert list(forget(target, expect=75).figures["left"]) == ["the database's free space"]
+    hermes.kill()
     forget(target)
     assert traces(tmp_path) == []
 
@@ -269,53 +159,23 @@ def test_copies_from_before_a_move_and_a_new_backup_folder_are_reached(target, t
         add_session(app, "keep", 1)
     points.capture(target)
     managed.run(target, "backup")
-    runner.consult(target, Control(), lambda visit: raw_copies.keep(visit, "replaced"))
-    timeline.log_of(target).chains()[0].fetched_mark.touch()
-    before = everything(target, tmp_path / "plain.db")
+    raw_copies.keep(copies.repository(target), "replaced")
+    with copies.repository(target).changing_notes() as noted:
+        noted.on(copies.backups(target, "points")[0].key).closed = True
+    before = everything(target)
     moved = replace(target, path=target.path.parent.rename(tmp_path / "moved") / target.path.name)
     forget(replace(moved, backup=BackupSettings(dir=tmp_path / "disk")))
-    assert (traces(tmp_path), everything(moved, tmp_path / "plain.db")) == ([], before)
-    assert timeline.log_of(moved).chains()[0].fetched_mark.exists()
-
-
-def test_another_machines_copies_on_the_remote_are_not_written_to(hermes, target, tmp_path, monkeypatch):
-    remotes.put_on_path(monkeypatch)
-    remote = tmp_path / "remote"
-    target = replace(target, backup=BackupSettings(offsite=str(remote)))
-    add_session(hermes, "leak", 1, texts=[SECRET])
-    managed.run(target, "backup")
-    (ours,) = catalog.backups(target)
-    manifest = container.unpack(ours.path, plain := tmp_path / "plain.db", Control())
-    theirs = remote / "hermes" / "hermes-20990101T000000Z-1.db.zst"
-    container.pack(plain, theirs, msgspec.structs.replace(manifest, host="clone"), Control(), like=plain)
-    plain.unlink()
-    before = theirs.read_bytes()
-    assert "clone:" in forget(target, expect=1).figures["left"][f"off-site hermes/{theirs.name}"]
-    assert (traces(tmp_path), theirs.read_bytes()) == ([theirs], before)
-
-
-def test_points_that_go_further_on_the_remote_are_not_taken_for_clean(target, tmp_path, monkeypatch):
-    remotes.put_on_path(monkeypatch)
-    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
-    with App(target.path) as app:
-        for id, text in (("keep", "hello"), ("leak", SECRET)):
-            add_session(app, id, 1, texts=[text])
-            points.capture(target)
-    (chain,) = timeline.log_of(target).chains()
-    chain.segment(1).unlink()
-    assert list(forget(target, expect=1).figures["left"]) == [f"off-site {chain.path.name}"]
-    shutil.rmtree(chain.path)
-    forget(target)
-    assert traces(tmp_path) == []
+    assert (traces(tmp_path), everything(moved)) == ([], before)
+    assert copies.repository(moved).notes().of(copies.backups(moved, "points")[0].key).closed
 
 
 def test_status_knows_what_was_left_until_it_is_gone(hermes, target):
     add_session(hermes, "leak", 1, texts=[SECRET])
     managed.run(target, "backup")
-    (backup,) = catalog.backups(target)
+    (backup,) = copies.backups(target)
     backup.path.write_bytes(b"rotten")
     forget(target, expect=1)
-    backup.remove()
+    backup.path.unlink()
     managed.run(target, "backup")
     maintd("forget", "--session", "mistyped", expect=2)
     assert "may still hold" in " ".join(maintd("status", expect=None).out.split())
@@ -327,7 +187,7 @@ def test_a_replacement_that_lacks_another_row_is_refused(hermes, target, monkeyp
     add_session(hermes, "leak", 1, texts=[SECRET])
     add_session(hermes, "keep", 1)
     managed.run(target, "backup")
-    backup = catalog.backups(target)[0].path
+    backup = copies.backups(target)[0].path
     before, take = backup.read_bytes(), erasing.take
 
     def too_much(writer, *args):
@@ -338,32 +198,67 @@ def test_a_replacement_that_lacks_another_row_is_refused(hermes, target, monkeyp
     assert backup.read_bytes() == before
 
 
-def test_a_released_mark_tells_a_rewritten_copy_from_its_old_twin(target):
+def as_released(target):
+    """A backup in the place where 0cb4439 kept it."""
+    (old := target.path.parent / "backups" / "maintd").mkdir(parents=True)
     managed.run(target, "backup")
-    (backup,) = catalog.backups(target)
-    assert not backup.supersedes(backup.manifest)
-    shutil.copy(SAMPLES / "rewritten-1", f"{backup.path}.rewritten")
-    assert backup.supersedes(backup.manifest)
-    assert not backup.supersedes(msgspec.structs.replace(backup.manifest, sha256="5e" * 32))
+    backup = copies.newest(target).path
+    backup = backup.rename(old / backup.name)
+    shutil.rmtree(target.data_home)
+    shutil.rmtree(target.state_home)
+    target.state_dir.mkdir(parents=True)
+    return backup
+
+
+def test_a_released_mark_tells_a_rewritten_copy_from_its_old_twin(target):
+    shutil.copy(SAMPLES / "rewritten-1", f"{as_released(target)}.rewritten")
+    managed.check(target, quick=True)
+    assert copies.repository(target).notes().of(copies.newest(target).key).rewritten == "5e" * 32
 
 
 def test_a_released_note_lets_a_second_run_finish(target):
-    target.state_dir.mkdir(parents=True)
+    as_released(target)
     shutil.copy(SAMPLES / "forgotten-1.json", target.state_dir / "forgotten.json")
     assert forget(target).figures["sessions"] == ["leak", "leak2"]
 
 
-KILLED = """
-import os, sys
-from maintd import cli
-left = int(sys.argv.pop())
-def count(event, args):
-    global left
-    if event == "os.rename" and "backups" in str(args[0]) and (left := left - 1) < 0:
-        os._exit(137)
-sys.addaudithook(count)
-cli.main()
-"""
+def test_the_rows_that_an_undelete_keeps_for_undo_go_too(target, tmp_path):
+    with App(target.path) as app:
+        add_session(app, "leak", 1, texts=[SECRET])
+        add_session(app, "keep", 1)
+        before = points.capture(target)
+        app.script("DELETE FROM messages WHERE session_id = 'leak'; DELETE FROM sessions WHERE id = 'leak'")
+    maintd("undelete", "--since", before, "--yes")
+    assert any(file.parent.name.startswith("reverted") for file in traces(tmp_path))
+    forget(target)
+    maintd("undo", "--yes", expect=2)
+    assert (traces(tmp_path), sql(target.path, "SELECT id FROM sessions")) == ([], [("keep",)])
+
+
+def test_the_raw_copy_of_an_empty_file_is_no_obstacle(target, tmp_path):
+    with App(target.path) as app:
+        add_session(app, "leak", 1, texts=[SECRET])
+    sql(empty := tmp_path / "empty.db", "CREATE TABLE t (x)")
+    raw_copies.keep(copies.repository(target), "replaced", empty)
+    forget(target)
+    assert traces(tmp_path) == []
+
+
+@pytest.mark.parametrize("layout", ["0.19.0", stores.NEWER])
+def test_beside_the_application_its_schema_keeps_its_version(make_store, make_target, tmp_path, layout):
+    target = make_target(make_store(layout, sessions=0, messages=0))
+    with App(target.path) as app:
+        add_session(app, "keep", 1)
+        add_session(app, "leak", 1, texts=["hello", "x" * 9000 + LONG])
+        app.sql("PRAGMA secure_delete=OFF")
+        app.script(f"CREATE TABLE t (x); INSERT INTO t VALUES ('{'x' * 9000}{LONG}'); DROP TABLE t")
+        version, schema = app.value("PRAGMA schema_version"), stores.definitions(target.path)
+        forget(target)
+        assert (app.value("PRAGMA schema_version"), stores.definitions(target.path)) == (version, schema)
+        add_message(app, "keep", "goes on")
+        assert traces(tmp_path) == []
+        forget(target)
+    stores.assert_sound(target.path)
 
 
 def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):
@@ -372,31 +267,8 @@ def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):
         add_session(app, "keep", 1)
     points.capture(target)
     managed.run(target, "backup")
-    before = everything(target, tmp_path / "plain.db")
-    # Before the backup's rename (its mark comes first), before the new chain's, and before the old chain's.
-    for renames in (1, 2, 1):
-        words = ["forget", "--session", "leak", "--yes", str(renames)]
-        assert subprocess.run([sys.executable, "-c", KILLED, *words], capture_output=True).returncode == 137
-        assert everything(target, tmp_path / "plain.db") == before
-    assert len(timeline.log_of(target).chains()) == 2
-    forget(target)
-    assert (traces(tmp_path), everything(target, tmp_path / "plain.db")) == ([], before)
-    assert len(timeline.log_of(target).chains()) == 1
-
-
-def test_points_that_only_the_remote_has_survive_a_removal_that_was_cut_off(target, tmp_path, monkeypatch):
-    remotes.put_on_path(monkeypatch)
-    target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
-    with App(target.path) as app:
-        for id, text in (("keep", "hello"), ("leak", SECRET)):
-            add_session(app, id, 1, texts=[text])
-            points.capture(target)
-    shutil.rmtree(target.backup_dir)
-    remote = tmp_path / "remote" / "hermes"
-    before, (old,) = everything(target, tmp_path / "plain.db", remote), all_chains(remote / "points")
-    last = old.segment(1).read_bytes()
-    forget(target)
-    old.path.mkdir()
-    old.segment(1).write_bytes(last)
-    forget(target)
-    assert (traces(tmp_path), everything(target, tmp_path / "plain.db", remote)) == ([], before)
+    before = everything(target)
+    for _ in kills("--session", "leak"):
+        assert everything(target) == before
+    assert (traces(tmp_path), everything(target)) == ([], before)
+    assert len(copies.point_log(target).chains()) == 1

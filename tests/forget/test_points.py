@@ -7,9 +7,8 @@ import pytest
 from maintd.control import Control
 from maintd.jobs.capture import Recorder
 from maintd.points import append
-from maintd.repository import timeline
-from tests.forget.test_forget import SECRET, everything, forget, traces
-from tests.support import stores
+from tests.forget.kit import SECRET, everything, forget, traces
+from tests.support import copies, stores
 from tests.support.app import App
 from tests.support.managed import add_message, add_session, session_ids
 
@@ -38,9 +37,9 @@ def test_each_point_lacks_only_the_conversation(make_store, make_target, tmp_pat
             app.sql("UPDATE messages SET content = content || '.' WHERE id % 5 = ?", step % 5)
             app.sql("DELETE FROM messages WHERE id % 11 = ?", step)
             recorder.capture()
-        before = everything(target, tmp_path / "plain.db")
-        assert len(timeline.log_of(target).chains()[0].segments()) > 2
-        forget(target)
-        assert traces(tmp_path) == []
-    assert everything(target, tmp_path / "plain.db") == before
+        before = everything(target)
+        assert len(copies.point_log(target).chains()[0].segments()) > 2
+    forget(target)
+    assert traces(tmp_path) == []
+    assert everything(target) == before
     stores.assert_sound(target.path)

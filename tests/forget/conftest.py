@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def target(empty, make_target):
+    return make_target(empty)
