@@ -18,7 +18,6 @@ from maintd.repository.opening import OpenedCopy, open_copy
 from maintd.sqlite import fts, raw
 from maintd.sqlite.connection import open_scratch, open_writer, rows, value
 from maintd.sqlite.faults import catching_damage
-from maintd.sqlite.schema import Schema
 
 DELETE_IT = "Delete it once you can do without it."
 

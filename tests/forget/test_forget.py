@@ -1,33 +1,21 @@
 """`maintd forget`: the secret's bytes are nowhere afterwards, and every other row is everywhere."""
 
-import re
 import shutil
-import subprocess
-import sys
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-import msgspec
-import pyrage
 import pytest
 
-from maintd import runner
 from maintd.apps.hermes import erasing
 from maintd.base.clock import now
-from maintd.config.settings import BackupSettings, VacuumSettings
+from maintd.config.settings import BackupSettings
 from maintd.control import Control
-from maintd.forget import command
 from maintd.jobs.capture import Recorder
 from maintd.points import materialise
-from maintd.repository import container, raw_copies
-from maintd.repository.verify import Verification
-from tests.forget.kit import kills, LONG, SECRET, chains_in, everything, forget, spread, traces
-from tests.support import bucket, copies
-from maintd.restore import sessions
-from maintd.sqlite.connection import column, open_frozen, rows
-from tests.support import managed, points, remotes, stores
+from maintd.repository import raw_copies
+from maintd.sqlite.connection import column
+from tests.forget.kit import LONG, SECRET, everything, forget, kills, spread, traces
+from tests.support import copies, managed, points, remotes, stores
 from tests.support.app import App, LiveWriter, sql
 from tests.support.cli import in_terminal, maintd
 from tests.support.daemon import Daemon, wait_for

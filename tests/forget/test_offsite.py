@@ -2,36 +2,21 @@
 
 import re
 import shutil
-import subprocess
-import sys
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
 import pyrage
 import pytest
 
-from maintd import runner
-from maintd.apps.hermes import erasing
-from maintd.base.clock import now
-from maintd.config.settings import Access, BackupSettings, VacuumSettings
+from maintd.config.settings import Access, BackupSettings
 from maintd.control import Control
-from maintd.forget import command
-from maintd.jobs.capture import Recorder
-from maintd.points import materialise
-from maintd.repository import container, raw_copies
+from maintd.repository import container
 from maintd.repository.verify import Verification
-from tests.forget.kit import KILLED, LONG, SECRET, chains_in, everything, forget, spread, traces
-from tests.support import bucket, copies
-from maintd.restore import sessions
-from maintd.sqlite.connection import column, open_frozen, rows
-from tests.support import managed, points, remotes, stores
-from tests.support.app import App, LiveWriter, sql
-from tests.support.cli import in_terminal, maintd
-from tests.support.daemon import Daemon, wait_for
-from tests.support.managed import add_message, add_session, session_ids
+from tests.forget.kit import SECRET, chains_in, everything, forget, traces
+from tests.support import bucket, copies, managed, points, remotes
+from tests.support.app import App
+from tests.support.managed import add_session
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +52,7 @@ def test_encrypted_copies_need_their_key_only_without_a_local_twin(hermes, targe
     ((name, why),) = forget(target, expect=1).figures["left"].items()
     assert archive.path.name in name and "MAINTD_IDENTITY" in why
     assert traces(opened()) == [opened() / "archives" / archive.path.name]
-    (tmp_path / "key").write_text(str(key))
-    target = replace(target, access=Access((tmp_path / "key",)))
+    target = replace(target, access=Access((str(key),)))
     forget(target)
     assert everything(target, opened()) == before
     assert traces(opened()) == traces(target.path.parent) == []
@@ -91,12 +75,13 @@ def test_healing_does_not_bring_it_back_and_a_damaged_copy_keeps_its_twin(hermes
         return bool(checked.report.healed_here)
 
     assert not heals()
-    assert list(forget(target, expect=1).figures["left"]) == [str(backup), f"off-site {backup.parent.name}/{backup.name}"]
+    assert list(forget(target, expect=1).figures["left"]) == [
+        str(backup),
+        f"off-site {backup.parent.name}/{backup.name}",
+    ]
     backup.write_bytes(clean)
     forget(target)
     assert heals() and traces(tmp_path) == []
-
-
 
 
 def test_another_machines_copies_on_the_remote_are_not_written_to(hermes, target, tmp_path):
@@ -114,8 +99,6 @@ def test_another_machines_copies_on_the_remote_are_not_written_to(hermes, target
     assert (traces(tmp_path), theirs.read_bytes()) == ([theirs], before)
 
 
-
-
 def test_points_that_go_further_on_the_remote_are_not_taken_for_clean(target, tmp_path):
     target = replace(target, backup=BackupSettings(offsite=str(tmp_path / "remote")))
     with App(target.path) as app:
@@ -124,12 +107,12 @@ def test_points_that_go_further_on_the_remote_are_not_taken_for_clean(target, tm
             points.capture(target)
     (chain,) = copies.point_log(target).chains()
     chain.segment(1).unlink()
-    assert list(forget(target, expect=1).figures["left"]) == [f"off-site {copies.folder(target).name}/points/{chain.path.name}"]
+    assert list(forget(target, expect=1).figures["left"]) == [
+        f"off-site {copies.folder(target).name}/points/{chain.path.name}"
+    ]
     shutil.rmtree(chain.path)
     forget(target)
     assert traces(tmp_path) == []
-
-
 
 
 def test_points_that_only_the_remote_has_survive_a_removal_that_was_cut_off(target, tmp_path):

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import subprocess
-import sys
 
 import pytest
 
@@ -133,7 +132,9 @@ def test_what_cannot_be_changed_is_said_and_stays_on_record(schema, home):
     assert "forget --text" not in maintd("status", "--db", path, "--json", expect=None).out
 
 
-@pytest.mark.parametrize("given", [b"", b"\n", b"abc123", b"password", b"thank you", b"0" * 12, b"\xff" * 9, b"ab1" * 30_000], ids=len)
+@pytest.mark.parametrize(
+    "given", [b"", b"\n", b"abc123", b"password", b"thank you", b"0" * 12, b"\xff" * 9, b"ab1" * 30_000], ids=len
+)
 def test_what_is_no_secret_is_refused(given):
     with pytest.raises(UsageError):
         secret.checked(given)
