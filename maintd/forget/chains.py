@@ -74,7 +74,9 @@ def _publish(task: Task, copy: Copy, new: Copy) -> bool:
     draft = replace(new.chain, path=files.partial_of(new.file))
     try:
         files.make_folder(draft.path, like=task.visit.target.path)
-        _write(task, chain, draft, _filtered(chain, frame_filter) if frame_filter else Replay(task, chain).frames())
+        settings = {f"{index}_config" for facts in schemas.values() for index in facts.left_out}
+        bodies = _filtered(chain, frame_filter) if frame_filter else Replay(task, chain, settings).frames()
+        _write(task, chain, draft, bodies)
         _prove(task, chain, draft)
         with task.repository.changing_notes(copy) as noted:
             noted.copies[new.key] = noted.of(copy.key)

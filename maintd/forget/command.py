@@ -53,7 +53,7 @@ def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) 
     figures: Figures = {"sessions": conversation.sessions, "held_by": holders, "not_ours": task.not_ours}
     if visit.dry_run:
         return JobResult(summary=f"Would erase {plan}{_caveat(task)}", figures=figures)
-    titles = "".join(f"{id} is {title!r}.\n" for id, title in conversation.titles.items())
+    titles = "".join(f"{id} is {title!r}. " for id, title in conversation.titles.items())
     confirm(visit, f"This erases {plan}", yes, private=titles)
     result = _carry_out(task, what, ["forget", "--session", session], figures)
     result.cleared = [UNERASED + id for id in conversation.sessions]
@@ -199,8 +199,7 @@ def _result(task: Task, what: str, again: list[str], figures: Figures, *, is_rep
     return JobResult(
         status=Status.DEFERRED if task.exit_code is Exit.BUSY else Status.FAILED,
         exit_code=task.exit_code,
-        summary=f"{did} These may still hold its text:{left} "
-        f"Remove the cause, or delete a copy that you can do without, and run this again.{caveat}",
+        summary=f"{did} These may still hold its text:{left} Remove the cause, and run this again.{caveat}",
         figures=figures,
         raised=[Problem("job_failed", title, detail, hints.command(task.visit.target, shlex.join(again)), check)],
         cleared=[check],

@@ -142,6 +142,9 @@ class Conversation:
     def erase(self, visit: Visit) -> None:
         layout = visit.layout()
         if not layout.app.sessions:
+            with visit.db.read() as reader:
+                if not any(value(reader, f"SELECT 1 FROM {quote(table.name)}") for table in layout.stored.tables):
+                    return
             raise MaintdError("It is not a store of this application's.")
         context = editing.of(visit.target, visit.record, layout)
         with visit.db.read() as reader:

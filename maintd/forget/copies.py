@@ -118,9 +118,11 @@ class _ErasingThere:
     def run(self) -> None:
         task, repository, left_before = self._task, self._repository, set(self._task.left)
         done = set()
-        for there in sorted(self._remote.copies(), key=lambda there: there.copy.name):  # a chain before its successor
+        listed = sorted(self._remote.copies(), key=lambda there: there.copy.name)  # a chain before its successor
+        for there in listed:
             with task.trying(there.name):
-                self._erase(there)
+                if not self._finish_removal(there, listed):
+                    self._erase(there)
                 done.add(f"{there.folder}/{there.copy.key}")
         for place in self._remote.strays():
             with task.trying(f"off-site {place}"):
@@ -136,6 +138,17 @@ class _ErasingThere:
             task.leave(VERSIONS, MaintdError("The files that were replaced can still be fetched.", remedy))
         elif keeps_versions is not False:
             task.not_ours.append(VERSIONS if keeps_versions else "earlier versions of files, if the remote keeps any")
+
+    def _finish_removal(self, there: Offsite, listed: list[Offsite]) -> bool:
+        """Of a chain that has lost its first file, since its replacement had arrived."""
+        parts = _parts(there.copy)
+        for new in (other.copy for other in listed if other.folder == there.folder):
+            is_replaced = chains.succeeds(new, there.copy) and parts < _parts(new) and min(_parts(new)) not in parts
+            if is_replaced and (there.is_ours or there.may_be_ours):
+                self._repository.mirror.delete([file.place for file in there.copy.offsite])
+                self._repository.mirror.remote.remove_empty(there.folder)
+                return True
+        return False
 
     def _erase(self, there: Offsite) -> None:
         twin = _twin(there.copy, self._repository.local(there.copy.kind))

@@ -1,83 +1,152 @@
-"""Doing without a VACUUM, which the running application would notice.
+"""Doing the work of a VACUUM without a change of schema, which the running application would notice.
 
-What forget deletes is zeroed as it goes. But the application may have left older versions in the free pages, which are
-zeroed here, and in the gaps of pages that are in use, which only a VACUUM reaches. So those are searched.
+What forget deletes is zeroed as it goes. But older versions may lie in the free pages, and in the gaps of pages that
+are in use. With `secure_delete` SQLite zeroes each page that it frees, so a table is emptied and filled again, and the
+free pages are taken and given back. In a large database, a search says for which tables that is needed.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 from maintd import copying, gate
+from maintd.apps.permits import Operation, Permits
 from maintd.base import files, workfiles
-from maintd.forget.task import Task
 from maintd.health import moment
 from maintd.jobs import vacuum
 from maintd.sqlite import raw, wiping
-from maintd.sqlite.connection import value
+from maintd.sqlite.connection import Connection, column, open_frozen, quote, rows, value, without_triggers
 from maintd.sqlite.database import AUTO_VACUUM_INCREMENTAL
-from maintd.sqlite.schema import OURS
+from maintd.sqlite.faults import Catching, Fault
+from maintd.sqlite.schema import OURS, Shape, name_list
 from maintd.visit import Visit
 
+SMALL_BYTES = 10_000_000
+"""Up to this size every table is written afresh, which needs no search."""
+_COST_OF_ROWS = 3
+"""Against that of a VACUUM."""
 _PIECE_BYTES = 8
 _MOST_PIECES = 500_000
-_FILLER = f"{OURS}zeros"
+_ASIDE = f"{OURS}aside"
 _LARGEST_BLOB_BYTES = 100_000_000
 
 
-def clear_gently(task: Task) -> bool:
-    """Whether no byte that is out of use has a piece of the text afterwards."""
-    visit, texts = task.visit, task.subject.texts
-    if texts is None:
+@dataclass(frozen=True)
+class _Work:
+    tables: list[str]
+    size_bytes: int
+    """Theirs, with their indexes."""
+    zeroes_free_pages: bool
+
+
+def clear_gently(visit: Visit, texts: list[bytes] | None) -> bool:
+    """Says whether it has been done. `texts` are all that must go, if that is known."""
+    visit.db.wiping = True
+    if vacuum.Space.of(visit).auto_vacuum == AUTO_VACUUM_INCREMENTAL:
+        vacuum.run(visit)
+    space = vacuum.Space.of(visit)
+    if texts is None or space.used_bytes + space.free_bytes <= SMALL_BYTES:
+        with visit.db.read() as reader:
+            work = _Work(list(_owners(reader, "table")), space.used_bytes, zeroes_free_pages=True)
+    else:
+        work = _needed(visit, _pieces_of(texts))
+    if not (work.tables or work.zeroes_free_pages):
+        return True
+    free_bytes = space.free_bytes if work.zeroes_free_pages else 0
+    stall_s = (_COST_OF_ROWS * work.size_bytes + free_bytes) / moment.BYTES_PER_S
+    if stall_s > visit.target.vacuum.max_stall_s or Permits(visit.layout()).refusal(Operation.COPY_ROWS):
         return False
+    files.need_space(visit.target.path.parent, 2 * (work.size_bytes + free_bytes), "clearing the free space")
+    try:
+        with Catching(Fault.CONSTRAINT, Fault.UNSUPPORTED) as refusal:
+            _carry_out(visit, work)
+    finally:
+        visit.reopen()
+    return not refusal
+
+
+def _owners(connection: Connection, *kinds: str) -> dict[str, str]:
+    """The table of each b-tree of these kinds."""
+    trees = rows(connection, "SELECT type, name, tbl_name FROM sqlite_master WHERE rootpage")
+    return {name: name if kind == "table" else table for kind, name, table in trees if kind in kinds}
+
+
+def _carry_out(visit: Visit, work: _Work) -> None:
+    """In one transaction, or the application could carry old bytes from one table to another that is done."""
+    db = visit.db
+    db.wiping = True
+    visit.control.step("clearing the free space")
+    with gate.writing(visit, "vacuum"), db.writer() as writer:
+        rows(writer, "PRAGMA foreign_keys=OFF; PRAGMA ignore_check_constraints=ON")
+        with db.slice(), db.stalling(writer, "Clearing it", db.max_stall_s), without_triggers(writer):
+            if work.zeroes_free_pages:
+                _zero_free_pages(writer)
+            # Inserting a row can move its table's sequence, so that is put back last.
+            counted = "sqlite_sequence" in _owners(writer, "table")
+            sequences = rows(writer, "SELECT rowid, name, seq FROM sqlite_sequence") if counted else []
+            for table in work.tables:
+                _write_afresh(writer, table)
+            if counted:
+                writer.execute("DELETE FROM sqlite_sequence")
+                writer.executemany("INSERT INTO sqlite_sequence (rowid, name, seq) VALUES (?, ?, ?)", sequences)
+
+
+def _zero_free_pages(writer: Connection) -> None:
+    """A table takes them all and is dropped again. The schema is then as it was, and so keeps its version."""
+    version, page_size = value(writer, "PRAGMA schema_version"), value(writer, "PRAGMA page_size")
+    writer.execute(f"CREATE TABLE main.{_ASIDE} (zeros)")
+    while free_pages := value(writer, "PRAGMA freelist_count"):
+        size_bytes = min(free_pages * (page_size - 4), _LARGEST_BLOB_BYTES)
+        writer.execute(f"INSERT INTO main.{_ASIDE} VALUES (zeroblob(?))", (size_bytes,))
+    writer.execute(f"DROP TABLE main.{_ASIDE}; PRAGMA schema_version={version}")
+
+
+def _write_afresh(writer: Connection, table: str) -> None:
+    """Each row keeps its rowid, and its values never pass through Python or a column with a type."""
+    names, name = Shape.of(writer, table).everything, f"main.{quote(table)}"
+    writer.execute(f"CREATE TABLE temp.{_ASIDE} ({', '.join(f'c{at}' for at in range(len(names)))})")
+    writer.execute(f"INSERT INTO temp.{_ASIDE} SELECT {name_list(names)} FROM {name} NOT INDEXED")
+    writer.execute(f"DELETE FROM {name}")
+    writer.execute(f"INSERT OR ABORT INTO {name} ({name_list(names)}) SELECT * FROM temp.{_ASIDE}")
+    writer.execute(f"DROP TABLE temp.{_ASIDE}")
+
+
+def _needed(visit: Visit, pieces: set[int]) -> _Work:
     snapshot = visit.scratch("snapshot.db")
     try:
         copying.copy_pages(visit.db, snapshot)
-        # Nothing shows whose words the pages of a search index have.
-        if any(page.is_free and any(map(_folded, page.pieces)) for page in wiping.unused(snapshot, visit.control)):
-            if not _zero_free_pages(visit):
-                return False
-            raw.remove(snapshot)
-            copying.copy_pages(visit.db, snapshot)
-        return not _pieces_left(visit, snapshot, _pieces_of(texts))
+        by_tree: dict[str, set[int]] = defaultdict(set)
+        free_is_written = False
+        for page in wiping.unused(snapshot, visit.control):
+            unused = _folded(b"".join(page.pieces))
+            if page.tree:
+                by_tree[page.tree].update(*map(pieces.intersection, _windows(unused)))
+            elif unused:  # nothing shows whose words the pages of a search index have
+                free_is_written = True
+        telling = _not_in_rows(visit, snapshot, set[int]().union(*by_tree.values()))
+        with closing(open_frozen(snapshot)) as copy:
+            owners = _owners(copy, "table", "index")
+            tables = sorted({owners.get(tree, tree) for tree, found in by_tree.items() if found & telling})
+            copy.execute("CREATE VIRTUAL TABLE temp.sizes USING dbstat(main, 1)")
+            query = "SELECT pgsize FROM temp.sizes WHERE name = ?"
+            sizes = [size for tree, table in owners.items() if table in tables for size in column(copy, query, tree)]
+        return _Work([table for table in tables if table in owners], sum(sizes), free_is_written)
     finally:
         workfiles.discard(snapshot)
 
 
-def _zero_free_pages(visit: Visit) -> bool:
-    """A table takes them all and is dropped again. The schema is then as it was, and so keeps its version."""
-    space, limit_s = vacuum.Space.of(visit), visit.target.vacuum.max_stall_s
-    visit.db.wiping = True
-    if space.auto_vacuum == AUTO_VACUUM_INCREMENTAL:
-        vacuum.run(visit)
-        return True
-    if space.auto_vacuum != vacuum.AUTO_VACUUM_NONE or space.free_bytes / moment.BYTES_PER_S > limit_s:
-        return False
-    files.need_space(visit.target.path.parent, 2 * space.free_bytes, "zeroing the free pages")
-    visit.control.step("zeroing the free pages")
-    with gate.writing(visit, "shrink"), visit.db.slice() as writer:
-        version, page_size = value(writer, "PRAGMA schema_version"), value(writer, "PRAGMA page_size")
-        writer.execute(f"CREATE TABLE {_FILLER} (zeros)")
-        while free_pages := value(writer, "PRAGMA freelist_count"):
-            size_bytes = min(free_pages * (page_size - 4), _LARGEST_BLOB_BYTES)
-            writer.execute(f"INSERT INTO {_FILLER} VALUES (zeroblob(?))", (size_bytes,))
-        writer.execute(f"DROP TABLE {_FILLER}; PRAGMA schema_version={version}")
-    visit.reopen()
-    return True
-
-
-def _pieces_left(visit: Visit, snapshot: Path, pieces: set[int]) -> set[int]:
+def _not_in_rows(visit: Visit, snapshot: Path, pieces: set[int]) -> set[int]:
     """One that the rows which stay have too gives nothing away."""
-    left: set[int] = set()
-    for page in wiping.unused(snapshot, visit.control):
-        left.update(*map(pieces.intersection, _windows(_folded(b"".join(page.pieces)))))
-    if left:
+    if pieces:
         wiping.wipe_unused(snapshot, visit.control)
         for chunk in raw.chunks(snapshot):
             visit.control.check()
-            left.difference_update(*_windows(_folded(chunk)))
-            if not left:
+            pieces.difference_update(*_windows(_folded(chunk)))
+            if not pieces:
                 break
-    return left
+    return pieces
 
 
 def _pieces_of(texts: list[bytes]) -> set[int]:

@@ -14,7 +14,7 @@ INDEXES, FREE_SPACE, LOG = PLACES = ("the search indexes", "the database's free 
 
 
 def scrub(task: Task, *, knows_the_text: bool) -> None:
-    """Without all the text that the free space could have, only a VACUUM will do."""
+    """Only if it `knows_the_text`, all that the free space could have, can a search spare it some of the work."""
     visit = task.visit
     with task.trying(INDEXES):
         _scrub_indexes(visit)
@@ -22,7 +22,7 @@ def scrub(task: Task, *, knows_the_text: bool) -> None:
         try:
             vacuum.rewrite(visit)
         except DeferredError:
-            if not (knows_the_text and free_space.clear_gently(task)):
+            if not free_space.clear_gently(visit, task.subject.texts if knows_the_text else None):
                 raise
     with task.trying(LOG):
         if visit.db.wal and visit.db.replicated:

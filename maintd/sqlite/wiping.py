@@ -23,7 +23,8 @@ class Unused(NamedTuple):
     number: int
     data: bytes
     spans: list[_Span]
-    is_free: bool = False
+    tree: str | None = None
+    """The table or index that it belongs to. None for a free page."""
 
     @property
     def pieces(self) -> list[bytes]:
@@ -60,20 +61,21 @@ def unused(path: Path, control: Control) -> Iterator[Unused]:
             return os.pread(file.fileno(), size, (number - 1) * size)
 
         reader.execute("CREATE VIRTUAL TABLE temp.pages USING dbstat(main)")  # a table may have the usual name
-        for number, kind, spare in reader.execute("SELECT pageno, pagetype, unused FROM temp.pages WHERE unused > 0"):
+        query = "SELECT pageno, pagetype, unused, name FROM temp.pages WHERE unused > 0"
+        for number, kind, spare, tree in reader.execute(query):
             data = read(number)
             if kind == "overflow":
-                yield Unused(number, data, [(usable - spare, usable)])
+                yield Unused(number, data, [(usable - spare, usable)], tree)
             elif kind in ("leaf", "internal"):
-                yield Unused(number, data, list(_gaps(number, data)))
+                yield Unused(number, data, list(_gaps(number, data)), tree)
         trunk, seen = u32(header.data, _FIRST_TRUNK_AT), {0}
         while trunk not in seen:
             seen.add(trunk)
             data = read(trunk)
             count = u32(data, 4)
             for leaf in struct.unpack_from(f">{count}I", data, 8):
-                yield Unused(leaf, read(leaf), [(0, usable)], is_free=True)
-            yield Unused(trunk, data, [(8 + 4 * count, usable)], is_free=True)
+                yield Unused(leaf, read(leaf), [(0, usable)])
+            yield Unused(trunk, data, [(8 + 4 * count, usable)])
             trunk = u32(data, 0)
 
 

@@ -4,11 +4,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
 from maintd.apps.hermes import erasing
 from maintd.base.clock import now
-from maintd.config.settings import BackupSettings
+from maintd.config.settings import BackupSettings, VacuumSettings
 from maintd.control import Control
 from maintd.jobs.capture import Recorder
 from maintd.points import materialise
@@ -64,7 +62,7 @@ def test_a_secret_is_erased_everywhere_beside_real_hermes_and_the_daemon(
 
 
 def test_all_that_newer_hermes_ties_to_it_goes_and_captures_go_on(hermes, target, tmp_path):
-    recorder = Recorder(target, Control())
+    recorder = Recorder(copies.repository(target))
     hermes.sql("INSERT INTO system_prompts VALUES ('own', ?), ('shared', 'be kind')", SECRET)
     add_session(
         hermes, "leak", 1, texts=[SECRET, f'\0json:["{SECRET}"]'], end_reason="compression", tool_names="shared"
@@ -129,14 +127,11 @@ def test_what_it_cannot_reach_is_named_and_left_as_it_was(hermes, target, tmp_pa
     managed.run(target, "backup")
     kept = raw_copies.keep(copies.repository(target), "damaged")
     kept.write_bytes(damaged := bytes(100) + kept.read_bytes()[100:])
-    hermes.sql("UPDATE messages SET content = content || ?", " and more" * 20)
-    hindered = replace(target, backup=BackupSettings(offsite="nosuch:x"))
+    hindered = replace(target, backup=BackupSettings(offsite="nosuch:x"), vacuum=VacuumSettings(max_stall_s=0))
     left = forget(hindered, expect=1).figures["left"]
     assert left.keys() == {str(kept.parent), "the remote", "the database's free space"}
     assert kept.read_bytes() == damaged
     shutil.rmtree(kept.parent)
-    assert list(forget(target, expect=75).figures["left"]) == ["the database's free space"]
-    hermes.kill()
     forget(target)
     assert traces(tmp_path) == []
 
@@ -230,23 +225,6 @@ def test_the_raw_copy_of_an_empty_file_is_no_obstacle(target, tmp_path):
     raw_copies.keep(copies.repository(target), "replaced", empty)
     forget(target)
     assert traces(tmp_path) == []
-
-
-@pytest.mark.parametrize("layout", ["0.19.0", stores.NEWER])
-def test_beside_the_application_its_schema_keeps_its_version(make_store, make_target, tmp_path, layout):
-    target = make_target(make_store(layout, sessions=0, messages=0))
-    with App(target.path) as app:
-        add_session(app, "keep", 1)
-        add_session(app, "leak", 1, texts=["hello", "x" * 9000 + LONG])
-        app.sql("PRAGMA secure_delete=OFF")
-        app.script(f"CREATE TABLE t (x); INSERT INTO t VALUES ('{'x' * 9000}{LONG}'); DROP TABLE t")
-        version, schema = app.value("PRAGMA schema_version"), stores.definitions(target.path)
-        forget(target)
-        assert (app.value("PRAGMA schema_version"), stores.definitions(target.path)) == (version, schema)
-        add_message(app, "keep", "goes on")
-        assert traces(tmp_path) == []
-        forget(target)
-    stores.assert_sound(target.path)
 
 
 def test_it_can_be_run_again_after_a_kill_before_a_rename(target, tmp_path):

@@ -18,6 +18,8 @@ from tests.support import bucket, copies, managed, points, remotes
 from tests.support.app import App
 from tests.support.managed import add_session
 
+FORMER = "the remote that backup.offsite used to name"
+
 
 @pytest.fixture(autouse=True)
 def rclone(monkeypatch):
@@ -65,7 +67,7 @@ def test_healing_does_not_bring_it_back_and_a_damaged_copy_keeps_its_twin(hermes
     add_session(hermes, "leak", 1, texts=[SECRET])
     managed.run(target, "backup")
     unreachable = replace(target, backup=BackupSettings(offsite="nosuch:x"))
-    assert list(forget(unreachable, expect=1).figures["left"]) == ["the remote"]
+    assert list(forget(unreachable, expect=1).figures["left"]) == ["the remote", FORMER]
     backup = copies.backups(target)[0].path
     clean = backup.read_bytes()
 
@@ -90,7 +92,7 @@ def test_another_machines_copies_on_the_remote_are_not_written_to(hermes, target
     add_session(hermes, "leak", 1, texts=[SECRET])
     managed.run(target, "backup")
     (ours,) = copies.backups(target)
-    manifest = container.unpack(ours.path, plain := Control())
+    manifest = container.unpack(ours.path, plain := tmp_path / "plain.db", Control())
     theirs = remote / ours.path.parent.name / "hermes-20990101T000000Z-1.db.zst"
     container.pack(plain, theirs, msgspec.structs.replace(manifest, host="clone"), Control(), like=plain)
     plain.unlink()
@@ -149,7 +151,7 @@ def test_a_remote_that_is_no_longer_named_is_not_taken_for_clean(target, tmp_pat
     with App(target.path) as app:
         add_session(app, "leak", 1, texts=[SECRET])
     managed.run(sending, "backup")
-    assert list(forget(target, expect=1).figures["left"]) == ["the remote that backup.offsite used to name"]
+    assert list(forget(target, expect=1).figures["left"]) == [FORMER]
     forget(sending)
     forget(target)
     assert traces(tmp_path) == []

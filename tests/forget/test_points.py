@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from maintd.control import Control
 from maintd.jobs.capture import Recorder
 from maintd.points import append
 from tests.forget.kit import SECRET, everything, forget, traces
@@ -18,7 +17,7 @@ def test_each_point_lacks_only_the_conversation(make_store, make_target, tmp_pat
     monkeypatch.setattr(append, "_FRAME_BYTES", 2_000)
     monkeypatch.setattr(append, "_SEGMENT_BYTES", 3_000)
     target = make_target(make_store(stores.LAYOUTS[seed % len(stores.LAYOUTS)], sessions=0, messages=0))
-    rng, recorder = random.Random(seed), Recorder(target, Control())
+    rng, recorder = random.Random(seed), Recorder(copies.repository(target))
     with App(target.path) as app:
         app.sql("PRAGMA secure_delete=OFF")
         if seed % 2:
