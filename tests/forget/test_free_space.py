@@ -18,7 +18,9 @@ ODD = """
     CREATE TABLE counted (id INTEGER PRIMARY KEY AUTOINCREMENT);
     INSERT INTO counted VALUES (1), (9); DELETE FROM counted WHERE id = 9;
 """
-AS_STORED = "SELECT rowid, quote(a), hex(b), typeof(b), quote(c), seq FROM loose, (SELECT seq FROM sqlite_sequence WHERE name = 'counted')"
+AS_STORED = """
+    SELECT loose.rowid, quote(a), hex(b), typeof(b), quote(c), seq FROM loose JOIN sqlite_sequence ON name = 'counted'
+"""
 
 
 @pytest.mark.parametrize("is_small", [True, False], ids=["small", "searched"])
@@ -64,8 +66,7 @@ def test_a_second_run_does_not_take_a_search_without_the_text_for_proof(hermes, 
     monkeypatch.setattr(free_space, "SMALL_BYTES", 0)
     hermes.sql("PRAGMA secure_delete=OFF")
     add_session(hermes, "leak", 1, texts=[LONG[:700], LONG[:700]])
-    add_session(hermes, "keep", 1)
-    hermes.sql("DELETE FROM messages WHERE id = 1")
+    add_session(hermes, "keep", 1, texts=["-" * 900] * 9)  # the first page is split, and keeps its old rows
     impatient = replace(target, vacuum=VacuumSettings(max_stall_s=0))
     for _ in range(2):
         assert list(forget(impatient, expect=75).figures["left"]) == ["the database's free space"]

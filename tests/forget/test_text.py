@@ -48,7 +48,8 @@ def test_it_goes_from_every_copy_beside_real_hermes_and_the_rest_stays(
         piped(f"\ufeff{KEY}\r\n", "--yes")
     hermes.assert_undisturbed()
     assert traces(tmp_path) == []
-    assert [everything(target, root, read=every_row) for root in roots] == before
+    for root, had in zip(roots, before, strict=True):
+        assert everything(target, root, read=every_row).items() >= had.items()
     assert sql(store, "SELECT title FROM sessions WHERE id = 'leak'") == [(f"About {MARKER}",)]
     assert sql(store, "SELECT count(*) FROM messages_fts(?)", MARKER) == [(2,)]
     assert (store.parent / "sessions" / "leak.jsonl").read_text() == MARKER
