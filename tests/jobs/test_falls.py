@@ -170,8 +170,12 @@ def test_hermes_prunes_its_old_sessions_in_silence(hermes, empty, make_target, a
 
 
 def test_backups_go_on_when_there_is_no_room_to_ask_the_one_before(hermes, empty, make_target, monkeypatch):
-    def no_room(*_):
-        raise NoSpaceError("Not enough disk space.")
+    open_copy = Repository.open
+
+    def no_room(repository, copy, *args):
+        if copy.kind == "backup":
+            raise NoSpaceError("Not enough disk space.")
+        return open_copy(repository, copy, *args)
 
     target = lose_a_long_session(hermes, empty, make_target, "true", 100)
     monkeypatch.setattr(Repository, "open", no_room)
