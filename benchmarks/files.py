@@ -7,6 +7,7 @@ import time
 from benchmarks import bench
 from benchmarks.bench import fresh, maintd, row
 from benchmarks.targets import RUNS
+from maintd.repository.copy import FILES_SUFFIX
 from tests.support import folders
 
 FILES_IN_A_FOLDER = 100
@@ -37,7 +38,7 @@ def files():
 
 
 def _stored_bytes(home):
-    return sum(file.stat().st_size for file in home.glob("maintd/*/files/*"))
+    return sum(file.stat().st_size for file in home.rglob(f"*{FILES_SUFFIX}"))
 
 
 def snapshot():

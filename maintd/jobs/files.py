@@ -3,7 +3,7 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -58,6 +58,12 @@ def plan(visit: Visit, schema: list[Definition]) -> str:
     found = _regular(list_files(rules_for(visit.target, schema), visit.control))
     size = units.size(sum(listed.status.st_size for listed in found))
     return f" With it {units.count(len(found), 'other file')}, {size}." if found else ""
+
+
+def _absent(patterns: Iterable[str], folder: Path) -> list[str]:
+    """Mistyped, or not yet made by the application."""
+    names = (text for text in patterns if not (text.startswith("!") or {"*", "?"}.intersection(text)))
+    return [name for name in names if not os.path.lexists(folder / name.strip("/"))]
 
 
 def _regular(found: Listing) -> list[Listed]:
@@ -172,6 +178,8 @@ class _Saving:
         visit = self._visit
         visit.control.step("listing files")
         found = list_files(self._rules, visit.control)
+        if absent := _absent(visit.target.files or (), self._rules.folder):
+            result.summary += f" `files` names what is not in {self._rules.folder}: {listing(absent)}."
         if not (found.entries or found.unreadable or self._last):
             return ""
         for kind in FILE_KINDS:

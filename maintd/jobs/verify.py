@@ -88,7 +88,7 @@ def _of_this_machine(visit: Visit, report: Report) -> JobResult:
     else:
         counts = f"{units.count(backups, 'backup')} and {units.count(archives, 'archive')}"
         points = f", read {units.count(chains, 'chain')} of points and checked the last point" if chains else ""
-        counts += " and the other files" if any(copy.kind == "files" for copy in report.here) else ""
+        counts += ", with the other files" if any(copy.kind == "files" for copy in report.here) else ""
         result.summary = f"Unpacked and checked {counts}{points}: all good."
         return result
     result.status, result.exit_code = Status.FAILED, Exit.FAILED

@@ -140,7 +140,13 @@ class Scope:
             is_plain = name not in self.entries or isinstance(self.entries[name], entries.Texts)
             if table.is_numbered and is_plain:
                 children = [k for k in self.keys if k.parent == name and k.parent_columns == table.shape.primary_key]
-                found.judge(self.context.schema, self.effects, children, trusting=self.is_narrowed(name))
+                found.judge(
+                    self.context.schema,
+                    self.effects,
+                    children,
+                    trusting=self.is_narrowed(name),
+                    backwards=self.request.into_the_past,
+                )
         return self._stories[name]
 
     def is_named(self, name: str) -> bool:

@@ -109,8 +109,13 @@ class Stories:
             return True
         return not any(version.may_be_another_row for version in story.versions if version.born > then.born)
 
-    def judge(self, schema: Schema, effects: Effects, children: list[Reference], *, trusting: bool) -> None:
-        """Mark each version that is, or may be, another row than the one before it. `trusting` asks for proof."""
+    def judge(
+        self, schema: Schema, effects: Effects, children: list[Reference], *, trusting: bool, backwards: bool = False
+    ) -> None:
+        """Mark each version that is, or may be, another row than the one before it. `trusting` asks for proof.
+
+        `backwards` is for states that come latest first: what has gone in them was added, and frees no key.
+        """
         table, definition = self._table, schema.get(self._table.name)
         assert definition
         self._running = {name for name in table.columns if purpose.is_running(name)}
@@ -130,16 +135,17 @@ class Stories:
                 if self._states.any_between(before.seen, after.born) or (restarted and is_unlike):
                     after.is_another_row = after.may_be_another_row = True
                 elif not self._stayed(story.key, before, after, children, restarted):
-                    after.may_be_another_row = True
-                    lost_its_neighbours = highest_gone.get(before.seen, story.key) > story.key
+                    after.may_be_another_row = not backwards
+                    lost_its_neighbours = not backwards and highest_gone.get(before.seen, story.key) > story.key
                     is_unlike = is_unlike or (len(differing) > 1 and any(map(purpose.dates_its_row, differing)))
                     if restarted or (is_unlike and (len(differing) > 1 or lost_its_neighbours)):
-                        values = self._wanted.values(table.name, after.id)
+                        values = self._wanted.values(table.name, (before if backwards else after).id)
                         suspects.append((after, (after.born, *(values[name] for name in differing))))
         # Several rows that took the same values at once have met an UPDATE without its WHERE.
         alike = Counter(edit for _, edit in suspects)
         for version, edit in suspects:
             version.is_another_row = alike[edit] == 1 and not trusting
+            version.may_be_another_row |= version.is_another_row
 
     def _telling(self, one: Version, other: Version) -> list[str]:
         """The columns that differ, if that says anything. An unchanged unique value or date shows the same row."""

@@ -28,6 +28,7 @@ LABEL_PATTERN = r"\w[\w.-]*"
 FILES_SUFFIX = ".sqlite.zst"
 SUFFIX = ".db.zst"
 ENCRYPTED = ".age"
+_BATCH_BYTES = 64_000_000
 _DATED = rf".+-(?P<stamp>{clock.STAMP_PATTERN})"
 
 
@@ -210,6 +211,18 @@ def gathered(remote_files: Iterable[RemoteFile], inherited: str = "") -> list[Co
             size_bytes = sum({file.name: file.size_bytes for file in group}.values())
             copies.append(replace(bare, size_bytes=size_bytes, offsite=(*group,), inherited=inherited))
     return copies
+
+
+def in_batches(copies: Iterable[Copy]) -> list[list[Copy]]:
+    """In their order. Packs are many, and each call of a remote takes its time, so those that adjoin go together."""
+    batches: list[list[Copy]] = []
+    for copy in copies:
+        joined = [*batches[-1], copy] if batches else []
+        if joined and all(one.kind in PACKS for one in joined) and sum(c.size_bytes for c in joined) <= _BATCH_BYTES:
+            batches[-1] = joined
+        else:
+            batches.append([copy])
+    return batches
 
 
 def newest_first(copies: Iterable[Copy]) -> list[Copy]:

@@ -3,14 +3,15 @@
 import hmac
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from maintd.errors import BadCopyError
+from maintd.errors import BadCopyError, MaintdError
 from maintd.repository import bundle
 from maintd.repository.bundle import Entry
-from maintd.repository.copy import PACKS, Copy
+from maintd.repository.copy import PACKS, Copy, in_batches
 from maintd.repository.repository import Repository, with_twin
 
 _DIGEST_BYTES = 16
@@ -78,8 +79,10 @@ def up_to(repository: Repository, copies: list[Copy], limit: Copy | datetime | N
 class Packs:
     """The remote is asked only for a pack that is not known to be here or there."""
 
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, names: Iterable[str]) -> None:
+        """`names` are those that will be opened, in that order."""
         self._repository = repository
+        self._unfetched = list(names)
         is_remote = repository.target.access.only_offsite
         self._known = {} if is_remote else {copy.name: copy for copy in repository.known(*PACKS)}
 
@@ -90,6 +93,16 @@ class Packs:
             self._known |= {copy.name: copy for copy in repository.copies(*PACKS, offsite=True)}
         if name not in self._known:
             return None
+        if name in self._unfetched and not self._known[name].path:
+            self._fetch_from(name)
         if found := repository.first_good(with_twin(self._known[name]), repository.scratch("pack.db")):
             return found.plain
         raise BadCopyError(repository.unreadable[name])
+
+    def _fetch_from(self, name: str) -> None:
+        """It and the next few at one go. Whatever goes wrong is met again as each is opened."""
+        coming = (self._known.get(other) for other in self._unfetched[self._unfetched.index(name) :])
+        batch = in_batches(copy for copy in coming if copy and not copy.path)[0]
+        self._unfetched = [other for other in self._unfetched if all(other != copy.name for copy in batch)]
+        with suppress(MaintdError):
+            self._repository.fetched(replace(batch[0], offsite=tuple(file for copy in batch for file in copy.offsite)))

@@ -25,6 +25,7 @@ from maintd.repository.copy import (
     Kind,
     RemoteFile,
     gathered,
+    in_batches,
     newest_first,
     owner_of,
 )
@@ -192,15 +193,21 @@ class Mirror:
         own = self._folder.folder / identity.FILE
         if (waiting or not look_first) and not self._is_current(identity.FILE, own):
             self.put_small(identity.FILE, own.read_bytes())
-        for copy, sources in waiting:
-            try:
+        for batch in in_batches(copy for copy, _ in waiting):
+            self._send_together({copy: sources for copy, sources in waiting if copy in batch}, shipment)
+
+    def _send_together(self, batch: dict[Copy, dict[str, Path]], shipment: Shipment) -> None:
+        try:
+            for copy, sources in batch.items():
                 self._require_sound(copy, sources)
-                shipment.sent_bytes += self.put(sources)
-                shipment.sent.append(copy)
-            except FileNotFoundError:  # a run that began meanwhile has removed it
-                continue
-            except (BadCopyError, ChangedError) as error:
-                shipment.troubles.append(f"{copy.name} was not sent. {error.cause}")
+            shipment.sent_bytes += self.put(dict(pair for sources in batch.values() for pair in sources.items()))
+            shipment.sent += batch
+        except (FileNotFoundError, BadCopyError, ChangedError) as error:
+            for copy, sources in batch.items():
+                if len(batch) > 1:
+                    self._send_together({copy: sources}, shipment)
+                elif not isinstance(error, FileNotFoundError):  # or else a run that began meanwhile has removed it
+                    shipment.troubles.append(f"{copy.name} was not sent. {error.cause}")
 
     def _waiting(self, kinds: Collection[Kind]) -> list[tuple[Copy, dict[str, Path]]]:
         """The copies of which the remote lacks something, with those files. None that would at once be due to go."""

@@ -136,9 +136,7 @@ class Writing:
             raw_copies.adding(self._visit.repository, "files") as (draft, final),
             closing(bundle.Writer(draft / KEPT)) as writer,
         ):
-            kept = [
-                replace(entry, type="absent", pack="", content=0) for entry in self.missing if entry.type != "folder"
-            ]
+            kept = [_absent(entry) for entry in self.missing if entry.type != "folder"]
             for entry in (*self.differing, *orphans):
                 try:
                     kept.append(self._keep(entry, writer))
@@ -189,7 +187,7 @@ class Writing:
         for entry in entries:
             if entry.content:
                 by_pack[entry.pack].append(entry)
-        packs = Packs(self._visit.repository)
+        packs = Packs(self._visit.repository, by_pack)
         for name, its_entries in by_pack.items():
             self._write_pack(its_entries, packs, name, own_bundle)
         for entry in entries:

@@ -101,7 +101,9 @@ class WithStore:
 
     def _look(self, origin: Copy) -> None:
         visit, repository = self._visit, self._visit.repository
-        is_from_afar = bool(origin.offsite) and (bool(origin.inherited) or not repository.known("backup"))
+        # Until its first backup, a machine that has taken over from a lost one has only that one's lists.
+        has_taken_over = bool(origin.offsite or (repository.identity and repository.identity.follows))
+        is_from_afar = bool(origin.offsite and origin.inherited) or (has_taken_over and not repository.known("backup"))
         copies = _lists(visit, ask_remote=visit.target.access.only_offsite or is_from_afar)
         exact = next(file_lists.up_to(repository, copies, origin), None)
         found = exact or next(file_lists.opened(repository, reversed(copies)), None)

@@ -124,6 +124,11 @@ def test_past_max_files_the_rest_is_saved_and_status_knows_until_it_fits(site):
     assert "huge.bin" not in maintd("status", expect=None).out
 
 
+def test_a_name_that_is_not_there_is_told(site):
+    site({"media/a": "1"}, files='["media/", "setings.py", "*.ini"]')
+    assert ": setings.py. With it 1 other file" in backup()["summary"]
+
+
 def test_a_dry_run_counts_the_files_and_stores_none(site):
     site({"a": "1", "b": "2"})
     assert "2 other files" in maintd("run-now", "backup", "--dry-run").out

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support import app, folders, remotes
+from tests.support import app, folders, managed, remotes, stores
 from tests.support.cli import MAINTD, maintd
 from tests.support.daemon import wait_for
 
@@ -53,6 +53,30 @@ def test_new_rows_stay_and_the_migration_goes(site):
     assert app.value(db, folders.TEXTS) == ",,three"
     maintd("restore", "v42", "--keep-new-rows", "--yes")
     assert app.sql(db, "SELECT * FROM note") == [(1, "one"), (2, "two"), (3, "three")]
+
+
+def test_a_new_row_keeps_its_edited_parent_and_one_that_took_an_old_key_is_named(site):
+    db = site()
+    app.script(db, "CREATE TABLE tag (id INTEGER PRIMARY KEY, note REFERENCES note, name, colour)")
+    app.script(db, "INSERT INTO tag VALUES (1, 1, 'old', 'red')")
+    maintd("snapshot", "v42")
+    app.script(db, "UPDATE note SET text = upper(text); DELETE FROM tag")
+    app.script(db, "INSERT INTO tag VALUES (1, 2, 'heir', 'blue'), (2, 2, 'new', 'green')")
+    assert "tag:1" in maintd("restore", "v42", "--keep-new-rows", "--yes", expect=1).out
+    assert app.sql(db, "SELECT text, name FROM note JOIN tag ON note = note.id") == [("one", "old"), ("two", "new")]
+
+
+def test_hermes_keeps_and_finds_a_later_conversation(empty):
+    with app.App(empty) as holder:
+        managed.add_session(holder, "earlier", 2, texts=["lighthouse"])
+    maintd("snapshot", "v1")
+    with app.App(empty) as holder:
+        holder.sql("DELETE FROM messages")
+        managed.add_session(holder, "later", 1, texts=["walrus"])
+    maintd("restore", "v1", "--keep-new-rows", "--yes")
+    found = "SELECT count(*) FROM messages_fts WHERE messages_fts MATCH 'lighthouse OR walrus'"
+    assert app.value(empty, found) == app.value(empty, "SELECT count(*) FROM sessions") == 2
+    stores.assert_sound(empty)
 
 
 def test_a_row_that_is_added_as_the_application_stops_stays_too(site, home):
@@ -121,6 +145,8 @@ def test_a_new_machine_knows_a_snapshot_and_its_files(site, home, tmp_path, monk
     shutil.rmtree(home)
     home.mkdir()
     maintd("restore", "--all", "--from", remote, "--yes")
+    shutil.rmtree(db.parent)
+    maintd("restore")  # before this machine has saved any file itself
     maintd("run-now", "backup")
     assert folders.read(db.parent) == {"app.ini": "v2"}
     maintd("restore", "v1", "--yes")
