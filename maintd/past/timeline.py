@@ -11,6 +11,7 @@ from maintd.config import moments
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
 from maintd.points import Chain
 from maintd.points.frames import Edit
+from maintd.points.log import last_in
 from maintd.points.steps import Fold, Step
 from maintd.repository.copy import Copy
 from maintd.visit import Visit
@@ -57,10 +58,9 @@ class Timeline:
         self.backups_not_read = len(backups) - len(self._backups)
 
     def _points_stand_in_for(self, backup: Copy) -> bool:
-        """Whether it was taken before `since`, and the points too show how things stood then."""
-        if not (self.since and self._last_point):
-            return False
-        return self._chains[0].based_by <= self.since and backup.taken_at <= min(self.since, self._last_point)
+        """Whether a point lies between it and `since`, and so shows better how things stood then."""
+        point = last_in(self._chains[0], self.since)[0] if self.since and self._chains else None
+        return point is not None and backup.taken_at <= point.time
 
     def _worth_reading(self, backups: list[Copy]) -> list[Copy]:
         """A large backup takes seconds, and one between two points shows little that they do not."""

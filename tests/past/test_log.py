@@ -106,6 +106,14 @@ def test_backups_take_their_place_among_the_points(notes, monkeypatch):
     assert notes.log("notes:2", "--backups") == versions
 
 
+def test_nothing_from_before_a_backup_is_shown_since_that_backup(notes):
+    notes.keep()
+    time.sleep(1)  # a chain's name has only the second
+    backup = notes.keep("DELETE FROM notes WHERE id > 10", "backup")
+    notes.keep("UPDATE notes SET body = 'edited' WHERE id = 1")
+    assert [counts(change) for change in notes.log("--since", backup)["changes"]] == [{"notes": (0, 1, 0)}]
+
+
 def test_damage_is_named_and_the_rest_is_shown(notes, tmp_path):
     notes.keep()
     notes.keep("DELETE FROM notes WHERE id = 1")

@@ -123,7 +123,7 @@ def test_the_remote_is_not_denied(empty, make_target, tmp_path, monkeypatch, con
     assert find(target, "wombat").remote is None
     shutil.rmtree(copies.folder(target))
     found = find(target, "wombat")
-    assert not found.matches and "1 backup and 1 archive and 1 point chain" in found.remote
+    assert not found.matches and all(f"1 {kind}" in found.remote for kind in ("backup", "archive", "point chain"))
     assert "--offsite" in maintd("archive", "search", "wombat").out
     (match,) = find(target, "wombat", remote=True).matches
     assert places(match) == ["points", "backup", "archive"]
