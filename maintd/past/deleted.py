@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from maintd.base import units
 from maintd.past import edited, lost_sessions, pruned
 from maintd.past.scope import Request, Scope
 from maintd.past.states import States
@@ -78,6 +79,8 @@ class _Search:
         wanted.groups = links.in_order(order)
         wanted.problems += [f"Some copies could not be read: {damage}" for damage in self._states.unreadable]
         self._tell_of_gone_tables()
+        if not (scope.request.edits or scope.request.into_the_past):
+            self._tell_of_doubts([name for name in names if name not in scope.family and self._is_asked_for(name)])
 
     def _ask_witnesses(self) -> list[list[Change]]:
         witnesses = Witnesses(self._scope, self._changes)
@@ -112,6 +115,16 @@ class _Search:
         if gone and not scope.request.tables:
             told = self._wanted.notes if scope.family or scope.request.into_the_past else self._wanted.problems
             told.append(f"Tables that are gone are not made again: {', '.join(gone)}.")
+
+    def _tell_of_doubts(self, names: list[str]) -> None:
+        """No copy can show whether the newest row was edited, or deleted and its key given to a row much like it."""
+        for name in names:
+            stories = self._scope.stories(name).by_key.values()
+            if count := sum(any(v.may_be_another_row and not v.is_another_row for v in s.versions) for s in stories):
+                self._wanted.notes.append(
+                    f"Taken for edited, not for deleted and replaced: {units.count(count, 'row')} of "
+                    f"{self._wanted.tables[name].title}. `maintd log` shows each edit."
+                )
 
     def _find_gone(self, name: str) -> None:
         scope, found = self._scope, {}

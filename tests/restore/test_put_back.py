@@ -104,6 +104,12 @@ def test_a_count_does_not_include_the_rows_that_stay_out(forum):
         assert sql(forum.path, "SELECT id, posts FROM thread") == [(1, 2), (2, 1)]
 
 
+def test_a_change_that_may_be_an_edit_or_a_replacement_is_named(forum):
+    since = capture(forum)
+    script(forum.path, "UPDATE post SET body = 'garlic' WHERE id = 4")
+    assert "Taken for edited, not for deleted and replaced: 1 row of post" in undelete(forum, since).summary
+
+
 def test_a_queue_is_refilled_only_if_it_is_named(forum):
     since = capture(forum, "INSERT INTO outbox (mail) VALUES ('invoice')")
     script(forum.path, "DELETE FROM outbox")

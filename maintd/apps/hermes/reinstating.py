@@ -155,7 +155,7 @@ class SessionPutBack:
         if (retention_s := settings.own_retention_s(self._db.path, self._context.schema)) is None:
             return
         now_s, present = self._context.now_s, Shape.of(writer, "sessions").columns
-        age, change = "started_at", "ended_at = NULL, end_reason = NULL"
+        age, change = "started_at", "ended_at = NULL, end_reason = iif(end_reason = 'compression', end_reason, NULL)"
         note = "Hermes prunes by a session's start, and spares only open ones, so it is open again."
         if "last_activity_at" in present:
             times = (f"SELECT timestamp FROM {name}.messages WHERE session_id = ?1" for name in ("main", SOURCE))
