@@ -1,6 +1,7 @@
 """`forget`: the text is nowhere afterwards, and every other row is as it was, now and in the past."""
 
 from tests.walks import stored
+from tests.walks.scene import BUSY
 from tests.walks.state import WORD, difference, require
 
 
@@ -36,6 +37,10 @@ def _forget(scene, options, typed, words, erased):
         outcome = scene.run("forget", *options, "--yes", typed=typed)
         if outcome.code == 2:  # it had finished, so that nothing has the text
             outcome.code = 0
+    if outcome.code == BUSY and scene.app.stays_open:  # the free space may need the application stopped
+        scene.app.stays_open = False
+        scene.app.stop()
+        outcome = scene.run("forget", *options, "--yes", typed=typed)
     outcome.require_success(scene.is_calm and not scene.rotten)
     if outcome.code:
         require(scene.state in (before, erased(before)), f"it changed others: {difference(before, scene.state)}")

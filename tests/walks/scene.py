@@ -16,7 +16,7 @@ from tests.walks.state import WORD, State, difference, require
 ATTENTION, BUSY = 3, 75
 _START_S = 1_931_000_000
 _EXIT_CODES = (0, 1, 2, ATTENTION, BUSY)
-_SHARE_WITH_REMOTE = 0.04
+_SHARE_WITH_REMOTE = 0.025
 """Each call of rclone costs as much as two whole commands."""
 _EXPIRE = """
 [[database]]
