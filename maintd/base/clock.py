@@ -1,6 +1,7 @@
 """The one clock: the time, its stamp in a file's name, and how far it can be trusted when deciding what to delete."""
 
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -68,10 +69,26 @@ def following(before: Reading | None, after: Reading) -> Reading:
         return after
     same_boot = before.boot_id == after.boot_id and after.since_boot_s >= before.since_boot_s
     passed_s = after.since_boot_s - before.since_boot_s if same_boot else after.since_boot_s
-    jumps, by_s = list(before.jumps), after.wall_s - before.wall_s - passed_s
+    jumps = list(before.jumps)
+    by_s = leap_s = after.wall_s - before.wall_s - passed_s
     if jumps and abs(by_s + jumps[-1].by_s) < abs(by_s):  # it has come back, as after a boot with no battery
         by_s += jumps.pop().by_s
+    if same_boot:  # another jump is no time in which these have stood
+        jumps = [Jump(jump.seen_at_s + leap_s, jump.by_s) for jump in jumps]
     jumps = [jump for jump in jumps if abs(after.wall_s - jump.seen_at_s) < DOUBTED_FOR.total_seconds()]
     if abs(by_s) > _TOLERANCE_S + _DRIFT * passed_s:
         jumps.append(Jump(after.wall_s, by_s))
     return Reading(after.wall_s, after.since_boot_s, after.boot_id, tuple(jumps))
+
+
+def standing_at(times: Sequence[datetime], moment: datetime) -> int:
+    """Of states in the order of their making, the place of the one that stood as the clock passed a moment, or -1.
+
+    A clock that was set back passes it again, or leaps over it when it is put right. The nearest in time then counts.
+    """
+    passed = (
+        place
+        for place, time_ in enumerate(times)
+        if time_ <= moment and (place + 1 == len(times) or times[place + 1] > moment)
+    )
+    return max(passed, key=lambda place: (times[place], place), default=-1)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 
+from maintd.base import clock
 from maintd.base.clock import now
 from maintd.config import moments
 from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
@@ -161,7 +162,7 @@ def _points(visit: Visit, chains: list[Copy], moment: datetime) -> tuple[list[St
     """Back to the chain that has the moment. Of a damaged one, those before the damage count."""
     states: list[State] = []
     damage = []
-    for copy in chains:
+    for place, copy in enumerate(chains, 1):
         points: list[Point] = []
         try:
             here = copy if copy.path and (copy.good or not copy.offsite) else visit.repository.fetched(copy)
@@ -170,7 +171,8 @@ def _points(visit: Visit, chains: list[Copy], moment: datetime) -> tuple[list[St
             visit.control.check()
             damage.append(error.cause)
         states[:0] = [State(replace(here, point=point, taken_at=point.time)) for point in points]
-        if points and points[0].time <= moment:
+        is_behind = any(earlier.taken_at > copy.taken_at for earlier in chains[place:])  # the clock was set back
+        if points and points[0].time <= moment and not is_behind:
             break
     return states, damage
 
@@ -185,8 +187,8 @@ def _place_of(backup: Copy, states: list[State]) -> int:
 
 
 def _last_by(states: list[State], moment: datetime) -> int:
-    """The number of the last at or before it, or -1."""
-    return next((number for number in reversed(range(len(states))) if states[number].time <= moment), -1)
+    """The number of the one that stood then, or -1."""
+    return clock.standing_at([state.time for state in states], moment)
 
 
 def _mark_covered(states: list[State]) -> None:

@@ -44,6 +44,8 @@ class Timeline:
         repository = visit.repository
         self._chains = _from(self.since, [(chain.based_by, chain) for chain in repository.chains()])
         backups = _from(self.since, [(copy.taken_at, copy) for copy in repository.copies("backup") if copy.good])
+        self._has_inherited = any(copy.inherited for copy in repository.local("backup", "points"))
+        """Serials order only the copies of one repository."""
         self.only_offsite = sum(copy.path is None for copy in repository.known("backup", "points"))
         """How many backups and chains only the remote has. They are not read."""
         if not (self._chains or backups):
@@ -82,7 +84,7 @@ class Timeline:
             fold = Fold(chain, self._visit.control)
             try:
                 for step in fold.steps(partial(reader.tokens, fold)):
-                    while waiting and waiting[-1].taken_at < step.time:
+                    while waiting and _is_before(waiting[-1], chain, step, self._has_inherited):
                         self._show_backup(reader, waiting.pop())
                     reader.point(fold, step if step.number else step._replace(dropped=held))
                     self.times.append(step.time)
@@ -129,11 +131,18 @@ def _moment(visit: Visit, text: str) -> datetime:
 def _from(since: datetime | None, newest_first: list[tuple[datetime, Any]]) -> list[Any]:
     """Oldest first, from the last that began at or before `since`."""
     kept = []
-    for began_at, item in newest_first:
+    for place, (began_at, item) in enumerate(newest_first, 1):
         kept.append(item)
-        if since and began_at <= since:
+        is_behind = any(earlier > began_at for earlier, _ in newest_first[place:])  # the clock was set back
+        if since and began_at <= since and not is_behind:
             break
     return kept[::-1]
+
+
+def _is_before(backup: Copy, chain: Chain, step: Step, by_the_clock: bool) -> bool:
+    """By the point that it noted as it began, where it did: either may have been dated by a wrong clock."""
+    noted = backup.manifest.last_point if backup.manifest else None
+    return backup.taken_at < step.time if by_the_clock or not noted else noted < (chain.serial, step.number)
 
 
 def _first_point(chain: Chain) -> datetime:

@@ -95,15 +95,15 @@ class PointLog:
 
 
 def last_in(chain: Chain, moment: datetime | None) -> tuple[Point | None, str | None]:
-    """The last point that is not after `moment`, and any damage that ended the search."""
-    found = None
+    """The point that stood at `moment`, or the last, and any damage that ended the search."""
+    points: list[Point] = []
+    damage = None
     try:
-        for point in chain.points():
-            if moment is None or point.time <= moment:
-                found = point
+        points += chain.points()
     except BadCopyError as error:
-        return found, error.cause
-    return found, None
+        damage = error.cause
+    place = len(points) - 1 if moment is None else clock.standing_at([point.time for point in points], moment)
+    return points[place] if place >= 0 else None, damage
 
 
 def seal(chain: Chain) -> None:

@@ -251,6 +251,18 @@ class Repository(Folder):
             yield from self._states([c for c in self.only_offsite("backup", "points") if c.key not in tried], moment)
 
     def _states(self, copies: list[Copy], moment: datetime | None) -> Iterator[Copy]:
+        """One that was made later, by a clock that had fallen behind, must not answer for every time since its date."""
+        states = self._last_made_first(copies, moment)
+        if (first := next(states, None)) is None:
+            return
+        is_behind = moment and any(first.taken_at + START_SLACK < copy.taken_at <= moment for copy in copies)
+        if moment and is_behind and any(_reaches_past(copy, moment) for copy in copies):
+            yield from sorted([first, *states], key=lambda copy: copy.taken_at, reverse=True)
+        else:
+            yield first
+            yield from states
+
+    def _last_made_first(self, copies: list[Copy], moment: datetime | None) -> Iterator[Copy]:
         slack = {"backup": timedelta(), "points": START_SLACK}
         early = [copy for copy in copies if moment is None or copy.taken_at - slack[copy.kind] <= moment]
         backups = self._backups([copy for copy in early if copy.kind == "backup"], moment)
@@ -433,6 +445,13 @@ def is_label(text: str) -> bool:
         moments.parse(text, now() + timedelta(days=365))
         return False
     return not text.endswith((SUFFIX, FILES_SUFFIX, ENCRYPTED))
+
+
+def _reaches_past(copy: Copy, moment: datetime) -> bool:
+    with suppress(BadCopyError):
+        if copy.kind == "points" and copy.path:
+            return any(point.time > moment for point in copy.chain.points())
+    return copy.taken_at > moment
 
 
 def unsearched(repository: Repository, *kinds: Kind) -> str | None:

@@ -10,6 +10,7 @@ from freezegun import freeze_time
 from maintd.base.clock import now
 from maintd.config.settings import BackupSettings
 from tests.support import app, copies, managed, points, remotes
+from tests.support.cli import maintd
 
 ADD = "INSERT INTO notes (body) VALUES ('more')"
 
@@ -80,6 +81,18 @@ def test_a_backup_from_before_the_first_point_stays_before_it_when_the_clock_goe
         back_up(notes)
     points.capture(notes, ADD)
     assert added(notes) == 2
+
+
+@pytest.mark.parametrize("copy", [back_up, lambda target: points.capture(target, ADD)], ids=["backup", "point"])
+def test_a_copy_that_is_dated_years_ago_after_a_boot_does_not_answer_for_the_times_since(notes, copy):
+    at = points.capture(notes)
+    points.capture(notes, "DELETE FROM notes WHERE id = 1")
+    with freeze_time(now() - timedelta(days=3_000)):
+        copy(notes)
+    assert app.sql(notes.path, "SELECT 1 FROM notes WHERE id = 1") == []
+    assert maintd("sql", "--at", at, "SELECT id FROM notes WHERE id = 1", "--db", notes.path, "--json").json["rows"]
+    maintd("undelete", "--since", at, "--yes", "--db", notes.path)
+    assert app.value(notes.path, "SELECT count(*) FROM notes") == 501
 
 
 def test_a_time_in_a_rotten_chain_gets_the_backup_and_says_what_was_passed_over(notes):

@@ -160,6 +160,13 @@ def test_a_jump_is_believed_once_it_has_stood_for_three_days():
     assert clock.following(jumped, at(1, "third")).trusted.timestamp() == 120
 
 
+def test_a_second_jump_does_not_make_the_first_believed():
+    reading = None
+    for minute, wall_days in enumerate((0, 100, 500)):
+        reading = clock.following(reading, clock.Reading(wall_days * managed.DAY, 60 * minute, "boot"))
+    assert reading.trusted.timestamp() == 120
+
+
 def test_a_boot_with_no_battery_costs_no_more_doubt_than_the_time_that_the_machine_was_off():
     before, unset, corrected = (
         clock.Reading(wall_s, since_boot_s, boot)
