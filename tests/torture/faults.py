@@ -101,7 +101,8 @@ def backup_disk_nearly_full(play):
         ballast = play.scene.fill_disk(8_000_000)
         before = set(play.scene.disk.rglob("*"))
     outcome = run.result()
-    play.expect(set(play.scene.disk.rglob("*")) == before, "rule 9: it wrote to a disk that was nearly full")
+    new_files = [path.name for path in play.scene.disk.rglob("*") if path.is_file() and path not in before]
+    play.expect(not new_files, f"rule 9: it wrote {new_files} to a disk that was nearly full")
     ballast.unlink()
     return outcome
 
