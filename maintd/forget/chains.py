@@ -74,10 +74,8 @@ def _publish(task: Task, copy: Copy, new: Copy) -> bool:
     draft = replace(new.chain, path=files.partial_of(new.file))
     try:
         files.make_folder(draft.path, like=task.visit.target.path)
-        settings = {f"{index}_config" for facts in schemas.values() for index in facts.left_out}
-        bodies = _filtered(chain, frame_filter) if frame_filter else Replay(task, chain, settings).frames()
-        _write(task, chain, draft, bodies)
-        _prove(task, chain, draft)
+        _write(task, chain, draft, _filtered(chain, frame_filter) if frame_filter else Replay(task, chain).frames())
+        _prove(task, chain, draft, as_a_whole=frame_filter is not None)
         with task.repository.changing_notes(copy) as noted:
             noted.copies[new.key] = noted.of(copy.key)
         draft.path.rename(new.file)
@@ -147,7 +145,7 @@ def _write(task: Task, chain: Chain, draft: Chain, bodies: Iterator[Framed]) -> 
     files.sync(draft.path)
 
 
-def _prove(task: Task, chain: Chain, draft: Chain) -> None:
+def _prove(task: Task, chain: Chain, draft: Chain, *, as_a_whole: bool) -> None:
     """It has the same moments and the text in no version of a row, and its first and last points lack nothing else."""
     visit, points = task.visit, list(chain.points())
     if _times(draft) != _times(chain) or task.subject.count(row_versions(visit, draft)):
@@ -157,4 +155,4 @@ def _prove(task: Task, chain: Chain, draft: Chain) -> None:
         for path, source in ((before, point), (after, Point(draft, point.number, point.time))):
             raw.remove(path)
             materialise(source, path, visit.control)
-        plain.prove(task, before, after)
+        plain.prove(task, before, after, row_versions(visit, chain) if as_a_whole else ())

@@ -162,8 +162,9 @@ class Conversation:
                 file.unlink(missing_ok=True)
                 files.sync(file.parent)
 
-    def flaw(self, after: Connection, before: Connection) -> str | None:
-        doomed, schema = self._read([(before, quote)]), Schema.read(before)
+    def flaw(self, after: Connection, before: Connection, chain: Iterable[Reading], /) -> str | None:
+        doomed, schema = self._read(chain), Schema.read(before)
+        doomed.read(before)
         if doomed.count(after):
             return "still has rows of it"
         derived = {shadow for index in fts.describe(schema) for shadow in index.shadows}

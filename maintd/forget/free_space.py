@@ -5,6 +5,7 @@ are in use. With `secure_delete` SQLite zeroes each page that it frees, so a tab
 free pages are taken and given back. In a large database, a search says for which tables that is needed.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,13 +15,14 @@ from pathlib import Path
 from maintd import copying, gate
 from maintd.apps.permits import Operation, Permits
 from maintd.base import files, workfiles
+from maintd.forget.replacing import tables_with_text
 from maintd.health import moment
 from maintd.jobs import vacuum
 from maintd.sqlite import raw, wiping
 from maintd.sqlite.connection import Connection, column, open_frozen, quote, rows, value, without_triggers
 from maintd.sqlite.database import AUTO_VACUUM_INCREMENTAL
 from maintd.sqlite.faults import Catching, Fault
-from maintd.sqlite.schema import OURS, Shape, name_list
+from maintd.sqlite.schema import OURS, Schema, Shape, name_list
 from maintd.visit import Visit
 
 SMALL_BYTES = 10_000_000
@@ -28,6 +30,7 @@ SMALL_BYTES = 10_000_000
 _COST_OF_ROWS = 3
 """Against that of a VACUUM."""
 _PIECE_BYTES = 8
+_FEW_POINTERS_BYTES = 32
 _MOST_PIECES = 500_000
 _ASIDE = f"{OURS}aside"
 _LARGEST_BLOB_BYTES = 100_000_000
@@ -118,23 +121,36 @@ def _needed(visit: Visit, pieces: set[int]) -> _Work:
     try:
         copying.copy_pages(visit.db, snapshot)
         by_tree: dict[str, set[int]] = defaultdict(set)
-        free_is_written = False
+        with closing(open_frozen(snapshot)) as copy:
+            schema = Schema.read(copy)
+        of_words = {table.name for table in schema.tables} - set(tables_with_text(schema))
+        written: set[str | None] = set()  # nothing shows whose words a search index had in these, or a free page
         for page in wiping.unused(snapshot, visit.control):
             unused = _folded(b"".join(page.pieces))
             if page.tree:
                 by_tree[page.tree].update(*map(pieces.intersection, _windows(unused)))
-            elif unused:  # nothing shows whose words the pages of a search index have
-                free_is_written = True
+            if (page.tree is None or page.tree in of_words) and _may_have_words(page, unused):
+                written.add(page.tree)
         telling = _not_in_rows(visit, snapshot, set[int]().union(*by_tree.values()))
         with closing(open_frozen(snapshot)) as copy:
             owners = _owners(copy, "table", "index")
-            tables = sorted({owners.get(tree, tree) for tree, found in by_tree.items() if found & telling})
+            tables = sorted(
+                {owners.get(tree, tree) for tree, found in by_tree.items() if found & telling or tree in written}
+            )
             copy.execute("CREATE VIRTUAL TABLE temp.sizes USING dbstat(main, 1)")
             query = "SELECT pgsize FROM temp.sizes WHERE name = ?"
             sizes = [size for tree, table in owners.items() if table in tables for size in column(copy, query, tree)]
-        return _Work([table for table in tables if table in owners], sum(sizes), free_is_written)
+        return _Work([table for table in tables if table in owners], sum(sizes), None in written)
     finally:
         workfiles.discard(snapshot)
+
+
+def _may_have_words(page: wiping.Unused, unused: bytes) -> bool:
+    """Old pointers are none: those to a few cells, or those to free pages, whose first byte is zero."""
+    start = page.spans[0][0]
+    if page.tree is None and start and not any(page.data[start::4]):
+        return False
+    return len(unused) > _FEW_POINTERS_BYTES or bool(re.search(rb"[a-z0-9]{3}", unused))
 
 
 def _not_in_rows(visit: Visit, snapshot: Path, pieces: set[int]) -> set[int]:

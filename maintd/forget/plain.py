@@ -1,7 +1,7 @@
 """A plain SQLite file without the text, and the proof that it lacks nothing else."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from maintd.base import files
@@ -10,8 +10,11 @@ from maintd.forget.task import EARLIER, Reading, Task
 from maintd.repository import opening
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, raw
-from maintd.sqlite.connection import attached, open_frozen, open_scratch, quote, value
+from maintd.sqlite.connection import attached, open_frozen, open_scratch, quote, rows, value
 from maintd.sqlite.schema import Schema
+
+_SETTINGS = "CREATE TABLE '{}'(k PRIMARY KEY, v) WITHOUT ROWID"
+"""As FTS5 writes it."""
 
 
 def readings(plain: Path) -> Iterator[Reading]:
@@ -26,9 +29,29 @@ def may_hold(task: Task, plain: Path) -> bool:
         return has_index or bool(task.subject.count([(copy, quote)])) or task.subject.may_be_sampled(copy, quote)
 
 
+@contextmanager
+def _without_lone_settings(working: Path) -> Iterator[None]:
+    """Of a search index that it leaves out, a copy may keep the settings. By them the index would count as lost."""
+    with closing(open_scratch(working)) as copy:
+        schema = Schema.read(copy)
+        lone = [
+            table
+            for table in schema.tables
+            if table.sql == _SETTINGS.format(table.name) and table.name.removesuffix("_config") not in schema
+        ]
+        kept = {table: rows(copy, f"SELECT k, v FROM {quote(table.name)}") for table in lone}
+        for table in kept:
+            copy.execute(f"DROP TABLE {quote(table.name)}")
+    yield
+    with closing(open_scratch(working)) as copy:
+        for table, settings in kept.items():
+            copy.execute(table.sql)
+            copy.executemany(f"INSERT INTO {quote(table.name)} VALUES (?, ?)", settings)
+
+
 def erase(task: Task, working: Path) -> None:
     """From the rows and search indexes of a work file. Its free space may still have the text."""
-    with task.visit.to_copy(working) as inner:
+    with _without_lone_settings(working), task.visit.to_copy(working) as inner:
         inner.record.schema = []  # a copy may have been made without its search indexes
         layout = inner.layout()
         if layout.lost or any(index.left_alone for index in layout.indexes):
@@ -65,7 +88,7 @@ def set_journal_mode(clean: Path, *, wal: bool) -> None:
             value(copy, "PRAGMA journal_mode=WAL")
 
 
-def prove(task: Task, before: Path, after: Path) -> dict[str, int]:
+def prove(task: Task, before: Path, after: Path, among: Iterable[Reading] = ()) -> dict[str, int]:
     """`after` is sound, lacks the text, and has all else of `before` as it was. Returns its rows by table."""
     findings, counts = opening.inspect(after, task.visit.control)
     if findings:
@@ -74,7 +97,7 @@ def prove(task: Task, before: Path, after: Path) -> dict[str, int]:
         new.set_progress_handler(task.visit.control.stop.is_set, 10_000)
         if set(Schema.read(old).definitions) != set(Schema.read(new).definitions):
             raise _refusal("has another schema")
-        if flaw := task.subject.flaw(new, old):
+        if flaw := task.subject.flaw(new, old, among):
             raise _refusal(flaw)
     return counts
 

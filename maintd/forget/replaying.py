@@ -4,7 +4,7 @@ It is for text in a key or in a search index that the points keep, where a chang
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
 from itertools import groupby
@@ -20,21 +20,19 @@ from maintd.points.chain import TOKEN_BYTES, apply
 from maintd.points.facts import MASTER, Flat
 from maintd.points.frames import ROWID, Body, Edit
 from maintd.sqlite import raw
-from maintd.sqlite.connection import open_frozen, open_scratch, quote, rows
+from maintd.sqlite.connection import open_frozen, rows
 from maintd.sqlite.pages import image
 
 _FRAME_BYTES = 1_000_000
 
 
 class Replay:
-    def __init__(self, task: Task, chain: Chain, settings: Collection[str]) -> None:
-        """`settings` are the tables that the points keep of the search indexes that they leave out."""
+    def __init__(self, task: Task, chain: Chain) -> None:
         self._task = task
         self._chain = chain
         self._trees: dict[str, bytearray] = defaultdict(bytearray)
         """The hash of each entry that the new chain has so far."""
         self._stated: Flat = {}
-        self._passed = {MASTER, *settings}
 
     def frames(self) -> Iterator[tuple[int, Body, datetime | None]]:
         """The points from before the text's first sign stay as they are."""
@@ -42,7 +40,7 @@ class Replay:
         for (segment, number), its_frames in groupby(self._chain.frames(), key=lambda found: found[:2]):
             for _, _, frame in its_frames:
                 body = frame.body()
-                edits = [edit for edit in body.edits if number < first or edit.tree in self._passed]
+                edits = [edit for edit in body.edits if number < first or edit.tree == MASTER]
                 for edit in edits:
                     apply(edit, b"".join(map(xxh3_64_digest, edit.entries)), self._trees[edit.tree])
                 if edits:
@@ -74,13 +72,10 @@ class Replay:
         working = visit.scratch("replayed.db")
         raw.remove(working)
         facts = materialise(point, working, visit.control)
-        with closing(open_scratch(working)) as copy:  # or their indexes would count as lost
-            for name in facts.trees.keys() & self._passed - {MASTER}:
-                copy.execute(f"DROP TABLE {quote(name)}")
         plain.erase(self._task, working)
         roots = _roots(working)
         with image.opened(working, visit.control) as pages:
-            for name in sorted(facts.trees.keys() - self._passed):
+            for name in sorted(facts.trees.keys() - {MASTER}):
                 yield from self._difference(name, _entries(pages, roots[name]))
 
     def _difference(self, tree: str, entries: Iterator[bytes]) -> Iterator[Edit]:

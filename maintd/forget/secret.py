@@ -168,7 +168,7 @@ class Secret:
                 os.fsync(file.fileno())
         return changed
 
-    def flaw(self, after: Connection, before: Connection) -> str | None:
+    def flaw(self, after: Connection, before: Connection, among: Iterable[Reading]) -> str | None:
         if self._sql.columns_in(after):
             return "still has the text"
         replacing.lend(after, self.replace)

@@ -86,8 +86,11 @@ class Subject(Protocol):
     def erase_beside(self, task: "Task") -> None:
         """From the application's transcript files."""
 
-    def flaw(self, after: Connection, before: Connection) -> str | None:
-        """How a replacement differs from its original in more than this. `after` has that attached as EARLIER."""
+    def flaw(self, after: Connection, before: Connection, among: Iterable[Reading], /) -> str | None:
+        """How a replacement differs from its original in more than this. `after` has that attached as EARLIER.
+
+        A point is judged `among` the others of its chain, any of which may share a row with it.
+        """
 
     def frame_filter(self, readings: Iterable[Reading], schemas: dict[int, Facts]) -> FrameFilter | None:
         """None if each point has to be made into a database. `schemas` are by the first point that has each."""

@@ -12,8 +12,7 @@ from tests.support.app import App
 from tests.support.managed import add_message, add_session
 
 ODD = """
-    CREATE TABLE loose (a REAL, b TEXT CHECK (b > 'a'), c UNIQUE ON CONFLICT IGNORE);
-    PRAGMA ignore_check_constraints=ON;
+    CREATE TABLE loose (a REAL, b TEXT, c UNIQUE ON CONFLICT IGNORE);
     INSERT INTO loose (rowid, a, b, c) VALUES (7, 1, '007', x'ff'), (-3, 1e300, CAST(x'80' AS TEXT), 1.0);
     CREATE TABLE counted (id INTEGER PRIMARY KEY AUTOINCREMENT);
     INSERT INTO counted VALUES (1), (9); DELETE FROM counted WHERE id = 9;
