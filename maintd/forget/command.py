@@ -28,7 +28,10 @@ from maintd.sqlite.connection import quote
 from maintd.visit import Visit
 
 WHOLE_ID = "Give a whole id. `maintd find TEXT` shows them."
-AS_STORED = "Give it exactly as it was stored. If it has been erased already, there is nothing to do."
+AS_STORED = (
+    "Give it exactly as it was stored. If the application has deleted it, a search index may still have its words, "
+    "until `maintd run-now fts vacuum truncate`."
+)
 
 
 def forget(visit: Visit, session: str, *, yes: bool, one_of_many: bool = False) -> JobResult:
