@@ -65,7 +65,7 @@ def reset(scene):
         app.create(chats=0)
         scene.tell("the database is deleted, and the application makes a new one")
     moment = scene.look()
-    scene.reset = scene.reset or moment
+    scene.reset, scene.was_reset = scene.reset or moment, True
 
 
 def rot(scene):

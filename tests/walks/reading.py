@@ -3,6 +3,7 @@
 from datetime import datetime
 from itertools import pairwise
 
+from tests.walks import stored
 from tests.walks.state import TABLES, counted_changes, keyed, require, with_one_marker
 from tests.walks.upkeep import archived_rows
 
@@ -149,3 +150,41 @@ def export(scene):
         ]
         missing = [name for name in [chat, *went] if name not in str(outcome.answer)]
         require(not missing, f"it leaves out {missing}")
+
+
+def look_around(scene):
+    """The commands of which the oracle asks only that they change no row, and hide no alarm."""
+    words = scene.chance.choice(
+        ["doctor", "size", "history", "config check", "config show", "repair", "import-transcripts --dry-run"]
+    )
+    outcome = scene.run(*words.split())
+    outcome.require_unchanged()
+    outcome.require_success(scene.is_calm and words.split()[0] not in ("doctor", "import-transcripts"))
+    require(outcome.code or not (words == "doctor" and scene.alarm_stands), "it is content, though history is missing")
+    scene.rows_last_seen = min(scene.rows_last_seen, len(scene.state.listed) - 1 if scene.state else 0)
+
+
+def dry_run(scene):
+    if moment := scene.pick_moment():
+        commands = [
+            "run-now",
+            "undo",
+            "accept",
+            "snapshot dry",
+            "restore --at {}",
+            "undelete --since {}",
+            "revert --since {}",
+        ]
+        copies = stored.backups(scene.data), stored.archives(scene.data)
+        outcome = scene.run(*scene.chance.choice(commands).format(moment.typed).split(), "--dry-run")
+        outcome.require_unchanged()
+        require(copies == (stored.backups(scene.data), stored.archives(scene.data)), "it changed the copies")
+
+
+def search_archives(scene):
+    if archived := archived_rows(scene):
+        name = scene.chance.choice(list(archived))
+        outcome = scene.run("archive", "search", name)
+        outcome.require_success()
+        hits = outcome.answer["hits"]
+        require(hits and all(name in hit["excerpt"] for hit in hits), f"these are not the rows with that word: {hits}")

@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tests.walks import putting_back
 from tests.walks.past import Moment
@@ -47,6 +48,22 @@ def restore_snapshot(scene):
             _keep_new_rows(scene, name, moment, is_due)
         else:
             _restore(scene, [name], [moment], is_due)
+
+
+def restore_before_upgrade(scene):
+    """After one migration that a point has seen, that is the last state which a copy has of the old tables."""
+
+    def tables(moment):
+        return {sql for name, sql in moment.state.definitions if name in moment.state.tables}
+
+    moments = scene.past.since(scene.past.moments[0])
+    changes = [later for earlier, later in pairwise(moments) if tables(earlier) != tables(later)]
+    if len(changes) != 1 or scene.was_killed or scene.before_restores or scene.rotten or scene.clock.jumps:
+        return
+    answers = scene.past.answers_for(scene.past.moments[changes[0].number - 1])
+    is_seen = any(moment.is_point or moment.backup for moment in scene.past.since(changes[0]))
+    if is_seen and scene.past.is_kept(answers[0]) and not scene.was_reset:
+        _restore(scene, ["before-upgrade"], answers, True)
 
 
 def restore_if_missing(scene):

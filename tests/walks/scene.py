@@ -68,7 +68,7 @@ class Scene:
         self.state = None
         self.has_ended = False
 
-        self.was_killed = False
+        self.was_killed = self.was_reset = False
         self.reset = None
         """The first moment after the file was replaced, until a restore or `accept`."""
         self.alarm_stands = False

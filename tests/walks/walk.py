@@ -24,14 +24,20 @@ _TROUBLES = {
     events.edit_other_file: 1,
     events.rot: 0.5,
 }
-_USUAL = {upkeep.capture: 9, upkeep.backup: 3}
+_USUAL = {upkeep.capture: 9, upkeep.backup: 3, reading.look_around: 0.4, reading.dry_run: 0.4}
 _THEMES = [
     {putting_back.undelete: 6},
     {putting_back.undelete: 4, putting_back.revert: 2},
     {putting_back.revert: 5, replacing.undo: 5},
     {replacing.restore: 4, replacing.undo: 4, replacing.restore_to: 1, replacing.restore_if_missing: 1},
-    {upkeep.snapshot: 2, replacing.restore_snapshot: 5, replacing.undo: 2, replacing.restore_file: 1},
-    {upkeep.prune: 4, putting_back.restore_session: 6, reading.export: 2, upkeep.tidy: 1},
+    {
+        upkeep.snapshot: 2,
+        replacing.restore_snapshot: 5,
+        replacing.undo: 2,
+        replacing.restore_file: 1,
+        replacing.restore_before_upgrade: 3,
+    },
+    {upkeep.prune: 4, putting_back.restore_session: 6, reading.export: 1, reading.search_archives: 1, upkeep.tidy: 1},
     {erasing.forget_text: 2, erasing.forget_session: 3, reading.sql: 1, replacing.undo: 1},
     {reading.sql: 3, reading.diff: 2, reading.log: 1, reading.log_of_row: 1, reading.find: 1},
     {upkeep.backup: 3, upkeep.check: 2, upkeep.status: 2, upkeep.accept: 1, upkeep.list_backups: 1, upkeep.verify: 1},
