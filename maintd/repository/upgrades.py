@@ -6,19 +6,21 @@ Whoever first sees the change only notes which copy has that state. The next bac
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import structlog
 from msgspec.structs import asdict
 
 from maintd.errors import BadCopyError, MaintdError, NoSpaceError
-from maintd.model import Definition
+from maintd.model import Definition, SearchSettings
 from maintd.points.chain import describe
 from maintd.repository import container, keep, opening
 from maintd.repository.copy import BEFORE_UPGRADE, Copy, Label
 from maintd.repository.notes import Upgrade
 from maintd.repository.repository import Repository
-from maintd.sqlite.connection import open_frozen
-from maintd.sqlite.schema import is_virtual
+from maintd.sqlite.connection import open_frozen, open_scratch, quote, rows
+from maintd.sqlite.fts import UNFILLED
+from maintd.sqlite.schema import Schema, is_virtual
 
 _ONE_MIGRATION = timedelta(minutes=10)
 """Changes in points that follow each other this closely are its steps."""
@@ -86,15 +88,30 @@ def _make_snapshot(repository: Repository, copy: Copy) -> None:
         if copy.point:
             facts = describe(copy.point)
             known = asdict(facts) | {"wal": opened.wal, "last_point": (copy.serial, copy.point.number)}
+            known["search_settings"] = _take_out_settings(plain, facts.left_out)
         else:
             assert opened.copy.manifest
             known = asdict(opened.copy.manifest)
         with closing(open_frozen(plain)) as connection:
-            rows = opening.count_rows(connection)
+            counts = opening.count_rows(connection)
         details = {field: known[field] for field in _CARRIED if field in known} | {"stayed": repository.notes().stayed}
         path, manifest = repository.next_container(
-            "backup", created_at=opened.taken_at, label=Label(BEFORE_UPGRADE), rows=rows, **details
+            "backup", created_at=opened.taken_at, label=Label(BEFORE_UPGRADE), rows=counts, **details
         )
         container.pack(plain, path, manifest, repository.control, like=repository.target.path)
     finally:
         plain.unlink(missing_ok=True)
+
+
+def _take_out_settings(plain: Path, indexes: list[str]) -> SearchSettings:
+    """A point has those of a search index as a table, which in a backup would pass for the remains of a lost index."""
+    settings: SearchSettings = {}
+    with closing(open_scratch(plain)) as connection:
+        schema = Schema.read(connection)
+        for index in (index for index in indexes if f"{index}_config" in schema):
+            table = quote(f"{index}_config")
+            query = f"SELECT k, v FROM {table} WHERE k NOT IN ('version', ?) AND typeof(v) NOT IN ('blob', 'null')"
+            if stored := dict(rows(connection, query, UNFILLED)):
+                settings[index] = stored
+            connection.execute(f"DROP TABLE {table}")
+    return settings

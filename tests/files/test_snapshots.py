@@ -177,6 +177,18 @@ def test_the_state_before_an_upgrade_is_kept(site, before, after):
     assert app.value(db, folders.TEXTS) == "one,two,three"
 
 
+def test_what_is_kept_from_a_point_has_the_search_settings_and_can_be_erased_from(make_store):
+    store, rank = make_store(sessions=4, messages=20), "SELECT v FROM messages_fts_config WHERE k = 'rank'"
+    app.script(store, "INSERT INTO messages_fts (messages_fts, rank) VALUES ('rank', 'bm25(2.0)')")
+    maintd("run-now", "capture")
+    app.script(store, "ALTER TABLE sessions ADD colour")
+    maintd("run-now", "backup")
+    maintd("forget", "--session", app.value(store, "SELECT id FROM sessions"), "--yes")
+    app.script(store, "INSERT INTO messages_fts (messages_fts, rank) VALUES ('rank', 'bm25(3.0)')")
+    maintd("restore", "before-upgrade", "--yes")
+    assert app.value(store, rank) == "bm25(2.0)"
+
+
 def test_an_index_is_no_upgrade_and_many_upgrades_keep_a_few_copies(site):
     db = site(settings=ONE_BACKUP)
     maintd("run-now", "backup")
