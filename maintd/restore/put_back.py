@@ -202,6 +202,8 @@ class PutBack:
                     yield
 
             visit.db.drain(steps, expecting=self._context.schema)
+        for digest in self._rows.recounted:
+            visit.record.counting_rows.pop(digest, None)
 
     def _read_back(self) -> list[Change]:
         """Each row was compared as it was written. This shows that a later one's triggers did not take it away."""

@@ -75,6 +75,8 @@ class RowPutBack:
         self._last_states: dict[tuple[str, Any], int | None] = {}
         """And the last state that has each."""
         self._discounted: range | None = None
+        self.recounted: set[str] = set()
+        """Those of `counting_rows` that no longer count the rows which stayed away."""
         """The states of the row that is being taken out of those counts."""
         self._counted_before: Mapping[str, float] = context.record.counting_rows
         self._change: Change | None = None
@@ -150,7 +152,9 @@ class RowPutBack:
 
     def _may_write(self, table: str, event: str, key: Any, counts: str | None) -> bool:
         if self._discounted is not None:
-            return event == "UPDATE" and self._last_states.get((table, key), -1) in self._discounted
+            if is_due := event == "UPDATE" and self._last_states.get((table, key), -1) in self._discounted:
+                self.recounted.add(_digest(table, key, counts))
+            return is_due
         change = self._change
         if change is None:
             return True

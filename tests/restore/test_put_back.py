@@ -110,6 +110,19 @@ def test_a_change_that_may_be_an_edit_or_a_replacement_is_named(forum):
     assert "Taken for edited, not for deleted and replaced: 1 row of post" in undelete(forum, since).summary
 
 
+def test_a_row_that_stayed_out_is_counted_when_it_comes_back_later(forum):
+    since = capture(forum, "INSERT INTO thread (id, title) VALUES (3, 'keys'); INSERT INTO post VALUES (5, 3, NULL)")
+    script(forum.path, "DELETE FROM post WHERE id = 5; DELETE FROM thread WHERE id = 3")
+    capture(forum)
+    script(forum.path, "INSERT INTO post VALUES (5, 1, NULL)")
+    undelete(forum, since, expect=1)
+    script(forum.path, "INSERT INTO post VALUES (6, 3, NULL); DELETE FROM post WHERE id = 5")
+    undelete(forum, since)
+    assert sql(forum.path, "SELECT posts, (SELECT count(*) FROM post WHERE thread = 3) FROM thread WHERE id = 3") == [
+        (2, 2)
+    ]
+
+
 def test_a_queue_is_refilled_only_if_it_is_named(forum):
     since = capture(forum, "INSERT INTO outbox (mail) VALUES ('invoice')")
     script(forum.path, "DELETE FROM outbox")
