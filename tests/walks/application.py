@@ -10,9 +10,9 @@ DAY = 86_400
 _AGES_DAYS = (0, 1, 20, 55, 70, 200)
 
 _CHATS = """
-    CREATE TABLE chats (id INTEGER PRIMARY KEY {counting}, title TEXT NOT NULL, model TEXT, started_at REAL NOT NULL,
+    CREATE TABLE chats (id INTEGER PRIMARY KEY {chats_key}, title TEXT NOT NULL, model TEXT, started_at REAL NOT NULL,
         pinned INTEGER NOT NULL, message_count INTEGER NOT NULL DEFAULT 0);
-    CREATE TABLE messages (id INTEGER PRIMARY KEY {counting},
+    CREATE TABLE messages (id INTEGER PRIMARY KEY {messages_key},
         chat_id INTEGER NOT NULL REFERENCES chats (id) ON DELETE CASCADE, role TEXT, content TEXT, timestamp REAL);
     CREATE TABLE bookmarks (id TEXT PRIMARY KEY, title TEXT) WITHOUT ROWID;
     CREATE TABLE outbox (id INTEGER PRIMARY KEY, title TEXT);
@@ -58,7 +58,7 @@ class Application:
         self.other_file = self.path.with_name("SOUL.md" if is_agent else "settings.ini")
         self.parent, self.link = ("sessions", "session_id") if is_agent else ("chats", "chat_id")
         self.has_search = is_agent or chance.random() < 0.4
-        self.reuses_keys = not is_agent and chance.random() < 0.7
+        self.reuses_keys = [] if is_agent else chance.choice([[], ["chats"], ["chats", "messages"]])
         self.journal = "wal" if is_agent else chance.choice(["wal", "wal", "delete"])
         self.stays_open = chance.random() < 0.5
         self.parents = {}
@@ -68,7 +68,8 @@ class Application:
         self._db = None
 
     def __str__(self):
-        traits = {"search": self.has_search, "reused keys": self.reuses_keys, "held open": self.stays_open}
+        traits = {"search": self.has_search, "held open": self.stays_open}
+        traits |= {f"keys of {table} reused": True for table in self.reuses_keys}
         return f"{self.path.name} ({', '.join([self.journal, *(name for name, has in traits.items() if has)])})"
 
     @contextmanager
@@ -123,7 +124,10 @@ class Application:
         schema = _AGENT if self.is_agent else _CHATS + _CHATS_SEARCH * self.has_search
         with self.connected() as db:
             db.executescript(f"PRAGMA page_size=1024; PRAGMA journal_mode={self.journal}")
-            db.executescript(schema.format(counting="" if self.reuses_keys else "AUTOINCREMENT"))
+            chats_key, messages_key = (
+                "" if name in self.reuses_keys else "AUTOINCREMENT" for name in ("chats", "messages")
+            )
+            db.executescript(schema.format(chats_key=chats_key, messages_key=messages_key))
             if not self.is_agent:
                 self.bookmark(db, None)
             for _ in range(chats):

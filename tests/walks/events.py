@@ -38,6 +38,12 @@ def write(scene):
     _act(scene, scene.chance.choices(list(_WRITES), list(_WRITES.values()))[0])
 
 
+def replace_chat(scene):
+    """Where keys are reused, the new one often gets the old one's."""
+    _act(scene, Application.delete_chat)
+    _act(scene, Application.start_chat)
+
+
 def migrate(scene):
     _act(scene, Application.migrate)
 

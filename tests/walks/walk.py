@@ -78,7 +78,9 @@ def walk(seed, server, fault=None, commands=COMMANDS):
 
 def _take_steps(scene, count):
     chance = scene.chance
-    troubles = {events.write: 10} | dict(chance.sample(list(_TROUBLES.items()), chance.randint(1, 3)))
+    troubles = {events.write: 9, events.replace_chat: 1} | dict(
+        chance.sample(list(_TROUBLES.items()), chance.randint(1, 3))
+    )
     commands = Counter(_USUAL)
     for theme in chance.sample(_THEMES, 3):
         commands.update(theme)
