@@ -93,6 +93,10 @@ class _Reader:
         self._keys = array("Q")
         self._digests = array("Q")
         """A token is a place in these two, which hold the hashes of a row's key and of its values."""
+        self._widths: dict[str, set[int]] = defaultdict(set)
+        """How many fields each table's records have been seen to have."""
+        self._aliases: dict[int, int] = {}
+        """From the digest that a row had before columns were added, to the one it has once it is written again."""
         self._schema = Schema([])
         self._tables: dict[str, StoredTable] = {}
         self._sessions: Sessions | None = None
@@ -113,7 +117,20 @@ class _Reader:
             for entry in edit.entries:
                 self._keys.append(self._key(table, entry))
                 self._digests.append(xxh3_64_intdigest(entry[table.record_start :]))
+        self._note_aliases(table, edit, first)
         return array("Q", range(first, len(self._keys))).tobytes()
+
+    def _note_aliases(self, table: StoredTable, edit: Edit, first: int) -> None:
+        widths = self._widths[table.name]
+        widths.add(table.width)
+        if self._last is None:
+            widths.update(map(table.width_of, edit.entries[:1]))  # the oldest rows are likely to be the narrowest
+            return
+        skipped = 0 if table.is_keyed_by_rowid else table.record_start
+        for width in widths:
+            for token, entry in enumerate(edit.entries if width < table.width else (), first):
+                if earlier := table.narrowed(entry, width):
+                    self._aliases[xxh3_64_intdigest(earlier[skipped:])] = self._digests[token]
 
     def _follow_schema(self, fold: Fold) -> None:
         if fold.schema is not self._schema:
@@ -173,7 +190,7 @@ class _Reader:
                 digest = old.pop(keys[token], None)
                 if digest is None:
                     counts.added += 1
-                elif digest != digests[token]:
+                elif digests[token] not in (digest, self._aliases.get(digest)):
                     counts.changed += 1
             removed.extend(old)
         counts.removed = len(removed)

@@ -11,7 +11,7 @@ from typing import Any
 
 from maintd import apps
 from maintd.control import Control
-from maintd.past.stored_rows import StoredTable, key_of, stored_table
+from maintd.past.stored_rows import StoredTable, field_bytes, key_of, record_header, serial_types, stored_table
 from maintd.points import Chain
 from maintd.points.frames import Edit
 from maintd.points.steps import Fold
@@ -19,14 +19,11 @@ from maintd.rows.contents import Contents, Hit
 from maintd.rows.matching import LARGE_BYTES, Query
 from maintd.sqlite import standins
 from maintd.sqlite.connection import Connection, open_memory, quote, value
-from maintd.sqlite.pages.record import pack_varint, varint
 from maintd.sqlite.schema import OURS, Schema, Shape
 
 _FIRST_LOOK = f"{OURS}may_match"
 _COLUMNS_AT_ONCE = 900
 """SQLite gives a function 1,000 arguments at most, and a query 2,000 results. A table may have 2,000 columns."""
-_NUMBER_BYTES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)
-"""By serial type. From 12 on come blobs and texts, at half a byte a step."""
 
 
 def in_database(connection: Connection, query: Query) -> Iterator[Hit]:
@@ -119,20 +116,14 @@ class ChainSearch:
 
 def _condensed(entry: bytes, table: StoredTable, query: Query) -> bytes:
     """The same entry with each large value cut down to what bears on the query, and no copy of it on the way."""
-    header_bytes, at = varint(entry, table.record_start)
-    header_end = start = table.record_start + header_bytes
-    serials, fields = b"", []
-    while at < header_end:
-        serial, at = varint(entry, at)
-        width = _NUMBER_BYTES[serial] if serial < 12 else (serial - 12) // 2
-        field = memoryview(entry)[start : start + width]
-        start += width
-        if width > LARGE_BYTES:
+    serials, start = serial_types(entry, table.record_start)
+    fields = []
+    for at, serial in enumerate(serials):
+        field = memoryview(entry)[start : start + field_bytes(serial)]
+        start += len(field)
+        if len(field) > LARGE_BYTES:
             text = query.condensed(field, table.encoding if serial % 2 else "UTF-8")
             field = memoryview(text.encode(table.encoding))
-            serial = 13 + 2 * len(field)
-        serials += pack_varint(serial)
+            serials[at] = 13 + 2 * len(field)
         fields.append(field)
-    # The header's size counts its own bytes.
-    size = next(len(serials) + own for own in (1, 2, 3) if len(pack_varint(len(serials) + own)) == own)
-    return b"".join([entry[: table.record_start], pack_varint(size), serials, *fields])
+    return b"".join([entry[: table.record_start], record_header(serials), *fields])

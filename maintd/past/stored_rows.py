@@ -13,10 +13,12 @@ from maintd.salvage.record_layout import Table
 from maintd.sqlite import faults, standins
 from maintd.sqlite.connection import Connection, literal, open_memory, quote, rows, value
 from maintd.sqlite.pages import record
-from maintd.sqlite.pages.record import TEXT
+from maintd.sqlite.pages.record import TEXT, pack_varint, varint
 from maintd.sqlite.schema import OURS, Shape
 
 _NAMES_SHOWN = 40
+_NUMBER_BYTES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)
+"""By serial type. From 12 on come blobs and texts, at half a byte a step."""
 Row = dict[str, Any]
 """As JSON values, by column."""
 
@@ -86,11 +88,49 @@ class StoredTable:
                 found.append(float(held) if name in self._reals and isinstance(held, int) else held)
         return found
 
+    @property
+    def width(self) -> int:
+        """The fields of a record that is written now. One from before a column was added has fewer."""
+        return len(self._fields)
+
+    def width_of(self, entry: bytes) -> int:
+        return len(serial_types(entry, self.record_start)[0])
+
+    def narrowed(self, entry: bytes, width: int) -> bytes | None:
+        """As it was stored when the table had so many fields. None unless the later ones hold their defaults."""
+        later = self._fields[width:]
+        if ascii(self.values(entry, later)) != ascii([self._defaults[name] for name in later]):
+            return None
+        serials, start = serial_types(entry, self.record_start)
+        fields = entry[start : start + sum(map(field_bytes, serials[:width]))]
+        return entry[: self.record_start] + record_header(serials[:width]) + fields
+
     def row(self, entry: bytes) -> Row:
         return dict(zip(self._shown, map(json_value, self.values(entry, self._shown)), strict=True))
 
 
 stored_table = lru_cache(maxsize=1024)(StoredTable)
+
+
+def serial_types(entry: bytes, start: int) -> tuple[list[int], int]:
+    """Those of the record that begins at `start`, and where its fields begin."""
+    header_bytes, at = varint(entry, start)
+    serials = []
+    while at < start + header_bytes:
+        serial, at = varint(entry, at)
+        serials.append(serial)
+    return serials, at
+
+
+def field_bytes(serial: int) -> int:
+    return _NUMBER_BYTES[serial] if serial < 12 else (serial - 12) // 2
+
+
+def record_header(serials: list[int]) -> bytes:
+    """Its size counts its own bytes."""
+    types = b"".join(map(pack_varint, serials))
+    size = next(len(types) + own for own in (1, 2, 3) if len(pack_varint(len(types) + own)) == own)
+    return pack_varint(size) + types
 
 
 def _has_real_affinity(declared: str) -> bool:

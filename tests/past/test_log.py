@@ -4,6 +4,8 @@ import re
 import shlex
 import time
 
+import pytest
+
 from maintd.past import log, timeline
 from maintd.points import append
 from tests.support import managed
@@ -112,6 +114,15 @@ def test_nothing_from_before_a_backup_is_shown_since_that_backup(notes):
     backup = notes.keep("DELETE FROM notes WHERE id > 10", "backup")
     notes.keep("UPDATE notes SET body = 'edited' WHERE id = 1")
     assert [counts(change) for change in notes.log("--since", backup)["changes"]] == [{"notes": (0, 1, 0)}]
+
+
+@pytest.mark.parametrize("is_kept_before", [True, False])
+def test_a_row_that_is_only_written_again_with_an_added_column_has_not_changed(notes, is_kept_before):
+    if is_kept_before:
+        notes.keep()
+    notes.keep("ALTER TABLE notes ADD mood DEFAULT 'fine'")
+    notes.keep("UPDATE notes SET mood = iif(id = 7, 'sad', mood), topic = iif(id = 8, 'other', topic)")
+    assert counts(notes.log()["changes"][-1]) == {"notes": (0, 2, 0)}
 
 
 def test_damage_is_named_and_the_rest_is_shown(notes, tmp_path):
