@@ -180,7 +180,7 @@ def auto_repair(target: Target, control: Control) -> Run:
     return run(target, control, "repair", lambda visit: ladder.climb(visit, options))
 
 
-def _job(task: Task, visit: Visit, **options: object) -> JobResult:
+def _job(task: Task, visit: Visit, /, **options: object) -> JobResult:
     """Holders come and go during a run, so each job looks again."""
     visit.control.check()
     if task.needs_file:

@@ -5,7 +5,7 @@ from functools import partial
 import click
 
 from maintd import runner
-from maintd.cli import recover
+from maintd.cli import recover, restoring
 from maintd.cli.common import Invocation, common_options, dry_run_option
 from maintd.cli.recover import yes_option
 from maintd.errors import UsageError
@@ -41,7 +41,7 @@ def undelete(
         return
     left_out: list[str] = []
     work = partial(undeleting.undelete, since=since, tables=tables, session=session, yes=yes, listener=left_out.extend)
-    run = runner.run(invocation.one_target(), invocation.control, "undelete", work, dry_run=dry_run)
+    run = runner.run(restoring.one_having(invocation, since), invocation.control, "undelete", work, dry_run=dry_run)
     invocation.finish([run], notes=left_out)
 
 
@@ -71,5 +71,5 @@ def revert(
     work = partial(
         reverting.revert, since=since, until=until, tables=tables, where=where, yes=yes, listener=left_out.extend
     )
-    run = runner.run(invocation.one_target(), invocation.control, "revert", work, dry_run=dry_run)
+    run = runner.run(restoring.one_having(invocation, since), invocation.control, "revert", work, dry_run=dry_run)
     invocation.finish([run], notes=left_out)

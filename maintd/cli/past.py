@@ -11,7 +11,7 @@ import structlog
 
 from maintd import runner
 from maintd.base import units
-from maintd.cli import long_output, past_text
+from maintd.cli import long_output, past_text, restoring
 from maintd.cli.common import Invocation, common_options
 from maintd.config.settings import Target
 from maintd.errors import Exit, MaintdError, NotHeldError, UsageError
@@ -139,7 +139,8 @@ def diff(invocation: Invocation, first: str, second: str | None, with_rows: bool
     work = partial(
         comparing.between, first=first, second=second, only=only, with_rows=with_rows, rows_per_table=rows_per_table
     )
-    found = [runner.consult(target, invocation.control, work) for target in invocation.targets]
+    targets = restoring.having_snapshot(invocation, invocation.targets, first)
+    found = [runner.consult(target, invocation.control, work) for target in targets]
     invocation.clear_progress()
     if invocation.json:
         long_output.print_json({"databases": [_difference_document(difference) for difference in found]})
@@ -164,7 +165,7 @@ def sql(invocation: Invocation, query: str, at: str, as_csv: bool) -> None:
     """
     if as_csv and invocation.json:
         raise UsageError("--csv and --json cannot be printed together.", "Give one of them.")
-    target = invocation.one_target()
+    target = restoring.one_having(invocation, at)
     answer = runner.consult(target, invocation.control, partial(querying.ask, at=at, sql=query))
     invocation.clear_progress()
     for cause in answer.passed_over:

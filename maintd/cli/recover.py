@@ -19,7 +19,6 @@ from maintd.model import Status
 from maintd.repair import ladder
 from maintd.repair.case import Options
 from maintd.repository import container, encryption
-from maintd.repository.repository import is_label
 from maintd.restore import accepting, new_machine, sessions, store
 
 FILE = click.Path(path_type=Path, dir_okay=False)
@@ -121,8 +120,7 @@ def restore(
         invocation.finish([restoring.restore_if_missing(invocation, target, dry_run=dry_run) for target in targets])
     if other_files:
         restoring.restore_files(invocation, targets, other_files, backup or at, yes=yes, dry_run=dry_run)
-    if len(targets) > 1 and is_label(name := backup or at or ""):
-        targets = restoring.having_snapshot(invocation, targets, name)
+    targets = restoring.having_snapshot(invocation, targets, backup or at)
     if session is not None:
         work = partial(sessions.restore_session, session=session, backup=backup or at)
         target = targets[0] if len(targets) == 1 else _holder_of(invocation, targets, session, work)

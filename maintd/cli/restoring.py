@@ -11,7 +11,7 @@ from maintd.cli.common import Invocation
 from maintd.config.settings import Target
 from maintd.errors import UsageError
 from maintd.model import JobResult, Run, Status
-from maintd.restore import files, store
+from maintd.repository.repository import is_label
 from maintd.visit import Visit
 
 
@@ -29,6 +29,8 @@ def restore_files(
     yes: bool,
     dry_run: bool,
 ) -> NoReturn:
+    from maintd.restore import files
+
     if not all(typed):  # a script's unset variable must not stand for the whole folder
         raise UsageError("--file is empty.", "Name a file or a folder.")
     by_target: dict[int, list[Path]] = {}
@@ -53,13 +55,21 @@ def _owner(targets: list[Target], path: Path) -> int:
     return fitting[0]
 
 
-def having_snapshot(invocation: Invocation, targets: list[Target], name: str) -> list[Target]:
-    """Among several, those that this machine knows to have one of that name. All, if none has."""
+def having_snapshot(invocation: Invocation, targets: list[Target], name: str | None) -> list[Target]:
+    """Among several, those that this machine knows to have one of that name. All, if none has or it is a time."""
+    if len(targets) == 1 or not is_label(name or ""):
+        return targets
 
     def has_it(visit: Visit) -> bool:
-        return bool(visit.repository.snapshot(name, ask_remote=False))
+        return bool(visit.repository.snapshot(name or "", ask_remote=False))
 
     return [target for target in targets if runner.consult(target, invocation.control, has_it)] or targets
+
+
+def one_having(invocation: Invocation, name: str | None) -> Target:
+    """The one database, or else the one that has a snapshot of that name."""
+    targets = having_snapshot(invocation, invocation.targets, name)
+    return targets[0] if len(targets) == 1 else invocation.one_target()
 
 
 def restore_if_missing(invocation: Invocation, target: Target, *, dry_run: bool) -> Run:
@@ -69,6 +79,8 @@ def restore_if_missing(invocation: Invocation, target: Target, *, dry_run: bool)
 
 
 def _if_missing(visit: Visit) -> JobResult:
+    from maintd.restore import store
+
     path, repository = visit.target.path, visit.repository
     if os.path.lexists(path) or not visit.locked:
         return JobResult(status=Status.SKIPPED, summary=f"{path} is there, and was left as it is.")

@@ -134,6 +134,16 @@ def test_a_name_means_its_newest_and_each_stays_until_its_time_or_its_removal(si
     assert labels() == [None]
 
 
+def test_among_several_databases_a_name_picks_the_one_that_has_it(site, home):
+    db = site(files=f'[]\n[[database]]\npath = "{folders.notes(home / "other" / "other.db")}"')
+    maintd("snapshot", "v1", "--db", db)
+    app.script(db, ADD)
+    assert len(maintd("diff", "v1", "--json").json["databases"]) == 1
+    assert "three" not in maintd("sql", "--at", "v1", folders.TEXTS).out
+    maintd("restore", "v1", "--yes")
+    assert app.value(db, folders.TEXTS) == "one,two"
+
+
 def test_a_new_machine_knows_a_snapshot_and_its_files(site, home, tmp_path, monkeypatch):
     remotes.put_on_path(monkeypatch)
     (remote := tmp_path / "remote").mkdir()
