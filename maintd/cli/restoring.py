@@ -9,7 +9,7 @@ from typing import NoReturn
 from maintd import runner
 from maintd.cli.common import Invocation
 from maintd.config.settings import Target
-from maintd.errors import UsageError
+from maintd.errors import MaintdError, UsageError
 from maintd.model import JobResult, Run, Status
 from maintd.repository.repository import is_label
 from maintd.visit import Visit
@@ -87,5 +87,11 @@ def _if_missing(visit: Visit) -> JobResult:
     repository.require_disk()
     has_had_copies = repository.notes().serials or repository.local("backup", "points")
     if not (has_had_copies or repository.copies("backup", "points", offsite=True)):
+        folder = repository.mirror.remote.local_folder if visit.target.backup.offsite else None
+        if folder and not folder.is_dir():  # the application would start empty, and hide its history
+            raise MaintdError(
+                f"There is no folder {folder}, so whether {path} has an off-site copy cannot be told.",
+                "Mount it or, at the very first start, make it.",
+            )
         return JobResult(status=Status.SKIPPED, summary=f"There has never been a copy of {path}, so nothing was made.")
     return store.restore(visit, None, None, yes=False)

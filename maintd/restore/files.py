@@ -84,6 +84,15 @@ def _report(writing: Writing, result: JobResult, *, done: bool) -> JobResult:
     return result
 
 
+def _is_on_record(visit: Visit, writing: Writing) -> bool:
+    """Whether the same restore was cut off, having kept all that is still to be replaced."""
+    last = visit.record.undo
+    kept = visit.repository.raw_file(last.files) if last else None
+    if not (kept and kept.exists() and writing.differing):
+        return False
+    return {entry.name for entry in writing.differing} <= _writing_of_kept(visit, kept).same
+
+
 class WithStore:
     """The files that come with a whole store. Nothing that goes wrong with them keeps the store from coming back."""
 
@@ -138,20 +147,13 @@ class WithStore:
         try:
             if self._writing:
                 self._writing = self._writing.again()  # the application may have written as it stopped
-                if not self._is_on_record(self._writing) and (kept := self._writing.keep_replaced(always=False)):
+                if not _is_on_record(self._visit, self._writing) and (
+                    kept := self._writing.keep_replaced(always=False)
+                ):
                     undo.add_files(self._visit, kept)
                 self._writing.write()
         except (MaintdError, OSError) as error:
             self._fail(error)
-
-    def _is_on_record(self, writing: Writing) -> bool:
-        """Whether the same restore was cut off, having kept all that is still to be replaced."""
-        last = self._visit.record.undo
-        kept = self._visit.repository.raw_file(last.files) if last else None
-        if not (kept and kept.exists() and writing.differing):
-            return False
-        going_back = _writing_of_kept(self._visit, kept)
-        return {entry.name for entry in writing.differing} <= going_back.same
 
     def report(self, result: JobResult) -> JobResult:
         if self._writing:
@@ -234,7 +236,9 @@ def _write_alone(visit: Visit, writing: Writing, title: str, yes: bool, own_bund
         confirm(visit, f"This goes back to {title}.{_sentences(writing, done=False)}", yes)
     if visit.dry_run:
         return _report(writing, JobResult(summary=f"Would go back to {title}."), done=False)
-    if kept := writing.keep_replaced(always=True):
+    last = visit.record.undo
+    goes_on = last is not None and last.command == undo.FILES_RESTORED and _is_on_record(visit, writing)
+    if not goes_on and (kept := writing.keep_replaced(always=True)):
         undo.offer_files(visit, kept)
     writing.write(own_bundle)
     result = _report(writing, JobResult(summary=f"From {title}:{visit.repository.caveat()}"), done=True)

@@ -28,7 +28,7 @@ from maintd.repository.opening import OpenedCopy
 from maintd.restore import files, origins, reverse
 from maintd.restore.asking import confirm
 from maintd.restore.undelete import add_new_rows
-from maintd.restore.undo import FILES_TAKEN_BACK, OF_FILES, OF_ROWS, add_files, of_whole_store, offer
+from maintd.restore.undo import FILES_RESTORED, FILES_TAKEN_BACK, OF_ROWS, add_files, of_whole_store, offer
 from maintd.restore.writeback import create, make_place, replace_store, require_alone
 from maintd.search import notes
 from maintd.search.complete import fill_in
@@ -204,7 +204,7 @@ def undo(visit: Visit, *, yes: bool, whole_store: bool = False, listener: revers
         last = msgspec.structs.replace(last, raw_copy=str(file))
     if last and last.command in OF_ROWS:
         return reverse.take_back(visit, last, yes=yes, listener=listener)
-    if last and last.command in OF_FILES and last.command != FILES_TAKEN_BACK:
+    if last and last.command == FILES_RESTORED:
         return files.take_back(visit, last, yes=yes)
     if last and last.command in ("undo", FILES_TAKEN_BACK):
         # Whoever was cut off just before hearing that it worked will run it again, and does not mean "redo".

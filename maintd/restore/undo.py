@@ -13,7 +13,8 @@ ROWS_TAKEN_BACK = "undo of rows"
 OF_ROWS = ("undelete", "revert", ROWS_TAKEN_BACK)
 """For these commands the copy holds a plan, and only the rows that it names."""
 FILES_TAKEN_BACK = "undo of files"
-OF_FILES = ("restore of files", FILES_TAKEN_BACK)
+FILES_RESTORED = "restore of files"
+OF_FILES = (FILES_RESTORED, FILES_TAKEN_BACK)
 
 
 def of_whole_store(visit: Visit) -> Undo | None:
@@ -28,7 +29,7 @@ def offer(visit: Visit, command: str, raw_copy: Path | str | None, at: datetime 
     visit.save()
 
 
-def offer_files(visit: Visit, kept: Path, command: str = OF_FILES[0]) -> None:
+def offer_files(visit: Visit, kept: Path, command: str = FILES_RESTORED) -> None:
     """For a command that leaves the database alone."""
     visit.record.undo = Undo(command, now(), str(kept), earlier=of_whole_store(visit), files=str(kept))
     visit.save()

@@ -71,8 +71,8 @@ def test_a_read_only_folder_comes_back_with_its_files(site):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
-def test_root_gives_what_it_restores_to_the_owner(site):
-    db = site(THEN)
+def test_root_gives_what_it_restores_to_the_owner(site, tmp_path):
+    db = site(THEN, f'backup.dir = "{tmp_path}/copies"')
     (db.parent / "link").symlink_to("a.txt")
     for path in (db.parent, *db.parent.rglob("*")):
         os.lchown(path, 4242, 4242)
@@ -137,7 +137,7 @@ def test_a_share_that_is_not_there_is_not_taken_for_an_empty_remote(home, tmp_pa
     remotes.put_on_path(monkeypatch)
     configure(f'backup.offsite = "{tmp_path}/share/copies"\n[[database]]\npath = "{home}/site/site.db"')
     assert "share" in maintd("restore", "--if-missing", expect=1).out
-    (tmp_path / "share").mkdir()
+    (tmp_path / "share" / "copies").mkdir(parents=True)
     maintd("restore", "--if-missing")
     assert not (home / "site").exists()
 
