@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from maintd.past.scope import Scope
 from maintd.past.stories import Version
 from maintd.rows import entries, links, purpose
-from maintd.rows.wanted import ID, KEY, SAME, SEEN, Action, Change, Reason, Ref
+from maintd.rows.wanted import ID, KEY, SAME, SEEN, Action, Change, Reason, Ref, Table
+from maintd.sqlite import sqltext
 from maintd.sqlite.connection import rows
 from maintd.sqlite.schema import name_list
 
@@ -19,6 +20,7 @@ def taken_back(scope: Scope, name: str) -> Iterator[Change]:
         return
     stories, matching = scope.stories(name), scope.matching(name)
     kept, stamped = _kept(scope, name), scope.effects.stamped_columns(table)
+    unindexed = _unindexed(scope, table) if name in scope.context.record.unreproducible else set()
     passed_over: set[str] = set()
     for story in stories.by_key.values():
         life = story.lives()[-1]
@@ -37,10 +39,21 @@ def taken_back(scope: Scope, name: str) -> Iterator[Change]:
         if columns and (converted := scope.changed.mapping(name, first.id).converted & set(columns)):
             wanted.leave_out((name, first.id), f"a migration has converted the values of {min(converted)}")
         elif columns:
-            yield Change(Action.EDIT, name, first.id, columns=columns, expected=now.id)
+            spares = unindexed.issuperset(columns)
+            yield Change(Action.EDIT, name, first.id, columns=columns, expected=now.id, spares_indexes=spares)
     if passed_over and name not in scope.family:
         named = ", ".join(f"{table.title}.{column}" for column in sorted(passed_over))
         wanted.notes.append(f"Triggers keep {named} up to date. Only --table {table.title} takes back edits there.")
+
+
+def _unindexed(scope: Scope, table: Table) -> set[str]:
+    """The columns whose edit changes no index and no other column of the table."""
+    has_generated = len(table.info) != len(table.shape.columns)
+    if not table.by_rowid or has_generated or table.name in scope.effects.of(table.name, "UPDATE").events:
+        return set()
+    indexes = [index for index in scope.context.schema.of_type("index") if index.table.lower() == table.name.lower()]
+    indexed = {name for name in table.columns if any(sqltext.mentions(index.sql, name) for index in indexes)}
+    return set(table.columns).difference(indexed, *table.unique)
 
 
 def _kept(scope: Scope, name: str) -> set[str]:

@@ -7,6 +7,7 @@ right also after a command that was cut off, and keeps whatever the application 
 import shutil
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -101,7 +102,7 @@ class _Reverse:
         written = carried(change.table, change.id)
         if change.action is Action.EDIT:
             earlier = carried(change.table, change.expected)
-            return Change(Action.EDIT, change.table, earlier, columns=change.columns, expected=written)
+            return replace(change, id=earlier, expected=written, parents=())
         entries = tuple((name, carried(name, id)) for name, id in change.entries)
         return Change(Action.REMOVE, change.table, written, entries=entries)
 

@@ -146,7 +146,8 @@ class RowPutBack:
         return found
 
     def guarding(self, writer: Connection) -> AbstractContextManager[None]:
-        if self._wanted.rules:  # else SQLite would refuse to read an index whose collation it lacks
+        # Else SQLite would refuse even to name an index whose collation it lacks.
+        if self._wanted.rules or any(change.spares_indexes for change in self._wanted.changes):
             standins.lend_collations(writer)
         return guarded(writer, [self._tables[name] for name in self._kept], self._may_write, self._effects)
 

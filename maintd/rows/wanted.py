@@ -182,6 +182,8 @@ class Change:
     """The tables in which it pointed to no row even then."""
     entries: tuple[Ref, ...] = ()
     """Its entries in search indexes that the application feeds itself."""
+    spares_indexes: bool = False
+    """For EDIT: nothing of its table's is computed from these columns, so the application's own rules do not matter."""
 
     @property
     def ref(self) -> Ref:
@@ -265,9 +267,9 @@ class Wanted:
         return f"{table.title}:{label.decode(value(self.connection, 'PRAGMA encoding'), 'replace')}"
 
     def witnessed(self, change: Change) -> frozenset[str]:
-        """The table and the search indexes for which a copy has given this row's answers."""
+        """The table and the search indexes for which a copy has given this row's answers, or none are needed."""
         indexes = [index.name for index, _, _ in self.texts.get(change.ref, ())]
-        return frozenset([*indexes, change.table] if change.ref in self.rules else indexes)
+        return frozenset([*indexes, change.table] if change.ref in self.rules or change.spares_indexes else indexes)
 
     def leave_out(self, ref: Ref, reason: str) -> None:
         self.left_out[reason, ref[0]].append(ref[1])

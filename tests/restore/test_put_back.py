@@ -8,6 +8,7 @@ from maintd.restore import store
 from maintd.restore.revert import revert as reverting
 from maintd.restore.undelete import add_new_rows
 from maintd.restore.undelete import undelete as undeleting
+from tests.schemas.application import Application
 from tests.support import managed, stores
 from tests.support.app import App, LiveWriter, script, sql, value
 from tests.support.cli import maintd
@@ -192,6 +193,24 @@ def test_revert_keeps_an_index_that_the_application_feeds_in_step(forum):
     script(forum.path, "UPDATE post SET body = 'oops'; INSERT INTO words (words) VALUES ('rebuild')")
     revert(forum, since)
     assert seen(forum) == truth
+
+
+def test_beside_a_collation_of_the_applications_only_edits_of_what_it_orders_stay(tmp_path, make_target):
+    def as_the_application(statements):
+        with Application().connect(target.path) as db:
+            db.executescript(statements)
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+            return db.execute("SELECT name, config FROM deck ORDER BY id").fetchall()
+
+    target = make_target(tmp_path / "cards.db")
+    as_the_application("""CREATE TABLE deck (id INTEGER PRIMARY KEY, name TEXT COLLATE backwards UNIQUE, config);
+        INSERT INTO deck VALUES (1, 'a', 'one'), (2, 'b', 'two'), (3, 'c', 'three'), (4, 'd', 'four')""")
+    since = capture(target)
+    as_the_application("UPDATE deck SET config = 'oops' WHERE id = 1; UPDATE deck SET name = 'z' WHERE id = 2")
+    assert revert(target, since, expect=1).figures["refused"] == {"deck": 1}
+    assert as_the_application("")[:2] == [("a", "one"), ("z", "two")]
+    undo(target)
+    assert as_the_application("")[:2] == [("a", "oops"), ("z", "two")]
 
 
 def test_hermes_notices_neither_a_revert_nor_its_undo(target):

@@ -95,7 +95,9 @@ class Undeletion(Play):
             raise WrongError("left it inconsistent", sorted(new)[0])
         for part, after in found.items():
             if part.kind in ("rows", "answer") and part.name not in self.app.logs:
-                if not set(before[part]) <= set(after) <= {*before[part], *expected[part]}:
+                # A row whose link was cleared is replaced by the one that it was.
+                is_whole = set(before[part]) & set(expected[part]) <= set(after) and len(after) >= len(before[part])
+                if not (is_whole and set(after) <= {*before[part], *expected[part]}):
                     raise WrongError(f"failed, and lost or invented {part.kind}", part.name)
             elif part.kind in ("definition", "header", "later write") and after != before[part]:
                 raise WrongError(f"failed, and changed {part.kind}", part.name)
