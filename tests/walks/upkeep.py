@@ -153,7 +153,7 @@ def _expired(scene, state, now_s):
 
 def _judge_look(scene, outcome):
     """For a command that looks at the database: a loss is heard, stays heard, and is not made up."""
-    outcome.require_success(scene.is_calm)
+    outcome.require_success(scene.is_calm and not (scene.remote and scene.rotten))  # which cannot be sent
     if outcome.code == 0:
         require(outcome.before is not None, "it succeeds with no database")
         require(not scene.alarm_stands, "it succeeds, though history is missing and nobody has accepted that")

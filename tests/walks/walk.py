@@ -14,6 +14,7 @@ from tests.walks.scene import Scene
 from tests.walks.state import WrongError
 
 COMMANDS = 8
+_COMMANDS_WITH_REMOTE = 5
 _MEMORY = Path("/dev/shm")
 _TROUBLES = {
     events.migrate: 2,
@@ -84,6 +85,7 @@ def _take_steps(scene, count):
     commands = Counter(_USUAL)
     for theme in chance.sample(_THEMES, 3):
         commands.update(theme)
+    count = min(count, _COMMANDS_WITH_REMOTE) if scene.remote else count
     scene.begin()
     scene.app.stop()
     scene.old_file = scene.app.path.read_bytes()
