@@ -167,6 +167,8 @@ class _Search:
             stories, state = scope.stories(name).by_key, max(self._states.at(moment), 0)
             for story in filter(None, map(stories.get, keys)):
                 if (version := story.at(state)) and (gone := by_version.get((name, version.id))):
+                    if self._states.restarted_between(state, gone.last.seen):  # a restore has brought it back
+                        continue
                     gone.pruned_s = max(gone.pruned_s or 0, moment.timestamp())
         restored = scope.context.record.restored_sessions
         archived = [(ref, gone) for ref, gone in by_version.items() if gone.pruned_s]

@@ -174,7 +174,7 @@ class Stories:
 
     def _stayed(self, key: int, before: Version, after: Version, children: list[Reference], restarted: bool) -> bool:
         """Whether a row with a higher key, or a child of this one, was there both before and after."""
-        has_anchors = not (restarted or self._states.refilled_between(before.seen, after.born))
+        has_anchors = not (restarted or self._states.refilled_between(before.seen, self._states.now))
         highest = self._highest_anchor(before.seen, after.born) if has_anchors else None
         if highest is not None and highest > key:
             return True

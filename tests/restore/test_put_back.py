@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from maintd.base.clock import now
 from maintd.restore import store
 from maintd.restore.revert import revert as reverting
 from maintd.restore.undelete import add_new_rows
@@ -279,12 +280,26 @@ def test_revert_does_not_overwrite_a_new_row_that_has_taken_the_last_key(chat):
     assert sql(chat.path, "SELECT body FROM line") == [("leek",), ("onion",), ("pepper",)]
 
 
-def test_rows_that_were_put_back_do_not_prove_that_a_lower_key_has_kept_its_row(chat):
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_rows_that_were_put_back_do_not_prove_that_a_lower_key_has_kept_its_row(chat, is_captured):
     since = capture(chat)
     script(chat.path, f"DELETE FROM line WHERE id > 1; {NEW_LINE}")
+    if is_captured:
+        capture(chat)
     undelete(chat, since, expect=1)
     revert(chat, since, expect=1)
     assert sql(chat.path, "SELECT body FROM line") == [("leek",), ("pepper",), ("salt",)]
+
+
+def test_a_row_that_a_restore_brought_back_no_longer_counts_as_pruned(chat, configure):
+    rule = 'expire = [{table = "line", column = "timestamp", unit = "s", older_than = "9d", keep_where = "id > 1"}]'
+    configure(f'[[database]]\npath = "{chat.path}"\n{rule}')
+    maintd("run-now", "capture")
+    since = now().isoformat()
+    maintd("run-now", "prune")
+    maintd("restore", "--at", since, "--yes")
+    script(chat.path, "DELETE FROM line WHERE id = 1")
+    assert maintd("undelete", "--since", since, "--yes", "--json").jobs["undelete"]["figures"]["rows"] == {"line": 1}
 
 
 def test_an_edited_row_is_known_by_its_date_and_gets_its_children_back(chat):
