@@ -70,7 +70,7 @@ def test_the_pages_that_the_code_names_exist():
 def shown_commands(page):
     for token in tokens(page):
         if token.type in ("code_inline", "fence") and token.info in ("", "sh", "console", "crontab"):
-            yield from re.findall(r"(?:^|[ /])maintd ([a-z][^#;&|>\n]*)", token.content, re.MULTILINE)
+            yield from re.findall(r"(?:^|/|[$|;&] |sudo )maintd ([a-z][^#;&|>\n]*)", token.content, re.MULTILINE)
 
 
 def test_the_commands_and_options_that_are_shown_exist():
@@ -78,7 +78,7 @@ def test_the_commands_and_options_that_are_shown_exist():
         context.command_path.removeprefix("maintd "): {name for each in context.command.params for name in each.opts}
         for context in commands()
     }
-    shown = {line for page in PAGES for line in shown_commands(page) if not line.startswith("maintd ")}
+    shown = {line for page in PAGES for line in shown_commands(page)}
     assert shown
     for line in shown:
         words = line.partition(" -- ")[0].split()
