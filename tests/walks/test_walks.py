@@ -10,12 +10,12 @@ from tests.walks.walk import start_server, walk
 
 SEEDS = range(16)
 CAUGHT = {
-    "trusting_reused_keys": (0, "in a stranger's chat"),
-    "refilling_the_outbox": (0, "back in the queue"),
-    "forgetting_only_the_database": (0, "the text is still in"),
-    "deaf_to_lost_rows": (0, "the last from before most rows went"),
-    "preferring_old_points": (0, "that time"),
-    "trusting_the_clock": (0, "whose time has not come"),
+    "trusting_reused_keys": (11, "in a stranger's chat"),
+    "refilling_the_outbox": (67, "back in the queue"),
+    "forgetting_only_the_database": (17, "the text is still in"),
+    "deaf_to_lost_rows": (975, "the last from before most rows went"),
+    "preferring_old_points": (182, "that time"),
+    "trusting_the_clock": (101, "whose time has not come"),
 }
 """For each fault, a seed that shows it, and the complaint. After a change to the walks, later seeds are tried."""
 
