@@ -16,7 +16,7 @@ from maintd.apps.layout import Layout
 from maintd.base import files
 from maintd.config.settings import Target
 from maintd.control import Control
-from maintd.errors import BusyError
+from maintd.errors import BusyError, UsageError
 from maintd.model import Definition, Finding, Harm, Run
 from maintd.repository.repository import Repository
 from maintd.sqlite import access, raw, wal
@@ -171,3 +171,9 @@ def _run_lock(target: Target, control: Control, wait_s: float) -> Iterator[None]
     finally:
         lock.unlink(missing_ok=True)
         os.close(descriptor)
+
+
+def confirm(visit: Visit, statement: str, yes: bool, *, private: str = "") -> None:
+    """Ask before a change that is hard to take back. `private` is only shown: the statement may be logged."""
+    if not (yes or visit.dry_run or visit.control.confirm(f"{private}{statement} Go ahead?")):
+        raise UsageError(f"{statement} Nothing has been changed.", "Add --yes to go ahead.")

@@ -60,7 +60,7 @@ class App:
             return replace(index, source=feed.source if feed and copy_is_gone else index.own_copy())
         if feed and (feed.conditional or not feed.verbatim):
             return replace(index, source=feed.source)
-        # The application may also take rows out with code of its own. `search.habits` finds out whether it does.
+        # The application may also take rows out with code of its own. `search.observed` finds out whether it does.
         return replace(index, source=index.external(), derived=fts.mirrors(index), may_lack="1")
 
     def lost_definitions(self, schema: Schema, connection: Connection | None = None) -> list[Definition]:

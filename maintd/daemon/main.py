@@ -5,29 +5,29 @@ import functools
 import logging
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC
+from datetime import UTC, datetime
 from operator import methodcaller
 from pathlib import Path
 
 import structlog
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.base import BaseTrigger
 
 from maintd import __version__
 from maintd.base import units
 from maintd.base.clock import now
-from maintd.config import Config, hints, load, source
+from maintd.config import Config, cron, hints, load, source
 from maintd.config.settings import Target
 from maintd.control import Control
 from maintd.daemon import presence, renewal, signals
 from maintd.daemon.capturing import Capturing
-from maintd.daemon.notify import Notifier
-from maintd.daemon.trigger import CronTrigger
 from maintd.daemon.watcher import Watcher
 from maintd.errors import MaintdError, UsageError
 from maintd.model import Problem
@@ -44,6 +44,7 @@ STOP_S = signals.GRACE_S + 0.3
 M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 131_072
 
 log = structlog.get_logger()
+_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
 def _give_large_blocks_back() -> None:
@@ -288,3 +289,35 @@ class Daemon:
             self._rejection = ""
             self._tell_of_rejection()
         log.info("daemon.stopped")
+
+
+class Notifier:
+    """Talking to the systemd that started us, if one did."""
+
+    def __init__(self) -> None:
+        self.handover = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        """What a program that takes our place, in this process, must find in its environment."""
+        # Taken out of the environment, or rclone in a child would report as the service.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        microseconds = os.environ.pop("WATCHDOG_USEC", "")
+        is_ours = os.environ.pop("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self.watchdog_s = int(microseconds) / 1e6 if is_ours and microseconds.isdecimal() else None
+
+    def send(self, *assignments: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.settimeout(0.2)
+                message = "\n".join(assignment.replace("\n", " ") for assignment in assignments)
+                channel.sendto(message.encode(errors="replace"), self._address)
+
+
+class CronTrigger(BaseTrigger):  # type: ignore[misc]
+    """Cron lines for APScheduler, whose own parser takes weekday 0 for Monday and fires twice in autumn."""
+
+    def __init__(self, expression: str, timezone: str | None) -> None:
+        self.expression = expression
+        self.timezone = timezone
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        return cron.next_slot(self.expression, self.timezone, max(now, previous_fire_time or now))

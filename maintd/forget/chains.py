@@ -7,25 +7,30 @@ is a second later: that puts it in the old one's place in the order, and tells a
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import groupby
 
 from maintd.base import clock, files
-from maintd.errors import MaintdError
+from maintd.errors import BadCopyError, MaintdError
 from maintd.forget import plain, search
 from maintd.forget.replaying import Replay
 from maintd.forget.task import FrameFilter, Reading, Task
-from maintd.past.row_versions import row_versions
 from maintd.points import Chain, Facts, Point, frames, materialise
 from maintd.points.chain import START_SLACK
 from maintd.points.facts import Flat, unflatten
 from maintd.points.frames import Body
 from maintd.points.log import PointLog, seal
+from maintd.points.versions import Versions, scan
 from maintd.repository import keep
 from maintd.repository.copy import Copy
+from maintd.rows.contents import Scan
 from maintd.sqlite import fts, raw
+from maintd.sqlite.connection import Connection, open_frozen
 from maintd.sqlite.schema import Schema
+from maintd.visit import Visit
 
 Framed = tuple[int, Body, datetime | None]
 """The segment that a frame goes to, its body, and the time of the point that it closes."""
@@ -156,3 +161,22 @@ def _prove(task: Task, chain: Chain, draft: Chain, *, as_a_whole: bool) -> None:
             raw.remove(path)
             materialise(source, path, visit.control)
         plain.prove(task, before, after, row_versions(visit, chain) if as_a_whole else ())
+
+
+class _EveryTable(frozenset[str]):
+    """Whichever there were at the time."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def row_versions(visit: Visit, chain: Chain) -> Iterator[tuple[Connection, Scan]]:
+    """A connection for each schema, with the only way to read it. Damage is raised after all that lies before it."""
+    visit.control.step("reading the points")
+    path = visit.scratch("versions.db")
+    versions = Versions(_EveryTable(), path, visit.control)
+    for _ in versions.written(next(chain.points()), []):
+        with closing(open_frozen(path)) as connection:
+            yield connection, partial(scan, connection, "main", alias="version")
+    if versions.damage:
+        raise BadCopyError(versions.damage[0])

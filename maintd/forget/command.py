@@ -23,9 +23,8 @@ from maintd.health.diagnose import refuse_on
 from maintd.model import Figures, JobResult, Problem, Status
 from maintd.report.problems import UNERASED
 from maintd.restore import undo
-from maintd.restore.asking import confirm
 from maintd.sqlite.connection import quote
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 WHOLE_ID = "Give a whole id. `maintd find TEXT` shows them."
 AS_STORED = (

@@ -14,9 +14,8 @@ from maintd.repository.app_folder import listing
 from maintd.repository.copy import BEFORE_UPGRADE, FILE_KINDS, LABEL_PATTERN, Label
 from maintd.repository.repository import is_label
 from maintd.repository.upgrades import own_tables
-from maintd.restore.asking import confirm
 from maintd.restore.file_writing import Writing
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 _MAX_NAME_BYTES = 60
 _LONGEST_KEEP_S = 1000 * 365 * units.DAY

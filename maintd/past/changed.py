@@ -68,9 +68,6 @@ class Changed:
         batches = self._batches[name]
         return batches[bisect_left(batches, id, key=lambda batch: batch[0])][1]
 
-    def mappings(self, name: str) -> list[Mapping]:
-        return [mapping for _, mapping in self._batches[name]]
-
     def index(self, table: Table, columns: list[str]) -> None:
         name = quote(f"{OURS}by {table.name} {columns}")
         if name not in self._indexes:

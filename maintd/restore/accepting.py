@@ -14,8 +14,7 @@ from maintd.health.diagnose import diagnose, verdict
 from maintd.model import Health, JobResult, Status
 from maintd.report.problems import LARGE_JUMP
 from maintd.repository import pins
-from maintd.restore.asking import confirm
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 
 def accept(visit: Visit, *, yes: bool) -> JobResult:

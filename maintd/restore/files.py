@@ -20,10 +20,9 @@ from maintd.repository.bundle import Entry
 from maintd.repository.copy import BEFORE_UPGRADE, Copy
 from maintd.repository.file_lists import FileList
 from maintd.restore import undo
-from maintd.restore.asking import confirm
 from maintd.restore.file_writing import KEPT, NEVER_SENT, Writing
 from maintd.state import Undo
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 
 def _folder_of(visit: Visit, inside: str) -> Path | None:

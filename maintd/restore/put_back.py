@@ -18,13 +18,12 @@ from maintd.errors import AttentionError, BusyError, Exit
 from maintd.model import Figures, JobResult, Status
 from maintd.past import recallable
 from maintd.restore import undo
-from maintd.restore.asking import confirm
 from maintd.rows.put_back import RowPutBack
 from maintd.rows.wanted import WANTED, Action, Change, Reason, Wanted
 from maintd.sqlite import holders, raw
 from maintd.sqlite.connection import Connection, attached, open_reader
 from maintd.sqlite.constraints import without_checks, without_keys
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 _SESSIONS_NAMED = 10
 _ROWS_NAMED = 20

@@ -26,7 +26,6 @@ from maintd.repository import opening, pins, raw_copies
 from maintd.repository.copy import named
 from maintd.repository.opening import OpenedCopy
 from maintd.restore import files, origins, reverse
-from maintd.restore.asking import confirm
 from maintd.restore.undelete import add_new_rows
 from maintd.restore.undo import FILES_RESTORED, FILES_TAKEN_BACK, OF_ROWS, add_files, of_whole_store, offer
 from maintd.restore.writeback import create, make_place, replace_store, require_alone
@@ -35,7 +34,7 @@ from maintd.search.complete import fill_in
 from maintd.sqlite import overwrite, raw
 from maintd.sqlite.connection import open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
-from maintd.visit import Visit
+from maintd.visit import Visit, confirm
 
 
 def restore(

@@ -11,7 +11,7 @@ from freezegun import freeze_time
 from maintd.base.clock import now
 from maintd.config.settings import Schedule
 from maintd.daemon import schedule
-from maintd.daemon.trigger import CronTrigger
+from maintd.daemon.main import CronTrigger
 from maintd.errors import Exit
 from maintd.model import JOBS, Status
 from maintd.report.status import DatabaseStatus

@@ -14,8 +14,6 @@ import msgspec
 from maintd.config import discovery, source
 from maintd.model import Definition
 
-HERMES = "hermes"
-
 
 class Application(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The patterns are those of `patterns.py`, relative to the application's folder."""
