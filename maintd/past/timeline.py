@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from maintd.base import units
-from maintd.base.clock import now
-from maintd.config import moments
-from maintd.errors import BadCopyError, MaintdError, NotHeldError, UsageError
+from maintd.errors import BadCopyError, MaintdError, NotHeldError
+from maintd.past.states import moment_of
 from maintd.points import Chain
 from maintd.points.frames import Edit
 from maintd.points.log import last_in
@@ -37,7 +36,7 @@ class Timeline:
     def __init__(self, visit: Visit, since: str | None, *, every_backup: bool) -> None:
         """It begins with the last state at or before `since`, a time or a copy as a person typed it."""
         self._visit = visit
-        self.since = _moment(visit, since) if since else None
+        self.since = moment_of(visit, since) if since else None
         self.times: list[datetime] = []
         """Of the states that have been read."""
         self.unreadable: list[str] = []
@@ -116,16 +115,6 @@ class Timeline:
         if not self.times:
             return "in any copy that can be read"
         return f"from {units.when(self.times[0])} to {units.when(self.times[-1])}"
-
-
-def _moment(visit: Visit, text: str) -> datetime:
-    """A time before all that is kept is fine here."""
-    try:
-        return moments.parse(text, now()) or now()
-    except UsageError:
-        for copy in visit.repository.choose(text):
-            return copy.taken_at
-        raise
 
 
 def _from(since: datetime | None, newest_first: list[tuple[datetime, Any]]) -> list[Any]:

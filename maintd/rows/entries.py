@@ -46,10 +46,19 @@ class Entries:
 
 
 @dataclass
-class Texts(Entries):
-    """A search index that keeps its own text, and so is a table to the application."""
-
+class _OfSearch(Entries):
     index: SearchIndex
+
+    def remove(self, writer: Connection, editor: Editor, rowid: int) -> None:
+        if self.index.module == "fts5":
+            editor.unindex(writer, self.index, [rowid])
+        else:
+            super().remove(writer, editor, rowid)
+
+
+@dataclass
+class Texts(_OfSearch):
+    """A search index that keeps its own text, and so is a table to the application."""
 
     def add(self, writer: Connection, editor: Editor, wanted: Wanted, change: Change, rowid: int) -> None:
         table = wanted.tables[self.shadow]
@@ -67,18 +76,11 @@ class Texts(Entries):
             update = f"UPDATE main.{quote(self.name)} SET ({name_list(name for _, name in pairs)}) = ({source})"
             writer.execute(f"{update} WHERE rowid = ?", (change.id, rowid))
 
-    def remove(self, writer: Connection, editor: Editor, rowid: int) -> None:
-        if self.index.module == "fts5":
-            editor.unindex(writer, self.index, [rowid])
-        else:
-            super().remove(writer, editor, rowid)
-
 
 @dataclass
-class Postings(Entries):
+class Postings(_OfSearch):
     """A search index over a table's text. An entry goes back only with its row, and only if the row had one."""
 
-    index: SearchIndex
     tables: list[str]
     """Those that it is, or may be, made from."""
     obstacle: str | None
@@ -104,12 +106,6 @@ class Postings(Entries):
 
     def add(self, writer: Connection, editor: Editor, wanted: Wanted, change: Change, rowid: int) -> None:
         editor.index(writer, self.index, [rowid])
-
-    def remove(self, writer: Connection, editor: Editor, rowid: int) -> None:
-        if self.index.module == "fts5":
-            editor.unindex(writer, self.index, [rowid])
-        else:
-            super().remove(writer, editor, rowid)
 
 
 @dataclass
