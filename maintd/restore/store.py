@@ -32,8 +32,9 @@ from maintd.restore.writeback import create, make_place, replace_store, require_
 from maintd.search import notes
 from maintd.search.complete import fill_in
 from maintd.sqlite import overwrite, raw
-from maintd.sqlite.connection import open_frozen, open_scratch, value
+from maintd.sqlite.connection import attached, open_frozen, open_scratch, value
 from maintd.sqlite.faults import catching_damage
+from maintd.sqlite.schema import Schema
 from maintd.visit import Visit, confirm
 
 
@@ -103,7 +104,8 @@ def restore(
         if keep_new_rows:  # only now can no more be added
             result = add_new_rows(visit, plain, listener)
             changes = changes_since(visit, plain)
-        kept = _put_in_place(visit, origin, with_files, is_same=changes is not None and not any(changes.values()))
+        is_same = changes is not None and not any(changes.values()) and _has_same_schema(path, plain)
+        kept = _put_in_place(visit, origin, with_files, is_same=is_same)
     if origin.copy.inherited and origin.copy.offsite:
         repository.go_on_from_remote()
     continuity.forget_schema(visit)
@@ -129,6 +131,11 @@ def _cost(changes: dict[str, Counter[str]] | None, origin: OpenedCopy, keep_new_
     edits = {table: counted - Counter(added=counted["added"]) for table, counted in changes.items()}
     cost, lost = describe_loss(edits, origin.taken_at)
     return f"It keeps the {count(added, 'row')} added since, where the old tables can take them. {cost}", lost
+
+
+def _has_same_schema(path: Path, plain: Path) -> bool:
+    with closing(open_scratch(plain)) as copy, attached(copy, path, "live", frozen=False):
+        return set(Schema.read(copy).definitions) == set(Schema.read(copy, "live").definitions)
 
 
 def _put_in_place(visit: Visit, origin: OpenedCopy, with_files: files.WithStore, *, is_same: bool) -> Path | None:

@@ -188,3 +188,11 @@ def test_a_restore_that_takes_back_only_edits_is_not_a_repeat_of_the_last(store)
     maintd("restore", "--yes")
     maintd("undo", "--yes")
     assert app.value(store, "SELECT content FROM messages WHERE id = 1") == "edited"
+
+
+def test_a_restore_that_only_takes_a_column_away_is_no_repeat_of_the_last(store, backed_up):
+    maintd("restore", "--yes")
+    app.script(store, "ALTER TABLE sessions ADD colour; UPDATE sessions SET colour = 'red'")
+    maintd("restore", "--yes")
+    maintd("undo", "--yes")
+    assert app.sql(store, "SELECT DISTINCT colour FROM sessions") == [("red",)]

@@ -86,11 +86,13 @@ class Past:
     def answers_for(self, asked):
         """The states that may stand for a time: none that is later, and none older than a copy that is due.
 
-        Oldest first. The first is that copy, if there is one.
+        Oldest first. The first is that copy, if there is one. If there is none, nothing shows that the clock has gone
+        back since, and a later state with an earlier date may answer.
         """
         earlier = self.moments[: asked.number + 1]
         due = [moment.number for moment in earlier if self.is_kept(moment) and moment.wall_s <= asked.wall_s]
-        return [moment for moment in earlier[max(due, default=0) :] if moment.state]
+        misdated = [] if due else [m for m in self.moments[asked.number + 1 :] if m.wall_s <= asked.wall_s]
+        return [moment for moment in (*earlier[max(due, default=0) :], *misdated) if moment.state]
 
     def answers_for_latest(self, *, alarm_stands):
         """The newest copy never expires. One that was taken under an alarm lacks history, and is not the best."""
