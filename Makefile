@@ -7,14 +7,16 @@ MORE_APPLICATIONS := $(foreach name,llm ipython beets opencode crush open-webui,
 # The tests start thousands of interpreters, and without cached bytecode each compiles maintd and Hermes again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs bench torture schemas walks past applications clean
+.PHONY: demo setup test lint format docs bench torture schemas walks past applications clean
 
 demo: .venv/installed
 	$(BIN)/maintd demo
 
-test: .venv/installed-dev $(HERMES) $(APPLICATIONS)
+setup: .venv/installed-dev $(HERMES) $(APPLICATIONS)
+
+test: setup
 	bash .ci/install-programs --where-possible
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

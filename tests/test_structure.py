@@ -15,7 +15,7 @@ OWNERS = {
     "health/pages.py": {"unreproducible", "breaches"},
     "health/preflight.py": {"application_sqlite", "unlocked_writers"},
     "app_service.py": {"stopped_service"},
-    "jobs/clock.py": {"clock", "clock_jumped"},
+    "apps/hermes/retracted.py": {"transcripts"},
     "restore/put_back.py": {"restored_sessions", "counting_rows"},
     "apps/hermes/pruning.py": {"doomed_files"},
     "apps/hermes/preserving.py": {"archived_sessions"},

@@ -167,7 +167,7 @@ class _Story:
 
     def _judge_writer(self, writer: Report) -> None:
         self._tell(
-            f"   The writer made {writer.writes} writes: {writer.failed} failed, {writer.missing} went missing, "
+            f"   Of {writer.writes} writes meanwhile {writer.failed} failed, {writer.missing} were lost, "
             f"the slowest took {units.span(writer.slowest_write_s)}."
         )
         self.is_as_promised &= not (writer.failed or writer.missing)

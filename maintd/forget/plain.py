@@ -7,6 +7,7 @@ from pathlib import Path
 from maintd.base import files
 from maintd.errors import MaintdError
 from maintd.forget.task import EARLIER, Reading, Task
+from maintd.health import continuity
 from maintd.repository import opening
 from maintd.search.rebuild import rebuild
 from maintd.sqlite import fts, raw
@@ -52,7 +53,7 @@ def _without_lone_settings(working: Path) -> Iterator[None]:
 def erase(task: Task, working: Path) -> None:
     """From the rows and search indexes of a work file. Its free space may still have the text."""
     with _without_lone_settings(working), task.visit.to_copy(working) as inner:
-        inner.record.schema = []  # a copy may have been made without its search indexes
+        continuity.forget_schema(inner)  # a copy may have been made without its search indexes
         layout = inner.layout()
         if layout.lost or any(index.left_alone for index in layout.indexes):
             raise MaintdError("It has a search index that maintd cannot build again.")

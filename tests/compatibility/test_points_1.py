@@ -35,6 +35,6 @@ def test_what_a_point_says():
 
 
 def test_the_manual_lists_the_facts():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     table = manual.partition("| Fact | Meaning |")[2].partition("\n\n")[0]
     assert [line.split("`")[1] for line in table.splitlines() if "`" in line] == list(Facts.__struct_fields__)

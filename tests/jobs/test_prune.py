@@ -245,9 +245,9 @@ def test_the_time_by_which_the_clock_has_jumped_counts_only_after_some_days(empt
         for _ in range(2):
             managed.run(target, "prune")
     assert session_ids(hermes) == {"recent"}
-    with freeze_time("2090-01-05"):
+    with managed.clock_at("2090-01-05", days_run=4):
         managed.run(target, "backup")
-    with freeze_time("2090-01-09"):
+    with managed.clock_at("2090-01-09", days_run=8):
         managed.run(target, "prune")
     assert session_ids(hermes) == set()
 

@@ -19,6 +19,7 @@ from maintd.control import Control
 from maintd.errors import BusyError
 from maintd.model import Counters
 from maintd.points import Capturer, PointLog, append, materialise
+from maintd.points.log import damage_in
 
 APPLICATION = [sys.executable, Path(__file__).with_name("application.py")]
 FORK = multiprocessing.get_context("fork")
@@ -82,7 +83,7 @@ def run(folder, seed, steps):
     log, control, figures = PointLog(folder / "points", folder / "app.db"), Control(), Counter(runs=1, steps=steps)
     committed = race(log, seed, steps, figures)
     Capturer(log, control, max_stall_s=60).capture(lambda reader: Counters())
-    assert not any(log.verify(control).values())
+    assert not any(damage_in(chain, control) for chain in log.chains())
     at, out = 0, folder / "out.db"
     with subprocess.Popen([*APPLICATION, "judge"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as judge:
         for point in log.points():

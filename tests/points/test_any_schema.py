@@ -38,7 +38,9 @@ def test_a_generated_database(seed, tmp_path, make_target):
 
     before, known = removed(), complaints(observe(app, target.path))
     work = partial(undelete, since=since, tables=(), session=None, yes=True)
-    put_back, after = managed.attend(target, work).figures["rows"], removed()
+    done = runner.run(target, Control(), "undelete", work)
+    put_back, after = done.jobs[0].figures["rows"], removed()
+    assert not managed.crashed(done) and done.exit_code in (0, 1)  # the application has since reused some keys
     assert all(after.get(table, 0) < before[table] for table in put_back if before.get(table))
     assert complaints(observe(app, target.path)) == known
-    assert managed.attend(target, work).figures["rows"] == {}
+    assert managed.attend(target, work, expect=done.exit_code).figures["rows"] == {}

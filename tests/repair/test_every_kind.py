@@ -1,6 +1,6 @@
 """The 31 kinds of damage, from diagnosis to a store that real Hermes uses.
 
-Each kind runs on one seed for each layout and situation. MAINTD_SEEDS=0,1,2 runs all of them on each.
+Each kind meets one layout with a backup, and the other without. MAINTD_SEEDS=0,1,2 runs every pair on each seed.
 """
 
 import os
@@ -24,12 +24,11 @@ DESTROYS_ROWS = (
 SEEDS = [int(seed) for seed in os.environ.get("MAINTD_SEEDS", "").split(",") if seed]
 
 
-def cases(seeds):
-    return [
-        (layout, seed)
-        for layout, usual in zip(("0.19.0", stores.NEWER), seeds, strict=True)
-        for seed in SEEDS or [usual]
-    ]
+def cases(usual_seeds, turn):
+    layouts = list(zip(("0.19.0", stores.NEWER), usual_seeds, strict=True))
+    if SEEDS:
+        return [(kind, layout, seed) for kind in stores.DAMAGE_KINDS for layout, _ in layouts for seed in SEEDS]
+    return [(kind, *layouts[(at + turn) % 2]) for at, kind in enumerate(stores.DAMAGE_KINDS)]
 
 
 def next_write_fails(store, tmp_path):
@@ -55,8 +54,7 @@ def assert_usable(store, layout):
         assert found
 
 
-@pytest.mark.parametrize("kind", stores.DAMAGE_KINDS)
-@pytest.mark.parametrize(("layout", "seed"), cases((0, 1)))
+@pytest.mark.parametrize(("kind", "layout", "seed"), cases((0, 1), turn=0))
 def test_with_a_backup(make_store, make_target, tmp_path, layout, seed, kind):
     store = make_store(layout)
     target, truth = make_target(store), stores.contents(store)
@@ -78,8 +76,7 @@ def test_with_a_backup(make_store, make_target, tmp_path, layout, seed, kind):
     assert_usable(store, layout)
 
 
-@pytest.mark.parametrize("kind", stores.DAMAGE_KINDS)
-@pytest.mark.parametrize(("layout", "seed"), cases((1, 2)))
+@pytest.mark.parametrize(("kind", "layout", "seed"), cases((1, 2), turn=1))
 def test_installed_only_after_the_damage(make_store, make_target, tmp_path, layout, seed, kind):
     store = make_store(layout)
     target, truth = make_target(store), stores.contents(store)

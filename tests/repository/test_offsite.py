@@ -149,9 +149,9 @@ def test_archives_leave_the_remote_only_by_their_age_limit(store, make_target, r
     copies.backups(target, "archive")[0].path.unlink()
     managed.run(target, "offsite")
     assert len(remote.names("archives")) == 1
-    for day in ("2099-01-01", "2099-01-05"):  # the clock is believed once it has stood for three days
+    for day in (1, 5):  # the clock is believed once it has stood for three days
         assert len(remote.names("archives")) == 1
-        with freeze_time(day):
+        with managed.clock_at(f"2099-01-0{day}", days_run=day - 1):
             managed.run(target, "backup")
     assert remote.names("archives") == []
 

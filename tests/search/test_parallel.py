@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maintd.sqlite import segments
-from tests.support import app, managed
+from tests.support import app, managed, points
 from tests.support.app import App
 from tests.support.cli import maintd
 
@@ -46,8 +46,9 @@ def test_a_rebuilt_and_a_restored_index_answer_as_the_original_did(tmp_path, mak
     before = answers(path)
     assert any(before) == bool(count)
     results = managed.run(make_target(path), "backup", "fts")
-    assert results["backup"].figures["left_out"] == results["fts"].figures["rebuilt"] == ["found"]
-    maintd("restore", "--db", path, results["backup"].figures["file"], "--to", restored)
+    assert results["fts"].figures["rebuilt"] == ["found"]
+    moment = points.capture(make_target(path))  # a point has no index, so its restore builds one
+    maintd("restore", "--db", path, "--at", moment, "--to", restored)
     for copy in (path, restored):
         assert answers(copy) == before
         app.script(

@@ -1,6 +1,10 @@
 """Driving maintd in the test's own process, where a test needs speed or a hand in the middle of a run."""
 
 import time
+from contextlib import contextmanager
+from unittest import mock
+
+from freezegun import freeze_time
 
 from maintd import runner
 from maintd.control import Control
@@ -23,6 +27,14 @@ class At(Control):
             self.fired = True
             self._action()
         super().step(name, total)
+
+
+@contextmanager
+def clock_at(moment, days_run=0):
+    """The wall clock shows that moment, and the machine has run that much longer."""
+    since_boot = time.clock_gettime
+    with freeze_time(moment), mock.patch("time.clock_gettime", lambda clock: since_boot(clock) + days_run * DAY):
+        yield
 
 
 def crashed(run):
