@@ -24,6 +24,6 @@ def adding():
     between = time.monotonic()
     (found,) = maintd("add", top, "--dry-run", "--json").json["databases"]
     ours, plain = time.monotonic() - between, between - began
-    assert found["path"] == str(folder / "data")
+    assert found["path"] == str((folder / "data").resolve())
     title = f"`add` searches {folders * FILES_IN_A_FOLDER:,} files, beside `find -size`"
     row(title, f"{ours:.3g} s", f"{plain:.3g} s", f"{ours / plain:.3g}x", "10 s", ours < 10)

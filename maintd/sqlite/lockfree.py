@@ -15,7 +15,7 @@ from pathlib import Path
 from maintd.base import files, mounts
 from maintd.control import Control
 from maintd.sqlite import locks, raw, standins
-from maintd.sqlite.connection import Connection, open_frozen, open_memory
+from maintd.sqlite.connection import Connection, open_frozen, open_memory, value
 
 PATIENCE_S = 2.0
 MOST_IN_MEMORY = 64_000_000
@@ -106,6 +106,7 @@ class _InMemory(Still):
         reader = open_memory()
         reader.deserialize("main", self._data)
         standins.lend_collations(reader)
+        value(reader, "PRAGMA schema_version")  # until its first read, it takes the page size for the default
         return reader
 
     @contextmanager

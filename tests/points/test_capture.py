@@ -250,3 +250,16 @@ def test_a_database_behind_a_link(scene, tmp_path):
         linked = Scene(other, tmp_path / "link.db")
         linked.capture("INSERT INTO tags VALUES (1)")
         linked.assert_current()
+
+
+def test_a_file_with_small_pages_that_is_written_during_its_first_reading_is_captured_from_memory(blank):
+    blank.app.script("PRAGMA page_size = 1024; CREATE TABLE notes (body)")
+    interruptions = ["INSERT INTO notes VALUES ('meanwhile')"]
+
+    def judge(reader):
+        while interruptions:
+            blank.app.script(interruptions.pop())
+        return Counters()
+
+    blank.capturer.capture(judge)
+    blank.assert_current()
