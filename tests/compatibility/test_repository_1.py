@@ -3,14 +3,16 @@
 The shop, in /home/example, got a snapshot, was pruned and captured, lost most of its orders, and was captured again.
 """
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from maintd import config
-from maintd.repository import pins
+from maintd.repository import notes, pins
 from tests.compatibility.releases import KEY
 from tests.support import app, copies, remotes
 from tests.support.cli import maintd
@@ -36,6 +38,11 @@ def test_its_identity_its_notes_and_the_log_of_what_was_sent_are_read(remote, tm
     (pin,) = pins.deletions(repository).values()
     assert list(map(str, pin.falls)) == ["orders fell from 1,200 rows to 100"]
     assert maintd("backups", "verify", "--offsite", "--json").jobs["verify"]["figures"]["offsite_read"] == 5
+
+
+def test_notes_with_every_field_are_read_whole(tmp_path):
+    sample = shutil.copy(Path(__file__).with_name("notes-1.json"), tmp_path / notes.FILE)
+    assert json.loads(msgspec.json.encode(notes.read(tmp_path))) == json.loads(sample.read_text())
 
 
 def test_its_remote_restores_on_a_new_machine(remote, home):
