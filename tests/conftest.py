@@ -10,6 +10,11 @@ from tests.support import stores  # noqa: E402
 from tests.support.app import App  # noqa: E402
 
 
+def pytest_xdist_auto_num_workers():
+    """The tests wait for other processes a third of the time."""
+    return (os.cpu_count() or 1) * 3 // 2
+
+
 def pytest_make_parametrize_id(val):
     """Parallel workers must collect the same ids, and may do so in different seconds."""
     if isinstance(val, str | int | float) and (masked := re.subn(r"\d{10,}(\.\d+)?", "N", str(val)))[1]:
