@@ -33,6 +33,8 @@ class Gathering:
         self._titles: dict[str, str] = {}
         self._points: dict[str, Point] = {}
         """For each session, the last point that has its newest message. It may be in no backup."""
+        self._points_of_bare: dict[str, Point] = {}
+        """The last that has its own row, for a session of which no point has more."""
 
     def find(self, text: str, live: dict[str, str]) -> str:
         """Gathers the session with this id, title or start of either, and returns its id. `live` has the store's.
@@ -67,22 +69,26 @@ class Gathering:
             if points:
                 self._read_chain(points)
                 newest = points[-1]
-        self._points = {id: point for id, point in self._points.items() if id not in live or point != newest}
+        found = self._points_of_bare | self._points
+        self._points = {id: point for id, point in found.items() if id not in live or point != newest}
 
     def _read_chain(self, points: list[Point]) -> None:
         path, columns = self._visit.scratch("versions.db"), dict(self._sessions.id_columns)
         versions = Versions(columns, path, self._visit.control)
         newest: dict[str, tuple[int, int]] = {}
+        own_rows: dict[str, tuple[int, int]] = {}
         for _ in versions.written(points[0]):
             with closing(open_frozen(path)) as file:
                 reading = partial(scan, file, "main", alias="version")
                 self._titles |= self._sessions.titles(file, reading)
-                for table in columns.keys() - {self._sessions.table} if self._titles else ():
+                for table in columns if self._titles else ():
+                    seen = own_rows if table == self._sessions.table else newest
                     query = f"SELECT {quote(columns[table])}, rowid FROM {reading(table)}"
                     found = file.execute(query) if table in Schema.read(file) else ()
                     for (session, rowid), (_, last) in zip(found, versions.lifetimes(table), strict=False):
-                        newest[session] = max(newest.get(session, (rowid, last)), (rowid, last))
-        self._points |= {session: points[min(last, len(points) - 1)] for session, (_, last) in newest.items()}
+                        seen[session] = max(seen.get(session, (rowid, last)), (rowid, last))
+        for chosen, seen in ((self._points, newest), (self._points_of_bare, own_rows)):
+            chosen |= {session: points[min(last, len(points) - 1)] for session, (_, last) in seen.items()}
 
     def _gather(self, session: str, place: str) -> dict[str, str]:
         """Returns the title of every session that it came across."""

@@ -172,3 +172,11 @@ def test_with_no_sequence_a_replaced_file_is_told_from_a_deletion(tmp_path, make
         target.path.write_bytes(older if fate == "older" else b"")
     changes = {"emptied": table, "deleted": "DELETE FROM t", "vacuumed": "DELETE FROM t; VACUUM"}
     capture(target, changes.get(fate), expect=code)
+
+
+def test_a_session_with_no_message_comes_back_from_a_point(empty, make_target):
+    target = make_target(empty)
+    capture(target, "INSERT INTO sessions (id, source, started_at) VALUES ('bare', 'cli', unixepoch())")
+    capture(target, "DELETE FROM sessions")
+    maintd("restore", "--session", "bare")
+    assert sql(empty, "SELECT id FROM sessions") == [("bare",)]

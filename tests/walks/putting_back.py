@@ -199,7 +199,7 @@ def judge_undo(scene, outcome, reverts):
         earlier, later = reverts[-1].before.state, reverts[-1].after.state
     is_whole = outcome.code == 0 and len(scene.undoable) == 1
     if outcome.before == later and outcome.before.definitions == later.definitions and len(scene.undoable) == 1:
-        outcome.require_success(scene.is_calm and not scene.was_killed)
+        outcome.require_success(scene.is_calm and not scene.was_killed and earlier != later)
     for name in outcome.before.rows.keys() | outcome.after.rows.keys():
         rows = (state.rows.get(name) for state in (earlier, later, outcome.before, outcome.after))
         old, written, found, left = (row and row.values for row in rows)

@@ -142,6 +142,10 @@ class Scene:
         require(code is None or code in _EXIT_CODES, f"{code} is none of its exit codes")
         require(not WORD.search(logs), f"a row's text is in its log: {logs}")
         self.look()
+        if code is None and words[0] in ("undelete", "revert", "undo") and self.state and self.state.miscounted():
+            self.tell("it was killed between a chat and its messages, and is run again")
+            self._call([*words, "--json"], typed, None)
+            self.look()
         outcome.after = self.state
         if self.state and (code is None or outcome.after != outcome.before):
             self.require_sound()

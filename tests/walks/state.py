@@ -106,9 +106,12 @@ class State:
         for name in self.named("messages"):
             found = self.parent_of(self.rows[name])
             require(found == parents[name], f"{name}, a message of {parents[name]}, is in a stranger's chat: {found}")
+        require(not self.miscounted(), ", and ".join(self.miscounted()))
+
+    def miscounted(self):
         counts = Counter(self.rows[name].link for name in self.named("messages"))
-        for key, chat in self.tables.get("chats", {}).items():
-            require(chat[COUNT] == counts[key], f"chat {key} counts {chat[COUNT]} of its {counts[key]} messages")
+        wrong = {key: chat[COUNT] for key, chat in self.tables.get("chats", {}).items() if chat[COUNT] != counts[key]}
+        return [f"chat {key} counts {count} of its {counts[key]} messages" for key, count in wrong.items()]
 
 
 def keyed(rows):
