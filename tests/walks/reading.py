@@ -118,7 +118,8 @@ def _is_within(some, all_):
 
 def find(scene):
     rows = [row for moment in scene.past.moments if moment.state for row in moment.state.listed]
-    word = scene.chance.choice(rows).text.split()[2]
+    sought = scene.chance.choice(rows)
+    name, _, word = sought.text.split()[:3]
     outcome = scene.run("find", word)
     outcome.require_unchanged()
     outcome.require_success(scene.is_calm and not scene.rotten)
@@ -128,6 +129,7 @@ def find(scene):
         is_kept = any(scene.past.is_kept(moment) and moment.state.has_text(word) for moment in scene.past.moments)
         is_archived = any(word in row.text for versions in archived_rows(scene).values() for row in versions)
         require(matches or not (is_live or is_kept or is_archived), "it finds nothing")
+        is_live |= sought.table == "sessions" and bool(scene.state) and name in scene.state.rows  # only renamed
         require(not matches or is_live != all(match["lost"] for match in matches), f"it is wrong on loss: {matches}")
         require(len(matches) <= 1 or scene.app.is_agent or scene.reset, f"one row has that word: {matches}")
 
