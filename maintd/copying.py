@@ -64,9 +64,10 @@ def drop_deleted_text(db: Database, layout: Layout, copy_path: Path) -> None:
     db.control.step("dropping deleted text")
     with closing(open_scratch(copy_path)) as copy, db.stalling(copy, "merging", None):
         cap_growth(copy, copy_path)
-        for table in (quote(index.name) for index in left_out(layout)):
+        for index in left_out(layout):
             with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED, Fault.FULL), transaction(copy):
-                copy.execute(f"INSERT INTO {table} ({table}) VALUES ('optimize')")
+                index.drop_empty_top(copy)
+                copy.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('optimize')")
     wiping.wipe_unused(copy_path, db.control)
 
 

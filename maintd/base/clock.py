@@ -85,10 +85,13 @@ def standing_at(times: Sequence[datetime], moment: datetime) -> int:
     """Of states in the order of their making, the place of the one that stood as the clock passed a moment, or -1.
 
     A clock that was set back passes it again, or leaps over it when it is put right. The nearest in time then counts.
+    Nothing says how long the last state before such a step stood, so it answers only for the minute after it.
     """
-    passed = (
-        place
-        for place, time_ in enumerate(times)
-        if time_ <= moment and (place + 1 == len(times) or times[place + 1] > moment)
-    )
+
+    def end_of(place: int) -> datetime:
+        if place + 1 == len(times):
+            return datetime.max.replace(tzinfo=UTC)
+        return times[place + 1] if times[place + 1] >= times[place] else times[place] + timedelta(minutes=1)
+
+    passed = (place for place, time_ in enumerate(times) if time_ <= moment < end_of(place))
     return max(passed, key=lambda place: (times[place], place), default=-1)

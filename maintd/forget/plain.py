@@ -63,9 +63,10 @@ def erase(task: Task, working: Path) -> None:
         # Deleting a row only adds a note to an index, which repeats its words.
         if derived := [index for index in layout.indexes if index.derived]:
             rebuild(inner, layout, derived)
-        for name in (quote(index.name) for index in layout.indexes if not index.derived):
+        for index in (index for index in layout.indexes if not index.derived):
             with inner.db.slice() as writer:
-                writer.execute(f"INSERT INTO {name} ({name}) VALUES ('optimize')")
+                index.drop_empty_top(writer)
+                writer.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('optimize')")
 
 
 def without(task: Task, plain: Path) -> tuple[Path, dict[str, int]]:

@@ -146,6 +146,11 @@ class Stories:
         for version, edit in suspects:
             version.is_another_row = alike[edit] == 1 and not trusting
             version.may_be_another_row |= version.is_another_row
+        # With an older file, a row comes back in the place of the one that had taken its key.
+        for versions in (story.versions for story in self.by_key.values()):
+            for first, between, last in zip(versions, versions[1:], versions[2:], strict=False):
+                if between.is_another_row and not self.differing(first, last):
+                    last.is_another_row = last.may_be_another_row = True
 
     def _telling(self, one: Version, other: Version) -> list[str]:
         """The columns that differ, if that says anything. An unchanged unique value or date shows the same row."""

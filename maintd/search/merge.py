@@ -24,6 +24,7 @@ def merge(db: Database, index: SearchIndex) -> None:
 
     def steps(writer: Connection) -> Iterator[None]:
         pages = -PAGES_PER_STEP  # the sign asks FTS5, once, to merge all segments and not only full levels
+        index.drop_empty_top(writer)
         while True:
             before = writer.total_changes()
             if index.module == "fts5":
@@ -48,10 +49,9 @@ def _spare_the_application(writer: Connection, index: SearchIndex, *, done: bool
     So the count starts again at each of our steps, and at the end the levels that the merge has added go.
     FTS5 holds no copy of the record after a merge command, and other connections read it anew in each transaction.
     """
-    data = index.shadow("data")
     record = index.block(writer, segments.STRUCTURE_ID)
     eased = segments.with_count_reset(record)
     if done:
         eased = segments.with_top_lowered(eased)
     if eased != record:
-        writer.execute(f"UPDATE {data} SET block = ? WHERE id = ?", (eased, segments.STRUCTURE_ID))
+        index.set_structure(writer, eased)

@@ -1,14 +1,14 @@
 """What the stored schema says about each full-text index, and where its rows come from."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 from maintd.model import Definition
-from maintd.sqlite import sqltext
+from maintd.sqlite import segments, sqltext
 from maintd.sqlite.connection import Connection, literal, open_memory, quote, value
 from maintd.sqlite.faults import SqliteError
 from maintd.sqlite.schema import Schema, is_virtual
@@ -149,6 +149,19 @@ class SearchIndex:
     def block(self, connection: Connection, id: int) -> Any:
         """One record of an FTS5 index. After damage it may be None, or of any type."""
         return value(connection, f"SELECT block FROM {self.shadow('data')} WHERE id = ?", id)
+
+    def set_structure(self, writer: Connection, record: bytes) -> None:
+        writer.execute(f"UPDATE {self.shadow('data')} SET block = ? WHERE id = ?", (record, segments.STRUCTURE_ID))
+
+    def drop_empty_top(self, writer: Connection) -> None:
+        """Before a full merge, so that it leaves no word of a deleted row. A merge of no pages clears FTS5's cache."""
+        if self.module != "fts5":
+            return
+        writer.execute(f"INSERT INTO {quote(self.name)} ({quote(self.name)}, rank) VALUES ('merge', 0)")
+        record = self.block(writer, segments.STRUCTURE_ID)
+        with suppress(ValueError):  # damage, which is for the check to report
+            if segments.parse_structure(record) and (lowered := segments.without_empty_top(record)) != record:
+                self.set_structure(writer, lowered)
 
     def objects(self, schema: Schema) -> list[Definition]:
         """Everything that goes when the index is left out."""

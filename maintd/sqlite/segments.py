@@ -69,17 +69,37 @@ def with_top_lowered(record: bytes) -> bytes:
     """A structure record without the empty levels that keep the oldest segments above their size's level."""
     if record[4:8] == _VERSION_2:
         return record
-    count, total, writes, *rest = varints(record[COOKIE_BYTES:])
+    levels = _levels(record)
+    wanted = _level_for(sum(len(segment.leaf_ids) for segment in parse_structure(record))) + 1
+    for at in reversed(range(len(levels))):
+        # A merge under way writes to the level above its own, so an empty level is never part of one.
+        if len(levels) > wanted and levels[at] == [0, 0]:
+            del levels[at]
+    return _with_levels(record, levels)
+
+
+def without_empty_top(record: bytes) -> bytes:
+    """FTS5 drops the words of deleted rows only in a merge that writes to the very last level, even an empty one."""
+    if record[4:8] == _VERSION_2:
+        return record
+    levels = _levels(record)
+    while levels[-1:] == [[0, 0]]:
+        levels.pop()
+    return _with_levels(record, levels)
+
+
+def _levels(record: bytes) -> list[list[int]]:
+    count, _total, _writes, *rest = varints(record[COOKIE_BYTES:])
     levels = []
     for _ in range(count):
         length = 2 + 3 * rest[1]  # how many segments are being merged, how many there are, and three numbers for each
         levels.append(rest[:length])
         rest = rest[length:]
-    wanted = _level_for(sum(len(segment.leaf_ids) for segment in parse_structure(record))) + 1
-    for at in reversed(range(count)):
-        # A merge under way writes to the level above its own, so an empty level is never part of one.
-        if len(levels) > wanted and levels[at] == [0, 0]:
-            del levels[at]
+    return levels
+
+
+def _with_levels(record: bytes, levels: list[list[int]]) -> bytes:
+    _count, total, writes, *_ = varints(record[COOKIE_BYTES:])
     return record[:COOKIE_BYTES] + pack_varints([len(levels), total, writes, *(n for level in levels for n in level)])
 
 
