@@ -129,7 +129,9 @@ class Stories:
         for story in self.by_key.values():
             for before, after in pairwise(story.versions):
                 restarted = self._states.restarted_between(before.seen, after.born)
-                if (never_reuses and not restarted) or not (differing := self._telling(before, after)):
+                differing = self._telling(before, after)
+                is_dated_anew = _is_dated_anew(differing)  # an older file puts even a sequence back
+                if not differing or (never_reuses and not (restarted or is_dated_anew)):
                     continue
                 is_unlike = self._is_unlike(before, after, differing)
                 if self._states.any_between(before.seen, after.born) or (restarted and is_unlike):
@@ -137,7 +139,7 @@ class Stories:
                 elif not self._stayed(story.key, before, after, children, restarted):
                     after.may_be_another_row = not backwards
                     lost_its_neighbours = not backwards and highest_gone.get(before.seen, story.key) > story.key
-                    is_unlike = is_unlike or (len(differing) > 1 and any(map(purpose.dates_its_row, differing)))
+                    is_unlike = is_unlike or is_dated_anew
                     if restarted or (is_unlike and (len(differing) > 1 or lost_its_neighbours)):
                         values = self._wanted.values(table.name, (before if backwards else after).id)
                         suspects.append((after, (after.born, *(values[name] for name in differing))))
@@ -146,11 +148,16 @@ class Stories:
         for version, edit in suspects:
             version.is_another_row = alike[edit] == 1 and not trusting
             version.may_be_another_row |= version.is_another_row
-        # With an older file, a row comes back in the place of the one that had taken its key.
+        if not trusting:
+            self._mark_returns()
+
+    def _mark_returns(self) -> None:
+        """With an older file, a row comes back in the place of one that had taken its key, and seems to have stayed."""
         for versions in (story.versions for story in self.by_key.values()):
             for first, between, last in zip(versions, versions[1:], versions[2:], strict=False):
-                if between.is_another_row and not self.differing(first, last):
-                    last.is_another_row = last.may_be_another_row = True
+                if not self.differing(first, last) and _is_dated_anew(self._telling(first, between)):
+                    for version in (between, last):
+                        version.is_another_row = version.may_be_another_row = True
 
     def _telling(self, one: Version, other: Version) -> list[str]:
         """The columns that differ, if that says anything. An unchanged unique value or date shows the same row."""
@@ -197,6 +204,10 @@ class Stories:
         query = f"SELECT {KEY} FROM main.{self._table.in_file} WHERE {_SPANS} ORDER BY {KEY} DESC LIMIT 1"
         highest: int | None = value(self._work, query, before, after)
         return highest
+
+
+def _is_dated_anew(differing: list[str]) -> bool:
+    return len(differing) > 1 and any(map(purpose.dates_its_row, differing))
 
 
 def _has_time_of_day(date: object) -> bool:

@@ -8,8 +8,8 @@ import pytest
 
 from tests.walks.walk import start_server, walk
 
-SEEDS = [*range(16), 1110, 1166, 1193]
-"""The last have a clock that is set back, an erased word in an index's only segment, and an older file put in place."""
+SEEDS = [*range(16), 1110, 1166, 1193, 1458]
+"""The last have a clock that is set back, an erased word in an index's only segment, and older files put in place."""
 CAUGHT = {
     "trusting_reused_keys": (11, "in a stranger's chat"),
     "refilling_the_outbox": (67, "back in the queue"),
