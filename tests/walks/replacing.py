@@ -80,6 +80,10 @@ def restore_if_missing(scene):
 def _restore(scene, words, answers, is_due):
     scene.app.stop()
     outcome = scene.run("restore", *words, "--yes", may_die=70)
+    if outcome.code == 1 and scene.was_killed and "snapshot's own files" in outcome.jobs["restore"]["summary"]:
+        _require_one_of(answers, outcome.after)  # the snapshot was cut off between the database and its files
+        scene.has_ended = True
+        return
     outcome.require_success(is_due)
     if outcome.code:
         outcome.require_unchanged()
