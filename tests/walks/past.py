@@ -16,6 +16,8 @@ class Clock:
         self.wall_s, self.since_boot_s = start_s, 1_000
         self.jumps = []
         """When each was, by the time since boot, and how far."""
+        self.accepted = 0
+        """How many of them a person has accepted."""
         self.latest_believed_s = start_s
         self._stretches = [[start_s, start_s]]
 
@@ -33,7 +35,7 @@ class Clock:
     @property
     def believed_s(self):
         """Nothing may be deleted on the strength of a later time than this."""
-        recent = sum(by for at, by in self.jumps if self.since_boot_s - at < JUMPS_DOUBTED_S)
+        recent = sum(by for at, by in self.jumps[self.accepted :] if self.since_boot_s - at < JUMPS_DOUBTED_S)
         return self.wall_s - max(recent, 0)
 
     def has_shown_once(self, moment_s):

@@ -92,6 +92,8 @@ def accept(scene):
     if outcome.code == 0 and scene.state is None:  # maintd has stopped looking after it
         scene.has_ended = True
     elif outcome.code == 0 and outcome.jobs["accept"]["status"] == "ok":
+        if "Accepted that it is now" in outcome.jobs["accept"]["summary"]:
+            scene.clock.accepted = len(scene.clock.jumps)
         start_afresh(scene)
         for moment in scene.past.moments:
             moment.under_alarm = False
@@ -158,7 +160,9 @@ def _judge_look(scene, outcome):
         require(outcome.before is not None, "it succeeds with no database")
         require(not scene.alarm_stands, "it succeeds, though history is missing and nobody has accepted that")
         rows = _rows(outcome.before)
-        is_loss = scene.reset and scene.rows_last_seen >= _ENOUGH_TO_MISS and 2 * rows < scene.rows_last_seen
+        since = scene.past.moments[scene.reset.number + 1 : -2] if scene.reset else []
+        is_first_look = scene.reset and not any(moment.is_point or moment.backup for moment in since)
+        is_loss = is_first_look and scene.rows_last_seen >= _ENOUGH_TO_MISS and 2 * rows < scene.rows_last_seen
         require(not is_loss, f"it did not hear that a file of {rows} rows took the place of {scene.rows_last_seen}")
     elif outcome.code == ATTENTION and outcome.before:
         scene.alarm_stands = True
