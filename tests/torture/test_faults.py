@@ -40,7 +40,7 @@ ROUNDS = [
     Round("jobs", "app-restarts", "merging messages_fts", HERMES, "delete"),
     Round("jobs", "app-migrates", "pruning", NEWER, seed=2),
     Round("jobs", "app-prunes", "pruning"),
-    Round("jobs", "app-vacuums", "merging messages_fts", NEWER, "delete", seed=2),
+    Round("jobs", "app-vacuums", "pruning", NEWER, "delete", seed=2),
     Round("jobs", "clock-jumps-back", "publishing"),
     Round("restore", "backup-damaged"),
     Round("check", "writer-locks-unseen", 0, NEWER, "delete"),
