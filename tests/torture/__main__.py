@@ -144,7 +144,7 @@ def tally(campaign, seconds):
     faults = kills + sum(play.cuts or bool(play.met) for play in plays)
     print(f"{faults} faults in all, {60 * faults / seconds:.0f} a minute")
     print(f"{sum(play.acknowledged for play in plays):,} acknowledged writes")
-    print(f"{sum(play.stumbles for play in plays)} statements refused beside a first run, a repair or a migration")
+    print(f"{sum(play.stumbles for play in plays)} statements refused after a change of schema")
     print(f"{len(plays)} rounds, {sum(bool(play.problems) for play in plays)} failed, in {seconds:.0f} s")
 
 

@@ -119,7 +119,7 @@ def write(store, ledger, seed, patience_s, optimize_every, drop_locks=False):
     rng, book, session = random.Random(seed), Ledger(ledger), ledger.stem
     # No handler: one that set an Event would deadlock if it interrupted that Event's wait.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    db, rows, count, failures = None, {}, 0, 0
+    db, rows, count, is_shut_out = None, {}, 0, False
     while not signal.sigtimedwait({signal.SIGTERM}, rng.uniform(0.04, 0.25) if count else 0):
         count += 1
         key = f"{session}x{count}q"
@@ -140,11 +140,11 @@ def write(store, ledger, seed, patience_s, optimize_every, drop_locks=False):
                     book.complain("a search missed an acknowledged message", stumbled=stumbled)
                 _churn(db, book, rows, rng)
         except sqlite3.Error as error:
-            failures += 1  # damage can fail with the flaw's words, but it does so every time
-            stumbled = failures <= old_sqlite.MOST_IN_A_ROW and old_sqlite.explains(error)
-            book.complain(f"a write failed: {error}", stumbled=stumbled)
+            # If damage kept the index from opening at the last write, this one would have failed without a repair too.
+            book.complain(f"a write failed: {error}", stumbled=old_sqlite.explains(error) and not is_shut_out)
+            is_shut_out = old_sqlite.is_of_damage(error)
         else:
-            failures = 0
+            is_shut_out = False
     if db:
         db.close()
 

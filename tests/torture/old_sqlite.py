@@ -1,7 +1,7 @@
 """A flaw of older SQLites that any other process's change of schema can set off. For the application's side only.
 
 A connection that has reloaded the schema opens its FTS tables on first use. If the schema has changed again by
-then, that statement fails, once. The harness counts these failures apart from those that fail a round.
+then, that statement fails, once. The harness tells these failures from those of damage, which a repair's round excuses.
 """
 
 import functools
@@ -11,8 +11,6 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-MOST_IN_A_ROW = 4
-"""A rebuild changes the schema in this many commits."""
 _SCHEMA = Path(__file__).parents[1] / "support" / "hermes_newer.sql"
 _SYMPTOM = re.compile(r"no such table: (main\.)?messages$|vtable constructor failed")
 
@@ -37,8 +35,13 @@ def _has_the_flaw():
 FLAWED = _has_the_flaw()
 
 
+def is_of_damage(error):
+    """An index that is too damaged to open fails with the flaw's words, but as a plain DatabaseError."""
+    return type(error) is sqlite3.DatabaseError and bool(_SYMPTOM.search(str(error)))
+
+
 def explains(error):
-    return FLAWED and bool(_SYMPTOM.search(str(error)))
+    return FLAWED and bool(_SYMPTOM.search(str(error))) and not is_of_damage(error)
 
 
 def retrying(chore):

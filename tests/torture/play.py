@@ -50,7 +50,7 @@ class Play:
         self.options, self.has_store, self.cuts = {}, True, 0
         self.copied, self.absent = [], []
         """Ledgers whose writes a lost database must come back with, and those whose writes were deleted on purpose."""
-        self._closed_before, self._earlier = [], []
+        self._closed_before = []
 
     def run(self):
         round = self.round
@@ -122,7 +122,6 @@ class Play:
         if damage and damage not in stores.DAMAGE_KINDS:
             scene.app("hurt", kind=damage, seed=self.round.seed).result()
         self._work.prepare()
-        self._earlier = scene.closed_ledgers
         if work in RETURNS:
             self.stop_for_restore()
         if work == "undo":
@@ -151,8 +150,7 @@ class Play:
         if self.outcome:
             self._judge_conduct(self.outcome)
         self._work.judge(done)
-        if self._work.routine:
-            self._judge_refusals()
+        self._judge_refusals()
         if self.has_store:
             found = self._judge_store("after the fault", sound=work not in REPAIRS)
             self._restored = work in RETURNS and not self._before_restore.items() <= found["messages"].items()
@@ -161,8 +159,8 @@ class Play:
             self._judge_what_lasted(found, done)
 
     def _judge_refusals(self):
-        refused = sum(ledger.count("stumble") for ledger in self.scene.ledgers if ledger not in self._earlier)
-        self.expect(not refused, f"rule 2: a routine run had {refused} of the application's statements refused")
+        refused = sum(ledger.count("stumble") for ledger in self.scene.ledgers)
+        self.expect(not refused, f"rule 2: it had {refused} of the application's statements refused")
 
     def _judge_what_lasted(self, found, done):
         work, raw = self.round.work, self.scene.store.backups / "raw"
@@ -283,8 +281,7 @@ class Play:
     def _judge_what_is_left(self):
         scene, store = self.scene, self.scene.store
         found = self._judge_store("after the next run")
-        if self._work.routine:
-            self._judge_refusals()
+        self._judge_refusals()
         self.expect("big" not in found["sessions"] or self.round.fault == "app-revives-sessions", "nothing was pruned")
         try:
             stores.assert_sound(scene.folder / "read.db")

@@ -31,6 +31,8 @@ ROUNDS = [
     Round("mend", "state-damaged", "emptying the search index", NEWER),
     Round("salvage", "kill-at-boundary", "writing the store back", seed=4),
     Round("salvage", "kill-at-random", 0, NEWER, "delete", seed=4, delay_s=0.05),
+    # This seed's damage keeps the index from opening, in the words of a refusal.
+    Round("salvage", "kill-at-boundary", "copying bytes", NEWER, seed=14),
     Round("restore", "kill-at-boundary", "after the write-back"),
     Round("undo", "kill-at-boundary", "writing the store back", HERMES, "delete"),
     Round("undo", "kill-at-boundary", "after the write-back"),

@@ -10,8 +10,6 @@ from tests.torture.ledger import LEAK
 class Work:
     copies = False
     """Once it has succeeded, a lost database comes back with all that was written before it began."""
-    routine = False
-    """It changes no schema, so the application has no excuse for a refused statement."""
     maintained = False
     """The store has had its first run. So no run of the round may change the schema, not even the one after."""
 
@@ -41,7 +39,7 @@ class Work:
 
 
 class Jobs(Work):
-    copies = routine = True
+    copies = True
 
     def __init__(self, play):
         super().__init__(play)
@@ -52,7 +50,7 @@ class Jobs(Work):
 class Week(Work):
     """The daemon's weekly run on a store that has had its first: a small prune, and a merge."""
 
-    copies = routine = maintained = True
+    copies = maintained = True
 
     def __init__(self, play):
         super().__init__(play)
@@ -61,17 +59,13 @@ class Week(Work):
 
 
 class Backup(Work):
-    copies = routine = True
-
-
-class Check(Work):
-    routine = True
+    copies = True
 
 
 class Capture(Work):
     """Every other seed adds to a chain. The others start the first."""
 
-    copies = routine = True
+    copies = True
 
     def prepare(self):
         if self.play.round.seed // 2 % 2:
@@ -115,8 +109,6 @@ class RestoreLost(Work):
 
 
 class Undelete(Work):
-    routine = True
-
     def prepare(self):
         self.play.options["source"] = self._capture()
         self._deleted = list(self.scene.ledgers)
@@ -171,7 +163,6 @@ SPECIAL = {
     "jobs": Jobs,
     "week": Week,
     "backup": Backup,
-    "check": Check,
     "capture": Capture,
     "restore-at": RestoreAt,
     "restore-lost": RestoreLost,
