@@ -16,7 +16,7 @@ from tests.support.cli import MAINTD
 from tests.support.daemon import wait_for
 
 RUNS = int(os.environ.get("BENCH_RUNS", "3"))
-"""A worst write is the median of this many runs."""
+"""A worst write, and the time until a lost file is writable, is the median of this many runs."""
 
 
 def targets():
@@ -93,18 +93,22 @@ def restore():
     """Litestream restores only where there is no file, so that is the case to compare."""
     config = points.litestream_config(path := fresh())
     subprocess.run([points.LITESTREAM, "replicate", "-once", "-config", config], check=True, capture_output=True)
-    os.sync()
-    theirs_s = points.litestream_restore_s(config, path, path.with_name("out.db"))
+    theirs_s = statistics.median(_litestream_s(config, path) for _ in range(RUNS))
     maintd(path := fresh(), "run-now", "backup", live=False)
     over_s = maintd(path, "restore", "--yes", live=False).seconds
     _lose(path)
     trial = maintd(path, "restore", "--yes", live=False)
     whole_s = [began for name, began, _ in trial.steps if name == "checking pages"][-1] - trial.steps[0][1]
-    _lose(path)
-    within("A lost file is writable, against Litestream's restore", _first_write_s(path), theirs_s, 0.4)
+    writable_s = statistics.median(_first_write_s(path) for _ in range(RUNS))
+    within("A lost file is writable, against Litestream's restore", writable_s, theirs_s, 0.4)
     within("It is whole, with search, if the application stays away", whole_s, theirs_s, 1.5)
     row("It has passed the full check, which Litestream does not make", f"{trial.seconds:.3g} s")
     row("The same over a file, which is compared and kept", f"{over_s:.3g} s")
+
+
+def _litestream_s(config, path):
+    _lose(out := path.with_name("out.db"))
+    return points.litestream_restore_s(config, path, out)
 
 
 def _lose(path):
@@ -114,6 +118,7 @@ def _lose(path):
 
 def _first_write_s(path):
     """From the start of the command until Hermes has opened the store and stored a message."""
+    _lose(path)
     with app.App(path) as hermes:
         hermes.python("import hermes_state")
         began = time.perf_counter()

@@ -54,12 +54,14 @@ def complete(
     for index in [index for index in empty if index.derived and not index.left_alone]:
         if donor and transplant(copy, index, donor, donor_is_sound=donor_is_sound):
             empty.remove(index)
-    if later and empty and backfill.group(layout, empty) == empty and _text_bytes(copy, empty[0]) >= LATER_FROM_BYTES:
-        room = sum(parallel.room_for(index, _text_bytes(copy, index)) for index in empty)
-        files.need_space(copy.db.path.parent, room, "building the search index")
-        with copy.db.slice() as writer:
-            backfill.mark(writer, layout, empty)
-        return
+    if later and empty and backfill.group(layout, empty) == empty:
+        sizes = [_text_bytes(copy, index) for index in empty]
+        if sizes[0] >= LATER_FROM_BYTES:
+            room = sum(map(parallel.room_for, empty, sizes))
+            files.need_space(copy.db.path.parent, room, "building the search index")
+            with copy.db.slice() as writer:
+                backfill.mark(writer, layout, empty)
+            return
     for index in empty:
         _fill(copy, index)
     if not later:  # a copy of every page may have been taken while they were being filled
