@@ -66,7 +66,7 @@ def drop_deleted_text(db: Database, layout: Layout, copy_path: Path) -> None:
         cap_growth(copy, copy_path)
         for index in left_out(layout):
             with Catching(*SIGNS_OF_DAMAGE, Fault.UNSUPPORTED, Fault.FULL), transaction(copy):
-                index.drop_empty_top(copy)
+                index.prepare_merge(copy, wiping=True)
                 copy.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('optimize')")
     wiping.wipe_unused(copy_path, db.control)
 

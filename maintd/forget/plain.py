@@ -65,7 +65,7 @@ def erase(task: Task, working: Path) -> None:
             rebuild(inner, layout, derived)
         for index in (index for index in layout.indexes if not index.derived):
             with inner.db.slice() as writer:
-                index.drop_empty_top(writer)
+                index.prepare_merge(writer, wiping=True)
                 writer.execute(f"INSERT INTO {quote(index.name)} ({quote(index.name)}) VALUES ('optimize')")
 
 

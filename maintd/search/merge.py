@@ -23,8 +23,8 @@ def merge(db: Database, index: SearchIndex) -> None:
         return  # FTS3 would add that table to the application's schema
 
     def steps(writer: Connection) -> Iterator[None]:
-        pages = -PAGES_PER_STEP  # the sign asks FTS5, once, to merge all segments and not only full levels
-        index.drop_empty_top(writer)
+        pages = -PAGES_PER_STEP  # the sign asks FTS5 to merge all segments and not only full levels
+        index.prepare_merge(writer, wiping=db.wiping)
         while True:
             before = writer.total_changes()
             if index.module == "fts5":
@@ -32,11 +32,15 @@ def merge(db: Database, index: SearchIndex) -> None:
             else:
                 writer.execute(f"INSERT INTO {table} ({table}) VALUES ('merge={PAGES_PER_STEP},2')")
             done = writer.total_changes() - before < 2  # the documented sign that nothing was left to do
+            pages = PAGES_PER_STEP
             if index.module == "fts5":
+                if done and segments.is_merging_into_top(index.block(writer, segments.STRUCTURE_ID)):
+                    # FTS5 has turned to a level of newer segments: as many as it was merging, but too few to merge.
+                    # With those taken in, ours is the larger merge.
+                    done, pages = False, -PAGES_PER_STEP
                 _spare_the_application(writer, index, done=done)
             if done:
                 return
-            pages = PAGES_PER_STEP
             yield
 
     db.control.step(f"merging {index.name}")

@@ -153,15 +153,20 @@ class SearchIndex:
     def set_structure(self, writer: Connection, record: bytes) -> None:
         writer.execute(f"UPDATE {self.shadow('data')} SET block = ? WHERE id = ?", (record, segments.STRUCTURE_ID))
 
-    def drop_empty_top(self, writer: Connection) -> None:
-        """Before a full merge, so that it leaves no word of a deleted row. A merge of no pages clears FTS5's cache."""
+    def prepare_merge(self, writer: Connection, *, wiping: bool) -> None:
+        """In the transaction that begins a full merge, so that it drops the words of deleted rows.
+
+        With `wiping` that is certain, at the cost of merging again what is merged already.
+        """
         if self.module != "fts5":
             return
-        writer.execute(f"INSERT INTO {quote(self.name)} ({quote(self.name)}, rank) VALUES ('merge', 0)")
+        table = quote(self.name)
+        writer.execute(f"INSERT INTO {table} ({table}, rank) VALUES ('merge', 0)")  # which clears FTS5's cache
         record = self.block(writer, segments.STRUCTURE_ID)
         with suppress(ValueError):  # damage, which is for the check to report
-            if segments.parse_structure(record) and (lowered := segments.without_empty_top(record)) != record:
-                self.set_structure(writer, lowered)
+            if segments.parse_structure(record):
+                lowered = segments.without_empty_top(record)
+                self.set_structure(writer, segments.with_empty_segment(lowered) if wiping else lowered)
 
     def objects(self, schema: Schema) -> list[Definition]:
         """Everything that goes when the index is left out."""

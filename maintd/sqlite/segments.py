@@ -88,6 +88,18 @@ def without_empty_top(record: bytes) -> bytes:
     return _with_levels(record, levels)
 
 
+def with_empty_segment(record: bytes) -> bytes:
+    """One more on the lowest level, like one that a merge has used up. A full merge then writes every entry anew.
+
+    FTS5 would leave an only segment as it is, and go on with a merge under way. Either may keep deleted words.
+    """
+    if record[4:8] == _VERSION_2:
+        return record
+    unused = min(set(range(1, MAX_SEGMENTS + 1)) - {segment.id for segment in parse_structure(record)})
+    (merging, count, *fields), *higher = _levels(record)
+    return _with_levels(record, [[merging, count + 1, *fields, unused, 0, 0], *higher])
+
+
 def _levels(record: bytes) -> list[list[int]]:
     count, _total, _writes, *rest = varints(record[COOKIE_BYTES:])
     levels = []
@@ -99,26 +111,37 @@ def _levels(record: bytes) -> list[list[int]]:
 
 
 def _with_levels(record: bytes, levels: list[list[int]]) -> bytes:
-    _count, total, writes, *_ = varints(record[COOKIE_BYTES:])
+    _count, _total, writes, *_ = varints(record[COOKIE_BYTES:])
+    total = sum(level[1] for level in levels)
     return record[:COOKIE_BYTES] + pack_varints([len(levels), total, writes, *(n for level in levels for n in level)])
 
 
 def parse_structure(record: object) -> list[Segment]:
     """Raises ValueError unless the record is well formed."""
+    return _parse(record)[0]
+
+
+def is_merging_into_top(record: object) -> bool:
+    """Whether a full merge has been begun and not finished."""
+    return any(_parse(record)[1][-2:-1])
+
+
+def _parse(record: object) -> tuple[list[Segment], list[int]]:
+    """The segments, and for each level how many of its segments are being merged."""
     if not isinstance(record, bytes):
         raise ValueError("no structure record")
     extended = record[4:8] == _VERSION_2  # contentless_delete tables keep five more numbers for each segment
     numbers = iter(varints(record[8 if extended else 4 :]))
-    segments = []
+    segments, merging = [], []
     try:
         levels, total, _writes = next(numbers), next(numbers), next(numbers)
         for _ in range(min(levels, MAX_SEGMENTS)):
-            _merging, count = next(numbers), next(numbers)
-            for _ in range(count):
+            merging.append(next(numbers))
+            for _ in range(next(numbers)):
                 fields = [next(numbers) for _ in range(8 if extended else 3)]
                 segments.append(Segment(*fields[:3]))
     except StopIteration:
         raise ValueError("cut structure record") from None
     if len(segments) != total or not all(0 < s.id <= MAX_SEGMENTS and s.last_leaf < 2**31 for s in segments):
         raise ValueError("inconsistent structure record")
-    return segments
+    return segments, merging
