@@ -75,9 +75,9 @@ class RowPutBack:
         self._last_states: dict[tuple[str, Any], int | None] = {}
         """And the last state that has each."""
         self._discounted: range | None = None
+        """The states of the row that is being taken out of those counts."""
         self.recounted: set[str] = set()
         """Those of `counting_rows` that no longer count the rows which stayed away."""
-        """The states of the row that is being taken out of those counts."""
         self._counted_before: Mapping[str, float] = context.record.counting_rows
         self._change: Change | None = None
         self._own_key: Any = None
