@@ -76,6 +76,9 @@ def writer_locks_unseen(play):
 @fault(("jobs",), journals=("wal",), needs="mount", at_start=True)
 def file_mounted_alone(play):
     """As a container's volume: the application has a WAL of its own, beside another name of the file."""
+    play.scene.stop_writers(kill=False)
+    # Two that close at once may each leave the WAL to the other, and the container would start without its writes.
+    app.sql(play.scene.store.path, "PRAGMA wal_checkpoint(TRUNCATE)")
     inside = play.scene.stem("container") / "state.db"
     inside.parent.mkdir()
     inside.touch()
