@@ -18,7 +18,7 @@ from maintd.health.diagnose import NEXT_STEPS
 from maintd.jobs import files as other_files
 from maintd.jobs import vanished
 from maintd.model import Counters, Diagnosis, Figures, Finding, Health, JobResult, Status
-from maintd.repository import container, opening, pins, upgrades
+from maintd.repository import container, lag, opening, pins, upgrades
 from maintd.repository.copy import FILE_KINDS, Label
 from maintd.search import notes
 from maintd.sqlite import access, holders, nul, raw
@@ -55,6 +55,7 @@ def run(visit: Visit, label: Label | None = None) -> JobResult:
 def _look_after_points(visit: Visit) -> None:
     """They give way to the backup. And a capture only appends, so it would never notice that its chain has rotted."""
     with suppress(BusyError, UsageError, OSError):
+        lag.clear_partials(visit.target)
         for chain in visit.repository.local("points")[:1]:
             visit.repository.verify_chain(chain)
         visit.repository.tidy("points")

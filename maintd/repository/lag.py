@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -52,6 +52,12 @@ def fell_behind(target: Target, place: Place, error: MaintdError) -> None:
         lag.kind = "refused" if isinstance(error, DeferredError) else "attention"
     lag.since = before.since if before.kind == lag.kind else now()
     _write(target, place, lag, before.current_at)
+
+
+def clear_partials(target: Target) -> None:
+    """What a crash left. A note that is being written just now is lost, and written again the next time."""
+    for place in get_args(Place):
+        files.partial_of(_file(target, place)).unlink(missing_ok=True)
 
 
 def _write(target: Target, place: Place, lag: Lag, current_at: datetime | None) -> None:

@@ -54,3 +54,11 @@ def test_a_lossy_salvage_can_be_undone_to_the_file_that_it_replaced(store, make_
     managed.repair(target, allow_loss=True)
     kept = Path(state.load(target).undo.raw_copy)
     assert app.sql(kept, "SELECT value FROM state_meta WHERE key = 'written'") == [("after the first attempt",)]
+
+
+def test_a_backup_clears_away_a_note_of_the_points_that_was_cut_off(store, make_target):
+    target = make_target(store)
+    managed.check(target)
+    (left := target.state_dir / ".points-local.json.partial").write_text("{")
+    managed.run(target, "backup")
+    assert not left.exists()
