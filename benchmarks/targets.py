@@ -55,6 +55,7 @@ def upkeep():
                 changes += idle.value("PRAGMA schema_version") - cookie
             if trials is firsts:
                 maintd(path, "run-now", "vacuum", "truncate", live=False)
+                os.sync()  # a week passes: the disk is not still busy with the VACUUM
     none_of("Statements of an idle connection that were refused", refused)
     none_of("Changes of schema, without which no SQLite refuses one", changes)
     harm = sum(trial.lost + trial.search_misses for trial in firsts + weeks)

@@ -17,6 +17,7 @@ from maintd.past import recallable
 from maintd.repository import container, keep, opening, pins
 from maintd.repository.notes import Notes
 from maintd.rows.retention import BACKUP, Retention
+from maintd.search import merge
 from maintd.sqlite.connection import Connection, attached, open_frozen
 from maintd.visit import Visit
 
@@ -88,7 +89,7 @@ def _delete(visit: Visit, layout: Layout, retention: Retention, backup: Path) ->
 
         def with_progress(_: Connection) -> Iterator[None]:
             done = 0
-            for _step in steps:
+            for _step in merge.keeping_up(writer, layout.indexes, steps):
                 visit.control.advance(retention.deleted.total() - done)
                 done = retention.deleted.total()
                 yield

@@ -11,7 +11,7 @@ from pathlib import Path
 from maintd import apps
 from maintd.apps.layout import Layout
 from maintd.base import units
-from maintd.search import notes
+from maintd.search import merge, notes
 from maintd.search.staging import FORMAT_VERSION, SETTINGS
 from maintd.sqlite import nul, segments
 from maintd.sqlite.connection import Connection, among, column, listed, open_scratch, transaction, value
@@ -138,7 +138,7 @@ def finish(visit: Visit) -> None:
             visit.control.advance(_fill_step(writer, layout, indexes, highest, visit.record.cuts_at_nul))
             yield
 
-    visit.db.drain(steps, layout.stored)
+    visit.db.drain(lambda writer: merge.keeping_up(writer, indexes, steps(writer)), layout.stored)
 
 
 def _fill_step(

@@ -123,25 +123,30 @@ def parse_structure(record: object) -> list[Segment]:
 
 def is_merging_into_top(record: object) -> bool:
     """Whether a full merge has been begun and not finished."""
-    return any(_parse(record)[1][-2:-1])
+    return any(_parse(record)[2][-2:-1])
 
 
-def _parse(record: object) -> tuple[list[Segment], list[int]]:
-    """The segments, and for each level how many of its segments are being merged."""
+def most_on_a_level(record: object) -> int:
+    return max(_parse(record)[1], default=0)
+
+
+def _parse(record: object) -> tuple[list[Segment], list[int], list[int]]:
+    """The segments, and for each level how many it has and how many of those are being merged."""
     if not isinstance(record, bytes):
         raise ValueError("no structure record")
     extended = record[4:8] == _VERSION_2  # contentless_delete tables keep five more numbers for each segment
     numbers = iter(varints(record[8 if extended else 4 :]))
-    segments, merging = [], []
+    segments, sizes, merging = [], [], []
     try:
         levels, total, _writes = next(numbers), next(numbers), next(numbers)
         for _ in range(min(levels, MAX_SEGMENTS)):
             merging.append(next(numbers))
-            for _ in range(next(numbers)):
+            sizes.append(next(numbers))
+            for _ in range(sizes[-1]):
                 fields = [next(numbers) for _ in range(8 if extended else 3)]
                 segments.append(Segment(*fields[:3]))
     except StopIteration:
         raise ValueError("cut structure record") from None
     if len(segments) != total or not all(0 < s.id <= MAX_SEGMENTS and s.last_leaf < 2**31 for s in segments):
         raise ValueError("inconsistent structure record")
-    return segments, merging
+    return segments, sizes, merging
