@@ -13,7 +13,10 @@ from maintd.sqlite.schema import Schema
 
 PAGES_PER_STEP = 32
 CROWD = 8
-"""Segments on one level. By itself FTS5 begins to merge at 4, and at 16 it merges them all in one go."""
+"""Segments on one level. Merging fewer at a time rewrites each entry more often.
+
+The application adds more meanwhile, and at 16 FTS5 would merge them all within its write.
+"""
 
 
 def merge(db: Database, index: SearchIndex) -> None:
