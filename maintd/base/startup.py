@@ -3,10 +3,12 @@
 import gc
 import importlib
 import sys
+from contextlib import suppress
 from types import ModuleType
 
 _OPTIONAL = ("rich", "ssl")
 """structlog and asyncio load these if they can, for coloured tracebacks and for TLS. maintd uses neither."""
+_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 131_072
 
 
 def load(module: str) -> ModuleType:
@@ -23,3 +25,11 @@ def load(module: str) -> ModuleType:
         return importlib.import_module(module)
     finally:
         gc.enable()
+
+
+def give_large_blocks_back() -> None:
+    """For a process that stays. glibc starts keeping them once one has been freed, as a capture's buffers are."""
+    import ctypes
+
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)

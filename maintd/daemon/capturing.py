@@ -17,8 +17,6 @@ from maintd.errors import MaintdError
 from maintd.repository import lag
 
 _WORKER = "from maintd.base.startup import load; load('maintd.daemon.worker').main()"
-_SMALL_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
-"""glibc would keep a heap for each thread, and the large buffers of the first capture."""
 _RESTART_S = 10.0
 """The least time between two starts."""
 _HUNG_S = 5 * units.MINUTE
@@ -63,7 +61,7 @@ class Capturing:
                 [sys.executable, "-P", "-c", _WORKER],
                 stdin=subprocess.PIPE,
                 start_new_session=True,
-                env=_SMALL_HEAP | os.environ,
+                env={"MALLOC_ARENA_MAX": "1", **os.environ},  # glibc would keep a heap for each thread
             )
         self._tell()
 

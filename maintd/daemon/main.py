@@ -1,6 +1,5 @@
 """The daemon's main loop: the scheduler, signals, reloading and stopping."""
 
-import ctypes
 import functools
 import logging
 import os
@@ -21,7 +20,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from maintd import __version__
-from maintd.base import units
+from maintd.base import startup, units
 from maintd.base.clock import now
 from maintd.config import Config, cron, hints, load, source
 from maintd.config.settings import Target
@@ -41,16 +40,9 @@ _SETTINGS = "settings"
 CLOCK_JUMP_S = 5.0
 TRIAL_GAP_S = 60.0
 STOP_S = signals.GRACE_S + 0.3
-M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES = -3, 131_072
 
 log = structlog.get_logger()
 _VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
-
-
-def _give_large_blocks_back() -> None:
-    """glibc starts keeping them once one has been freed, as Python's table of interned strings now and then is."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
 
 
 class Daemon:
@@ -81,7 +73,7 @@ class Daemon:
         if not self.config.targets and not self.config.discover:
             raise UsageError(f"{self.config.file} says discover = false and lists no database.", "Add a [[database]].")
         self._vet(self.config)
-        _give_large_blocks_back()
+        startup.give_large_blocks_back()
         with presence.claimed(self.config.state_home):
             self.start()
             try:

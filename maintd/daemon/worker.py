@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 
 import structlog
 
+from maintd.base import startup
 from maintd.base.clock import now
 from maintd.base.units import HOUR, MINUTE
 from maintd.config.settings import Target
@@ -180,6 +181,7 @@ class _Follower:
 
 
 def main() -> None:
+    startup.give_large_blocks_back()
     holders.declare_ours()
     logs.setup(as_json=True)
     sys.excepthook = lambda _type, error, _trace: log.error("thread.crashed", exc_info=error)

@@ -17,6 +17,7 @@ CROWD = 8
 
 The application adds more meanwhile, and at 16 FTS5 would merge them all within its write.
 """
+_FEW_LEAVES = 16
 
 
 def merge(db: Database, index: SearchIndex) -> None:
@@ -73,13 +74,14 @@ def _structures(writer: Connection, indexes: list[SearchIndex]) -> list[bytes]:
 
 def _thin_out(writer: Connection, index: SearchIndex, crowd: int) -> Iterator[None]:
     """Merge for as long as a level has that many segments."""
-    while segments.most_on_a_level(index.block(writer, segments.STRUCTURE_ID)) >= crowd:
+    while (found := segments.structure(index.block(writer, segments.STRUCTURE_ID))).most_on_a_level >= crowd:
         if not _step(writer, index, PAGES_PER_STEP):
             return  # all is done, or the index's `usermerge` forbids it, and then FTS5's own merges must go on
         _spare_the_application(writer, index, done=False)
         yield
-    _step(writer, index, 0)
-    _spare_the_application(writer, index, done=False)
+    if found.leaves_written >= _FEW_LEAVES:
+        _step(writer, index, 0)
+        _spare_the_application(writer, index, done=False)
 
 
 def _step(writer: Connection, index: SearchIndex, pages: int) -> bool:

@@ -39,7 +39,9 @@ def pause_after(held_s: float) -> float:
         return 1.1  # the application has given up once, and retries up to a second later
     if held_s > 0.22:
         return 0.105
-    return 0.055 if held_s > 0.12 else 0.030
+    if held_s > 0.12:
+        return 0.055
+    return 0.030 if held_s > 0.033 else 0.025
 
 
 class Pacer:

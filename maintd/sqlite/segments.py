@@ -25,6 +25,16 @@ class Segment:
         return range(base + max(self.first_leaf, 1), base + self.last_leaf + 1)
 
 
+@dataclass(frozen=True)
+class Structure:
+    segments: list[Segment]
+    most_on_a_level: int
+    merging: list[int]
+    """For each level, how many of its segments are being merged."""
+    leaves_written: int
+    """At every 64th, whoever is writing does a share of the merging."""
+
+
 def varints(data: bytes) -> list[int]:
     """Raises ValueError if the last one is cut short."""
     numbers, number, length = [], 0, 0
@@ -118,27 +128,22 @@ def _with_levels(record: bytes, levels: list[list[int]]) -> bytes:
 
 def parse_structure(record: object) -> list[Segment]:
     """Raises ValueError unless the record is well formed."""
-    return _parse(record)[0]
+    return structure(record).segments
 
 
 def is_merging_into_top(record: object) -> bool:
     """Whether a full merge has been begun and not finished."""
-    return any(_parse(record)[2][-2:-1])
+    return any(structure(record).merging[-2:-1])
 
 
-def most_on_a_level(record: object) -> int:
-    return max(_parse(record)[1], default=0)
-
-
-def _parse(record: object) -> tuple[list[Segment], list[int], list[int]]:
-    """The segments, and for each level how many it has and how many of those are being merged."""
+def structure(record: object) -> Structure:
     if not isinstance(record, bytes):
         raise ValueError("no structure record")
     extended = record[4:8] == _VERSION_2  # contentless_delete tables keep five more numbers for each segment
     numbers = iter(varints(record[8 if extended else 4 :]))
     segments, sizes, merging = [], [], []
     try:
-        levels, total, _writes = next(numbers), next(numbers), next(numbers)
+        levels, total, writes = next(numbers), next(numbers), next(numbers)
         for _ in range(min(levels, MAX_SEGMENTS)):
             merging.append(next(numbers))
             sizes.append(next(numbers))
@@ -149,4 +154,4 @@ def _parse(record: object) -> tuple[list[Segment], list[int], list[int]]:
         raise ValueError("cut structure record") from None
     if len(segments) != total or not all(0 < s.id <= MAX_SEGMENTS and s.last_leaf < 2**31 for s in segments):
         raise ValueError("inconsistent structure record")
-    return segments, sizes, merging
+    return Structure(segments, max(sizes, default=0), merging, writes)

@@ -36,7 +36,7 @@ RULE = ExpireRule("note", "at", "s", 90 * managed.DAY)
 
 
 def most_on_a_level(application, index):
-    return segments.most_on_a_level(application.value(f"SELECT block FROM {index}_data WHERE id = 10"))
+    return segments.structure(application.value(f"SELECT block FROM {index}_data WHERE id = 10")).most_on_a_level
 
 
 @pytest.fixture
