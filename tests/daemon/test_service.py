@@ -108,7 +108,8 @@ def test_missed_weeks_are_caught_up_for_every_database(make_store, home, configu
 
 def test_damage_is_noticed_told_and_healed(store, configure):
     with Receiver() as receiver:
-        configure(f"{QUIET}alerts.urls = ['{receiver.url}']")
+        # The damage needs the file to itself, and a capture does not wait for the run lock.
+        configure(QUIET.replace("{", "{ capture = 'never',") + f"alerts.urls = ['{receiver.url}']")
         with Daemon() as daemon:
             daemon.wait_for("health.changed", health="healthy")
             lock = wait_for(lambda: held_lock(store))

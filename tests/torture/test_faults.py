@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
 HERMES = "0.19.0"
 LATE_WRITES = Round("salvage", "app-writes", "indexing", seed=4, pause_s=PATIENCE_S)
 """This seed picks damage that the application can write past."""
-ROUTINE = Round("week", "app-writes", "merging messages_fts_trigram", NEWER)
+ROUTINE = Round("week", "app-writes", "pruning", NEWER)
+"""Not at a merge: which index is worth one depends on how much the writer has got done."""
 IDLING = Round("week", "app-idles", 0, NEWER)
 FIRST_POINT = Round("capture", "power-cut", END, NEWER, survivors="nothing")
 ROUNDS = [
